@@ -1,0 +1,33 @@
+"""Every failure that has a cause a user can act on, each with a stable code."""
+
+
+class WeighbridgeError(Exception):
+    """`code` is stable and meant for programs; the message names the cause and the cure."""
+
+    retryable = False
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class RequestError(WeighbridgeError):
+    """The request is wrong, or asks for something that its source cannot give."""
+
+
+class CheckpointError(WeighbridgeError):
+    """A checkpoint's files are missing, damaged or of a kind that cannot be read."""
+
+
+class StorageError(WeighbridgeError):
+    """A location does not exist, refuses access, is taken, or changed under the job."""
+
+
+class TransientError(WeighbridgeError):
+    """The network or a server failed; the same work may succeed later."""
+
+    retryable = True

@@ -1,0 +1,186 @@
+"""What a user may ask for: the body of `POST /jobs`, and a job file."""
+
+import difflib
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_known_names(cls, fields: Any) -> Any:
+        for name in fields if isinstance(fields, dict) else ():
+            if name not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(name), cls.model_fields, n=1)
+                cure = (
+                    f"did you mean {nearest[0]!r}?"
+                    if nearest
+                    else f"the fields are {', '.join(cls.model_fields)}"
+                )
+                raise ValueError(f"unknown field {name!r}; {cure}")
+        return fields
+
+
+def _check_location(location: str) -> str:
+    if re.search(r"[\x00-\x1f]", location):
+        raise ValueError("a location may not hold control characters")
+    scheme, separator, _ = location.partition("://")
+    if separator and scheme not in ("hf", "s3"):
+        raise ValueError(f"{scheme}:// is not supported; use hf://org/name, s3://bucket or a path")
+    return location
+
+
+def _check_pattern(pattern: str) -> str:
+    if pattern.startswith("re:"):
+        try:
+            re.compile(pattern.removeprefix("re:"))
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return pattern
+
+
+def _number_as_text(value: Any) -> Any:
+    # YAML reads the label `build: 17` as a number.
+    return str(value) if type(value) is int else value
+
+
+Location = Annotated[str, Field(min_length=1, max_length=2048), AfterValidator(_check_location)]
+ModulePattern = Annotated[str, Field(min_length=1, max_length=512), AfterValidator(_check_pattern)]
+LabelText = Annotated[str, Field(max_length=256), BeforeValidator(_number_as_text)]
+
+
+class _Target(_Options):
+    max_shard_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards."""
+
+
+class _QuantizingTarget(_Target):
+    skip: Annotated[tuple[ModulePattern, ...], Field(max_length=1024)] = ()
+    """Modules to leave unquantized: globs, or regular expressions after `re:`."""
+
+    quantize_lm_head: bool | None = None
+    """Default: false, except in the `scale-weight` layout."""
+
+
+class Fp8Target(_QuantizingTarget):
+    """FP8 E4M3 weights with their scales."""
+
+    format: Literal["fp8"]
+    layout: Literal["compressed-tensors", "scale-weight"] = "compressed-tensors"
+    granularity: Literal["channel", "tensor"] | None = None
+    """What one scale covers. The default follows the layout."""
+
+    activations: Literal["dynamic", "none"] = "dynamic"
+    """How the runtime quantizes each layer's input."""
+
+    weight_backoff: Annotated[float, Field(ge=1 / 64, le=1)] | None = None
+    """The share of the FP8 range that weights use. Default: 1, or 0.5 in `scale-weight`."""
+
+    @model_validator(mode="after")
+    def _check_granularity(self) -> Self:
+        if self.layout == "scale-weight" and self.granularity not in (None, "tensor"):
+            raise ValueError("layout 'scale-weight' has one scale per tensor; drop `granularity`")
+        return self
+
+
+class TorchTarget(_Target):
+    """Plain floating-point weights."""
+
+    format: Literal["torch"]
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """`auto` keeps each plain tensor's dtype, and decodes quantized ones to the model's."""
+
+
+Target = Annotated[Fp8Target | TorchTarget, Field(discriminator="format")]
+
+
+class Gates(_Options):
+    """Limits at which a job fails. Those left out follow the format."""
+
+    min_sqnr_db: float | None = None
+    min_row_sqnr_db: float | None = None
+    max_gain_error: Annotated[float, Field(ge=0)] | None = None
+    max_kl_mean: Annotated[float, Field(ge=0)] | None = None
+    max_perplexity_ratio: Annotated[float, Field(gt=0)] | None = None
+    min_top1_agreement: Annotated[float, Field(ge=0, le=1)] | None = None
+
+
+class Validation(_Options):
+    """How the stored result is weighed."""
+
+    level: Literal["auto", "generation", "weights", "none"] = "auto"
+    """`auto` is `generation` where the model can run, else `weights`."""
+
+    text_uri: Location | None = None
+    """A UTF-8 text file to score in place of the built-in text."""
+
+    tokens: Annotated[int, Field(ge=16, le=65536)] = 2048
+    """How many tokens of the text are scored."""
+
+    prompts: (
+        Annotated[
+            tuple[Annotated[str, Field(min_length=1, max_length=8192)], ...], Field(max_length=64)
+        ]
+        | None
+    ) = None
+    """Prompts that both models continue greedily, for people to read."""
+
+    max_new_tokens: Annotated[int, Field(ge=1, le=1024)] = 24
+    enforce: bool = True
+    """Whether a failed gate keeps the result from being published."""
+
+    gates: Gates = Gates()
+
+
+class JobRequest(_Options):
+    """A checkpoint to convert, weigh and publish."""
+
+    source: Location
+    """`hf://org/name[@revision][/path]`, `s3://bucket/prefix` or a path: a folder or one file."""
+
+    target: Target
+    reference: Location | None = None
+    """What quality is measured against. Default: the source."""
+
+    destination: Location | None = None
+    """A new or empty folder or S3 prefix. Default: the result store, under the job's id."""
+
+    config_from: Location | None = None
+    """A folder whose `config.json` and tokenizer stand in for the source's."""
+
+    validation: Validation = Validation()
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """Where generation runs."""
+
+    labels: Annotated[dict[LabelText, LabelText], Field(max_length=64)] = {}
+
+    @model_validator(mode="after")
+    def _check_destination(self) -> Self:
+        if self.destination and self.destination.startswith("hf://"):
+            raise ValueError("destination: the Hub is read-only here; use s3:// or a path")
+        return self
+
+    def locations(self) -> dict[str, str]:
+        """Every location that the request names, by field."""
+        named = {
+            "source": self.source,
+            "reference": self.reference,
+            "destination": self.destination,
+            "config_from": self.config_from,
+            "validation.text_uri": self.validation.text_uri,
+        }
+        return {field: location for field, location in named.items() if location}

@@ -1,0 +1,57 @@
+"""Turns what a user wrote into a request, or into one error that names each wrong field."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from weighbridge.errors import RequestError
+from weighbridge.request import JobRequest
+
+MAX_JOB_FILE_BYTES = 1 << 20
+
+
+def parse_request(fields: Any) -> JobRequest:
+    if not isinstance(fields, dict):
+        raise RequestError("invalid_request", "a job is a mapping with `source` and `target`")
+    try:
+        return JobRequest.model_validate(fields)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors(include_url=False):
+            path = [str(part) for part in problem["loc"]]
+            if path[:1] == ["target"]:
+                del path[1:2]  # pydantic puts the format's name here
+            message = problem["msg"].removeprefix("Value error, ")
+            problems.append(f"{'.'.join(path)}: {message}" if path else message)
+        raise RequestError("invalid_request", "; ".join(problems)) from None
+
+
+def read_job_file(path: Path) -> JobRequest:
+    """Reads JSON or YAML. Relative paths inside it start at the working folder."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_JOB_FILE_BYTES + 1)
+    except OSError as error:
+        raise RequestError("invalid_request", f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_JOB_FILE_BYTES:
+        raise RequestError("invalid_request", f"{path} is over 1 MiB; is it a job file?")
+    try:
+        return parse_request(_load(content, is_json=path.suffix.lower() == ".json"))
+    except (ValueError, RecursionError, RequestError) as error:
+        raise RequestError("invalid_request", f"{path}: {error}") from None
+
+
+def _load(content: bytes, is_json: bool) -> Any:
+    try:
+        return json.loads(content)
+    except ValueError as error:
+        if is_json:
+            raise ValueError(f"not valid JSON: {error}") from None
+    import yaml
+
+    try:
+        return yaml.safe_load(content)
+    except yaml.YAMLError as error:
+        raise ValueError(f"not valid YAML: {error}") from None

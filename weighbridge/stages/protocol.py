@@ -1,0 +1,68 @@
+"""What a scheduler needs to know to run a job's units. Importing this loads no format or kernel.
+
+A job starts with the unit `plan`, whose result names the stages that follow. Stages run one after
+another, and the units of one stage in any order, at once, on any machine. A unit may be killed and
+run again. The last stage is `publish`: a job that has reached it can no longer be cancelled. A job
+that fails or is cancelled runs the unit `abandon`, which clears its destination.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from weighbridge.job import Failure, Output
+from weighbridge.report import Document, Verdict
+from weighbridge.request import JobRequest
+
+PLAN = "plan"
+PUBLISH = "publish"
+ABANDON = "abandon"
+REPORT_NAME = "weighbridge-report.json"
+MANIFEST_NAME = "weighbridge-manifest.json"
+
+UnitResult = dict[str, Any]
+"""A small JSON object. Anything large is put in the job's workspace."""
+
+Results = Mapping[str, Sequence[UnitResult]]
+"""The committed results of finished stages: by stage, then in the order of their units."""
+
+OnProgress = Callable[[int], None]
+"""Told of each further number of bytes that a unit has done."""
+
+
+class JobContext(Document):
+    id: str
+    request: JobRequest
+    """With absolute paths."""
+
+    destination: str
+    workspace: str
+    """A folder or prefix of the job's own, which every worker reaches. It keeps the report."""
+
+    allow: tuple[str, ...] | None = None
+    """The folders and URI prefixes that the job may reach; None allows all."""
+
+    owner: str | None = None
+    """For a job that dies with one process, `destination.this_process()`: its claim dies too."""
+
+
+class Stage(Document):
+    name: str
+    unit_bytes: list[int]
+    """Each unit's share of the job's progress."""
+
+    needs_gpu: bool = False
+
+
+class Schedule(Document):
+    """The part of the `plan` unit's result that a scheduler reads."""
+
+    stages: list[Stage]
+
+
+class Outcome(Document):
+    """The result of the `publish` unit."""
+
+    status: Literal["succeeded", "rejected"]
+    verdict: Verdict | None
+    output: Output | None
+    error: Failure | None
