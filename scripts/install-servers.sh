@@ -1,0 +1,23 @@
+#!/bin/sh
+# Puts redis-server and weed (SeaweedFS) in .tools/bin, unless they are there or on PATH.
+set -eu
+tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
+PATH="$PATH:$tools/bin"
+
+missing=""
+command -v redis-server >/dev/null || missing="$missing redis-server"
+command -v weed >/dev/null || missing="$missing seaweedfs"
+[ -n "$missing" ] || exit 0
+
+for installer in micromamba mamba conda; do
+    command -v "$installer" >/dev/null || continue
+    action=create
+    [ -d "$tools/conda-meta" ] && action=install
+    echo "Installing$missing from conda-forge into $tools"
+    # shellcheck disable=SC2086 # one argument per package
+    exec "$installer" "$action" --yes --quiet --prefix "$tools" \
+        --override-channels --channel conda-forge $missing
+done
+
+echo "Missing:$missing. Put them on PATH, or install micromamba and run this again." >&2
+exit 1

@@ -1,0 +1,44 @@
+import os
+import shutil
+import uuid
+
+import pytest
+
+from tests import servers
+
+SERVICE_SETTINGS = ("WEIGHBRIDGE_REDIS_URL", "WEIGHBRIDGE_STORE", "WEIGHBRIDGE_ALLOW")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_outside_settings():
+    """A developer's own cluster and cloud account must stay out of the tests' reach."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("AWS_") or name in SERVICE_SETTINGS:
+                patch.delenv(name)
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    with servers.redis_server(tmp_path_factory.mktemp("redis")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """A boto3 client of a local SeaweedFS, which the `AWS_*` variables then name."""
+    folder = tmp_path_factory.mktemp("seaweedfs")
+    with servers.s3_server(folder) as environment, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield servers.s3_client(environment)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def s3_prefix(s3):
+    return f"s3://{servers.BUCKET}/{uuid.uuid4().hex}"

@@ -1,0 +1,155 @@
+"""Real servers on loopback, for the tests and the demos. Each stops when its block ends."""
+
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import boto3
+import redis
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+BUCKET = "models"
+TOOLS = Path(__file__).resolve().parents[1] / ".tools" / "bin"
+GRPC_PORT_OFFSET = 10_000
+
+
+def wait_until(condition, what, seconds=60):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s for {what}")
+        time.sleep(0.05)
+    return value
+
+
+def find_program(name):
+    folders = [str(Path(sys.executable).parent), os.environ.get("PATH", ""), str(TOOLS)]
+    if path := shutil.which(name, path=os.pathsep.join(folders)):
+        return path
+    raise FileNotFoundError(f"{name} is neither on PATH nor in {TOOLS}; run `make servers`")
+
+
+def free_ports(count):
+    """Below the ephemeral range, as are the gRPC ports that SeaweedFS derives from them."""
+    ports = []
+    for port in random.SystemRandom().sample(range(12_000, 22_000), 1000):
+        with suppress(OSError), socket.socket() as http, socket.socket() as grpc:
+            http.bind(("127.0.0.1", port))
+            grpc.bind(("127.0.0.1", port + GRPC_PORT_OFFSET))
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise OSError("found no free port")
+
+
+@contextmanager
+def running(command, log, is_ready, *, environment=None, folder=None, grace_seconds=20):
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            [find_program(command[0]), *map(str, command[1:])],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (environment or {}),
+            cwd=folder,
+        )
+
+    def started():
+        if process.poll() is not None:
+            raise RuntimeError(f"{command[0]} ended at its start:\n{log.read_text()[-4000:]}")
+        return is_ready()
+
+    try:
+        wait_until(started, f"{command[0]} to start; see {log}")
+        yield process
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(grace_seconds)
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def redis_server(folder, port=None):
+    """Yields its URL."""
+    port = port or free_ports(1)[0]
+    url = f"redis://127.0.0.1:{port}/0"
+
+    def answers():
+        with suppress(redis.RedisError), redis.Redis.from_url(url) as client:
+            return client.ping()
+
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", folder]
+    with running([*command, "--save", "", "--appendonly", "yes"], folder / "redis.log", answers):
+        yield url
+
+
+def s3_client(environment):
+    return boto3.client(
+        "s3",
+        endpoint_url=environment["AWS_ENDPOINT_URL"],
+        aws_access_key_id=environment["AWS_ACCESS_KEY_ID"],
+        aws_secret_access_key=environment["AWS_SECRET_ACCESS_KEY"],
+        region_name=environment["AWS_DEFAULT_REGION"],
+        config=Config(
+            signature_version="s3v4",
+            s3={"addressing_style": "path"},
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            retries={"total_max_attempts": 1},
+        ),
+    )
+
+
+@contextmanager
+def s3_server(folder):
+    """Starts SeaweedFS with the bucket `BUCKET`, and yields the variables that lead to it."""
+    master, volume, filer, port = free_ports(4)
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "local-key",
+        "AWS_SECRET_ACCESS_KEY": "local-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    client = s3_client(environment)
+
+    def stores_objects():
+        with suppress(BotoCoreError, ClientError):
+            client.create_bucket(Bucket=BUCKET)
+        with suppress(BotoCoreError, ClientError):
+            client.head_bucket(Bucket=BUCKET)
+            # Large enough to need a volume server, which joins last.
+            client.put_object(Bucket=BUCKET, Key="probe", Body=bytes(1 << 16))
+            return client.delete_object(Bucket=BUCKET, Key="probe")
+
+    options = {
+        "dir": folder,
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "master.telemetry": "false",
+        "master.peers": "none",
+        "master.port": master,
+        "master.volumeSizeLimitMB": 256,
+        "volume.port": volume,
+        "volume.max": 64,
+        "volume.minFreeSpace": "100MiB",
+        "volume.preStopSeconds": 0,
+        "filer.port": filer,
+        "s3": "true",
+        "s3.port": port,
+        "s3.port.iceberg": 0,
+    }
+    command = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]
+    log = folder / "weed.log"
+    with running(command, log, stores_objects, environment=environment, grace_seconds=0):
+        yield environment
