@@ -1,0 +1,1 @@
+"""Plain NumPy statements of what each kernel computes. The tests hold the kernels to them."""

@@ -1,0 +1,62 @@
+"""Inputs for kernel tests, and the comparison of their results."""
+
+import numpy as np
+
+from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, FLOATS
+
+
+def every_value(dtype):
+    """Every bit pattern of an 8-bit or 16-bit type, in order, in rows of 256."""
+    patterns = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
+    return patterns.view(dtype).reshape(-1, 256)
+
+
+@np.errstate(all="ignore")
+def rounding_boundaries():
+    """One float32 row: each value of the narrower types, each tie, and their neighbours."""
+    points = [np.float32([65520, np.inf, np.nan])]
+    for dtype in (BF16, F16, E4M3):
+        values = every_value(dtype).astype(np.float64)
+        values = np.unique(values[np.isfinite(values)])
+        points += [values.astype(F32), ((values[:-1] + values[1:]) / 2).astype(F32)]
+    bits = np.concatenate(points).view(np.uint32)
+    return np.concatenate([bits - 1, bits, bits + 1]).view(F32).reshape(1, -1)
+
+
+def hard_inputs(dtype):
+    return rounding_boundaries() if dtype == F32 else every_value(dtype)
+
+
+def ragged_cases(count=40):
+    """Seeded (weights, block) pairs whose sizes rarely divide by each other or by a vector."""
+    for seed in range(count):
+        random = np.random.default_rng(seed)
+        rows, cols = random.integers(1, 12), random.integers(1, 200)
+        weights = random.normal(size=(rows, cols)) * 10.0 ** random.uniform(-4, 2, (rows, 1))
+        block = (int(random.integers(1, 14)), int(random.choice([1, 3, 16, 37, 128, 1000])))
+        yield weights.astype(FLOATS[seed % 3]), block
+
+
+def unaligned_and_read_only(array):
+    """A copy at an odd address, as a tensor in a file's bytes may be."""
+    return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+@np.errstate(invalid="ignore")
+def assert_same_bits(found, expected):
+    """Tells 0 from -0, but not one NaN from another."""
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(~np.isnan(found), numbers)
+    bits = f"u{found.itemsize}"
+    np.testing.assert_array_equal(found.view(bits)[numbers], expected.view(bits)[numbers])
+
+
+def assert_same_sums(found, expected):
+    """The products' sum may cancel, so its tolerance follows the size of its terms."""
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_allclose(found[:, :2], expected[:, :2], rtol=5e-6)
+    signal, noise, product = expected.T
+    candidate_norm = np.sqrt(np.abs(noise - signal + 2 * product))
+    tolerance = 5e-6 * (np.sqrt(signal) * candidate_norm + np.abs(product))
+    assert (np.abs(found[:, 2] - product) <= tolerance).all()

@@ -1,0 +1,90 @@
+"""Cross-compiles the NEON kernels, runs them under QEMU and compares them with the references.
+
+Needs Debian's g++-aarch64-linux-gnu and qemu-user. Run: python -m tests.kernels.neon.check
+"""
+
+import io
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from tests.kernels.arrays import (
+    assert_same_bits,
+    assert_same_sums,
+    every_value,
+    hard_inputs,
+    ragged_cases,
+)
+from weighbridge_kernels.dtypes import E4M3, F32, FLOATS
+from weighbridge_kernels.reference import floats, fp8
+
+HERE = Path(__file__).resolve().parent
+SOURCES = HERE.parents[2] / "kernels" / "csrc"
+COMPILE = ["aarch64-linux-gnu-g++", "-std=c++20", "-O3", "-ffp-contract=off", f"-I{SOURCES}"]
+
+
+def build_driver(folder):
+    objects = []
+    for body in SOURCES.glob("*/body.cpp"):
+        for name in ("BASELINE", "NEON"):
+            objects.append(folder / f"{body.parent.name}-{name}.o")
+            command = [*COMPILE, f"-DWEIGHBRIDGE_{name}", "-c", body, "-o", objects[-1]]
+            subprocess.run(command, check=True)
+    driver = folder / "driver"
+    sources = [HERE / "driver.cpp", SOURCES / "dispatch.cpp"]
+    subprocess.run([*COMPILE, "-static", *sources, *objects, "-o", driver], check=True)
+    return driver
+
+
+def cases():
+    """(values, codes, scales, block)"""
+    for dtype in FLOATS:
+        values = hard_inputs(dtype)
+        codes = np.resize(every_value(E4M3), values.shape)
+        for scale in (1, 0.0123, 2.0**-126):
+            yield values, codes, np.float32([[scale]]), values.shape
+    for values, block in ragged_cases():
+        scales = fp8.scales_for(floats.amax(values, block), 448, F32)
+        yield values, fp8.quantize(values, scales, block), scales, block
+
+
+def expected_results(values, codes, scales, block):
+    """In the order that the driver writes them."""
+    for dtype in FLOATS:
+        yield floats.cast(values, dtype)
+        yield fp8.dequantize(codes, scales, block, dtype)
+    yield floats.amax(values, block)
+    yield fp8.quantize(values, scales, block)
+    yield from fp8.quantize_rows(values, 448)
+    sums = fp8.row_errors(values, codes, scales, block)
+    yield from (sums, sums)
+
+
+def check(driver, values, codes, scales, block):
+    numbers = (FLOATS.index(values.dtype), *values.shape, *block, *scales.shape)
+    inputs = b"".join(array.tobytes() for array in (values, codes, scales))
+    command = ["qemu-aarch64", driver, *map(str, numbers)]
+    output = io.BytesIO(subprocess.check_output(command, input=inputs))
+    for expected in expected_results(values, codes, scales, block):
+        found = np.frombuffer(output.read(expected.nbytes), expected.dtype).reshape(expected.shape)
+        if expected.dtype == np.float64:
+            finite = np.isfinite(expected).all(axis=1)
+            np.testing.assert_array_equal(np.isfinite(found).all(axis=1), finite)
+            assert_same_sums(found[finite], expected[finite])
+        else:
+            assert_same_bits(found, expected)
+
+
+def main():
+    all_cases = list(cases())
+    with tempfile.TemporaryDirectory() as folder:
+        driver = build_driver(Path(folder))
+        for case in all_cases:
+            check(driver, *case)
+    print(f"NEON equals the references on {len(all_cases)} matrices")
+
+
+if __name__ == "__main__":
+    main()
