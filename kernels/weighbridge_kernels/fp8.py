@@ -1,11 +1,10 @@
 """FP8 E4M3 with one float32 scale per block: a value is about code * scale."""
 
-import ml_dtypes
 import numpy as np
 
 from weighbridge_kernels import _native
 from weighbridge_kernels.blocks import Block
-from weighbridge_kernels.dtypes import E4M3, F32, Array, DType, native_view
+from weighbridge_kernels.dtypes import E4M3, F16, F32, Array, DType, native_view
 
 E4M3_MAX = 448.0
 
@@ -24,10 +23,11 @@ def scales_for(amax: Array, limit: float, dtype: DType) -> Array:
     maxima = np.asarray(amax, F32)
     with np.errstate(all="ignore"):
         exact = np.maximum(maxima / np.float32(limit), np.float32(SMALLEST_SCALE))
-        nearest = exact.astype(dtype)
-        # A subnormal float16 is coarse: rounding down to one would clip the largest values.
-        clips = (nearest < exact) & (exact < ml_dtypes.finfo(dtype).smallest_normal)
-        scales = np.where(clips, np.nextafter(nearest, np.array(np.inf, dtype)), nearest)
+        scales = exact.astype(dtype)
+        if dtype == F16:
+            # Its subnormals are coarse: rounding down to one would clip the largest values.
+            clips = (scales < exact) & (exact < np.finfo(np.float16).smallest_normal)
+            scales = np.where(clips, np.nextafter(scales, np.float16(np.inf)), scales)
     return np.where(maxima == 0, np.array(SCALE_OF_ZEROS, dtype), scales)
 
 

@@ -23,11 +23,39 @@ void for_each_scaled_vector(Shape shape, BlockScales scales, size_t row, Visit v
   });
 }
 
+// Quantizes [begin, end), and meanwhile fetches the values that lie `ahead` elements further on.
+template <class Format>
+void quantize_span(const Byte* values, size_t begin, size_t end, float scale, size_t ahead,
+                   Byte* codes) {
+  const auto quotients = [=](size_t index, size_t lanes) {
+    __builtin_prefetch(values + (index + ahead) * Format::kBytes);
+    return load<Format>(values, index, lanes) / scale;
+  };
+  // Dividing one vector early lets the encoder work while the slow division is under way.
+  if (begin + kLanes <= end) {
+    F32s current = quotients(begin, kLanes);
+    for (; begin + 2 * kLanes <= end; begin += kLanes) {
+      const F32s next = quotients(begin + kLanes, kLanes);
+      store<E4M3>(codes, begin, kLanes, current);
+      current = next;
+    }
+    store<E4M3>(codes, begin, kLanes, current);
+    begin += kLanes;
+  }
+  if (begin < end) store<E4M3>(codes, begin, end - begin, quotients(begin, end - begin));
+}
+
+// The distance to the next row, if there is one.
+size_t next_row_distance(Shape shape, size_t row) { return row + 1 < shape.rows ? shape.cols : 0; }
+
 WEIGHBRIDGE_KERNEL void quantize(FloatMatrix values, BlockScales scales, Byte* codes) {
+  const Shape shape = values.shape;
   with_format(values.format, [=]<class Format>(Format) {
-    for (size_t row = 0; row < values.shape.rows; ++row) {
-      for_each_scaled_vector(values.shape, scales, row, [=](size_t index, size_t lanes, float scale) {
-        store<E4M3>(codes, index, lanes, load<Format>(values.data, index, lanes) / scale);
+    for (size_t row = 0; row < shape.rows; ++row) {
+      const size_t ahead = next_row_distance(shape, row);
+      for_each_block_in_row(shape, scales.blocks, row, [=](size_t block, size_t begin, size_t end) {
+        const float scale = read<float>(scales.data + block * sizeof(float));
+        quantize_span<Format>(values.data, begin, end, scale, ahead, codes);
       });
     }
   });
@@ -41,12 +69,7 @@ WEIGHBRIDGE_KERNEL void quantize_rows(FloatMatrix values, float limit, Byte* cod
       const size_t end = begin + shape.cols;
       const float scale = scale_for(largest_magnitude<Format>(values.data, begin, end), limit);
       write(scales + row * sizeof(float), scale);
-      // This row is now in cache, so memory would idle unless we ask for the next one.
-      const size_t ahead = row + 1 < shape.rows ? shape.cols : 0;
-      for_each_vector(begin, end, [=](size_t index, size_t lanes) {
-        __builtin_prefetch(values.data + (index + ahead) * Format::kBytes);
-        store<E4M3>(codes, index, lanes, load<Format>(values.data, index, lanes) / scale);
-      });
+      quantize_span<Format>(values.data, begin, end, scale, next_row_distance(shape, row), codes);
     }
   });
 }

@@ -14,7 +14,8 @@ inline I32s magnitude_bits(F32s values) { return (I32s)values & 0x7FFFFFFF; }
 // The float32 bits of 2^exponent.
 constexpr int32_t power_of_two_bits(int exponent) { return (127 + exponent) << 23; }
 
-// Rounds finite magnitudes to a narrower float type, and returns its exponent and mantissa fields.
+// Rounds finite magnitudes to a narrower float type. Each lane's low 16 bits are that type's
+// exponent and mantissa fields; the bits above are left dirty, since callers drop them.
 //
 // Adding a large power of two makes the FPU do the rounding: choose it so that the sum's last
 // place is the narrow type's step, and the sum's mantissa counts steps. With 3 mantissa bits,
@@ -25,9 +26,10 @@ U32s round_magnitude(I32s magnitude) {
   constexpr int kDroppedBits = 23 - kMantissaBits;
   constexpr int32_t kLowest = power_of_two_bits(kLowestExponent);
   const I32s exponent = larger(magnitude & kInfinityBits, splat(kLowest));
-  const I32s rounder = exponent + (kDroppedBits << 23);
-  const I32s steps = (I32s)((F32s)magnitude + (F32s)rounder) - rounder;
-  return (U32s)(steps + ((exponent - kLowest) >> kDroppedBits));
+  // The change of exponent bias rides in the rounder's mantissa. It is even, so ties are unmoved.
+  constexpr int32_t kRebias = -(kLowest >> kDroppedBits) & 0xFFFF;
+  const I32s rounder = exponent + ((kDroppedBits << 23) + kRebias);
+  return (U32s)((F32s)magnitude + (F32s)rounder) + (U32s)(exponent >> kDroppedBits);
 }
 
 struct F32 {
