@@ -1,0 +1,128 @@
+"""The supervisor and its subprocess, driven by local slots."""
+
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.servers import wait_until
+from tests.workers.scripted_units import FUNCTION, new_context, starts
+from weighbridge_workers import transitions
+from weighbridge_workers.slots import LocalSlots
+from weighbridge_workers.stores.sqlite import SqliteStore
+from weighbridge_workers.unit_process import UnitProcess
+
+EVERY_STAGE = ["plan", "convert", "convert", "generate", "publish"]
+
+
+@pytest.fixture(autouse=True)
+def importable_units(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+
+
+@pytest.fixture
+def slots():
+    with closing(SqliteStore()) as store, LocalSlots(store, [UnitProcess(FUNCTION)]) as slots:
+        yield slots
+
+
+def run(slots, workspace, behaviour):
+    job = slots.ledger.submit(new_context(workspace, convert=behaviour))
+    return slots.wait(job.id, 60)
+
+
+def start_hanging(slots, workspace):
+    job = slots.ledger.submit(new_context(workspace, convert="hang once"))
+    wait_until(lambda: slots.ledger.job(job.id).progress.done_bytes == 40, "progress")
+    return job.id, starts(workspace)[-1][1]
+
+
+def stages(workspace):
+    return [stage for stage, _ in starts(workspace)]
+
+
+def test_one_subprocess_serves_a_whole_job_and_keeps_off_stdout(tmp_path, capfd):
+    with closing(SqliteStore()) as store, LocalSlots(store, [UnitProcess(FUNCTION)]) as slots:
+        assert run(slots, tmp_path, "behave").status == "succeeded"
+    assert stages(tmp_path) == EVERY_STAGE
+    (pid,) = {pid for _, pid in starts(tmp_path)}
+    assert not psutil.pid_exists(pid)
+    out, err = capfd.readouterr()
+    assert (out, err.count("noise")) == ("", len(EVERY_STAGE))
+
+
+def test_a_subprocess_that_imported_torch_is_replaced(slots, tmp_path):
+    assert run(slots, tmp_path, "import torch").status == "succeeded"
+    pids = [pid for _, pid in starts(tmp_path)]
+    assert pids[0] == pids[1] != pids[2] == pids[4]
+    assert not psutil.pid_exists(pids[0])
+
+
+@pytest.mark.parametrize("behaviour", ["die once", "network fault once"])
+def test_a_passing_fault_is_retried(slots, tmp_path, behaviour, monkeypatch):
+    monkeypatch.setattr(transitions, "REST_SECONDS", 0)
+    assert run(slots, tmp_path, behaviour).status == "succeeded"
+    assert stages(tmp_path).count("convert") == 3
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "attempts", "code", "cause"),
+    [
+        ("bad input", 1, "truncated", r"shard \udcff is cut short"),
+        ("die", 3, "unit_crashed", "SIGKILL"),
+        ("bug", 3, "internal_error", "KeyError: 'oops'"),
+        ("exhaust memory", 3, "out_of_memory", "memory ran out"),
+    ],
+)
+def test_a_lasting_fault_fails_the_job(slots, tmp_path, behaviour, attempts, code, cause):
+    job = run(slots, tmp_path, behaviour)
+    assert (job.status, job.error.code) == ("failed", code)
+    assert cause in job.error.message
+    assert stages(tmp_path) == ["plan", *["convert"] * attempts, "abandon"]
+
+
+def test_cancel_kills_the_running_unit(slots, tmp_path):
+    job_id, pid = start_hanging(slots, tmp_path)
+    slots.ledger.cancel(job_id)
+    assert slots.wait(job_id, 60).status == "cancelled"
+    assert not psutil.pid_exists(pid)
+    assert stages(tmp_path) == ["plan", "convert", "abandon"]
+
+
+def test_a_job_resumes_after_a_restart_without_redoing_finished_units(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(transitions, "REMINDER_SECONDS", 0)
+    with LocalSlots(store, [UnitProcess(FUNCTION)]) as slots:
+        job_id, pid = start_hanging(slots, tmp_path)
+    assert not psutil.pid_exists(pid)
+    with LocalSlots(store, [UnitProcess(FUNCTION)]) as slots:
+        assert slots.wait(job_id, 60).status == "succeeded"
+    assert stages(tmp_path) == ["plan", "convert", *EVERY_STAGE[1:]]
+
+
+def test_a_busy_subprocess_dies_with_its_parent(tmp_path):
+    program = """
+import sys, threading
+from tests.workers.scripted_units import FUNCTION, new_context
+from weighbridge_workers.slots import LocalSlots, UnitProcess
+from weighbridge_workers.stores.sqlite import SqliteStore
+with LocalSlots(SqliteStore(), [UnitProcess(FUNCTION)]) as slots:
+    slots.ledger.submit(new_context(sys.argv[1], convert="hang once"))
+    threading.Event().wait()
+"""
+    with subprocess.Popen([sys.executable, "-c", program, tmp_path]) as parent:
+        try:
+            pid = wait_until(lambda: dict(starts(tmp_path)).get("convert"), "the unit to start")
+            child = psutil.Process(pid)
+        finally:
+            parent.kill()
+
+    def is_dead():
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(is_dead, "the orphan to die")

@@ -1,0 +1,72 @@
+"""Cluster mode's workers: each process of Celery's pool supervises one subprocess."""
+
+import logging
+import mmap
+import threading
+from collections.abc import Sequence
+
+from celery import signals
+
+from weighbridge_workers.celery_queues import TASK_NAME, CeleryQueues
+from weighbridge_workers.ledger import Ledger
+from weighbridge_workers.reaper import Reaper
+from weighbridge_workers.records import UnitName
+from weighbridge_workers.stores.redis import RedisStore
+from weighbridge_workers.supervisor import Supervisor
+from weighbridge_workers.unit_process import UnitProcess
+
+_HEARTBEAT_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+class _SharedFlag:
+    """Seen by forked processes. It has no lock that a killed one could leave taken."""
+
+    def __init__(self) -> None:
+        self._byte = mmap.mmap(-1, 1)
+
+    def set(self) -> None:
+        self._byte[0] = 1
+
+    def is_set(self) -> bool:
+        return bool(self._byte[0])
+
+
+def run_worker(redis_url: str, queue_names: Sequence[str], concurrency: int) -> int:
+    """Serves until SIGTERM or Ctrl-C, hands running units back, and returns an exit status."""
+    queues = CeleryQueues(redis_url)
+    stopping = _SharedFlag()
+    # The pool's processes each get a copy of these by fork. The main process must not use them.
+    process = UnitProcess()
+    ledger = Ledger(RedisStore(redis_url), queues)
+    supervisor = Supervisor(ledger, process, stopping, _HEARTBEAT_SECONDS)
+
+    @queues.app.task(name=TASK_NAME, shared=False, lazy=False)
+    def run_unit(job_id: str, stage: str, number: int) -> None:
+        supervisor.run(UnitName(job_id, stage, number))
+
+    reaper = Reaper(Ledger(RedisStore(redis_url), CeleryQueues(redis_url)))
+
+    def on_ready(**_: object) -> None:
+        threading.Thread(target=reaper.run_until, args=[threading.Event()], daemon=True).start()
+        _log.info("ready for %d units at a time from %s", concurrency, ", ".join(queue_names))
+
+    signals.worker_ready.connect(on_ready, weak=False)
+    signals.worker_process_init.connect(lambda **_: process.start(), weak=False)
+    # Celery's warm shutdown waits for running tasks. This makes them return at once.
+    signals.worker_shutting_down.connect(lambda **_: stopping.set(), weak=False)
+    # With any receiver here, Celery leaves the program's logging as it is.
+    signals.setup_logging.connect(lambda **_: None, weak=False)
+
+    worker = queues.app.Worker(
+        queues=list(queue_names),
+        concurrency=concurrency,
+        pool_cls="prefork",
+        quiet=True,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    )
+    worker.start()
+    return int(worker.exitcode or 0)

@@ -1,0 +1,41 @@
+"""Looks after overdue units. Every worker runs one; they need no leader."""
+
+import logging
+import threading
+import time
+
+from weighbridge.errors import TransientError
+from weighbridge_workers.ledger import Ledger
+from weighbridge_workers.transitions import LEASE_SECONDS
+
+SWEEP_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+class Reaper:
+    """Expires leases only after it has reached the ledger for a whole lease without a break.
+
+    During an outage, or while the machine sleeps, healthy workers cannot renew either. They get
+    the time to do so before they are taken for dead.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._watching_since = self._last_sweep = float("-inf")
+
+    def run_until(self, stopping: threading.Event) -> None:
+        while not stopping.is_set():
+            try:
+                self.sweep(time.time())
+            except TransientError as error:
+                _log.warning("%s", error)
+            except Exception:
+                _log.exception("the reaper's sweep failed")
+            stopping.wait(SWEEP_SECONDS)
+
+    def sweep(self, now: float) -> None:
+        if now - self._last_sweep > LEASE_SECONDS / 2:
+            self._watching_since = now
+        self._ledger.reap(expire_leases=now - self._watching_since >= LEASE_SECONDS)
+        self._last_sweep = now

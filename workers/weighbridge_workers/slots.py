@@ -1,0 +1,78 @@
+"""Embedded mode's workers: threads that each supervise one subprocess, fed from memory."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import Self
+
+from weighbridge.job import Job
+from weighbridge_workers.ledger import Ledger
+from weighbridge_workers.reaper import Reaper
+from weighbridge_workers.records import QUEUES, Message, UnitName
+from weighbridge_workers.stores.protocol import Store
+from weighbridge_workers.supervisor import Supervisor
+from weighbridge_workers.unit_process import UnitProcess
+
+_HEARTBEAT_SECONDS = 0.25
+
+_log = logging.getLogger(__name__)
+
+
+class LocalSlots:
+    """One slot per process, serving every queue. The reaper refills the line after a restart."""
+
+    def __init__(self, store: Store, processes: Sequence[UnitProcess]) -> None:
+        self.ledger = Ledger(store, self)
+        self._line: deque[UnitName] = deque()
+        self._changed = threading.Condition()
+        self._stopping = threading.Event()
+        self._threads = [
+            threading.Thread(target=Reaper(self.ledger).run_until, args=[self._stopping]),
+            *(threading.Thread(target=self._serve, args=[process]) for process in processes),
+        ]
+
+    def __enter__(self) -> Self:
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Stops running units and hands them back, for the next start to take up."""
+        with self._changed:
+            self._stopping.set()
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    def send(self, messages: Sequence[Message]) -> None:
+        with self._changed:
+            self._line.extendleft(message.unit for message in reversed(messages) if message.urgent)
+            self._line.extend(message.unit for message in messages if not message.urgent)
+            self._changed.notify_all()
+
+    def empty_queues(self) -> Collection[str]:
+        return () if self._line else QUEUES
+
+    def wait(self, job_id: str, seconds: float) -> Job:
+        """The job, as soon as it has ended or the time is up."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.ledger.job(job_id).finished_at, seconds)
+        return self.ledger.job(job_id)
+
+    def _serve(self, process: UnitProcess) -> None:
+        supervisor = Supervisor(self.ledger, process, self._stopping, _HEARTBEAT_SECONDS)
+        process.start()
+        while unit := self._next_unit():
+            try:
+                supervisor.run(unit)
+            except Exception:
+                _log.exception("job %s: %s[%d] is left to the reaper", *unit)
+            with self._changed:
+                self._changed.notify_all()
+        process.stop()
+
+    def _next_unit(self) -> UnitName | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._line or self._stopping.is_set())
+            return None if self._stopping.is_set() else self._line.popleft()

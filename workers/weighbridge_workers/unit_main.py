@@ -1,0 +1,104 @@
+"""The subprocess in which units run, seen from inside.
+
+For each order it sends any number of `{"done_bytes": ...}`, then `{"result": ...}` or
+`{"error": ..., "retry": ...}`. With `"spent": true` it asks to be replaced.
+"""
+
+import json
+import os
+import pkgutil
+import queue
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from weighbridge.errors import WeighbridgeError
+
+_PROGRESS_SECONDS = 0.1
+
+
+class _Parent:
+    def __init__(self, channel: socket.socket) -> None:
+        self.orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._channel = channel
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, message: dict[str, Any]) -> None:
+        self._channel.sendall(json.dumps(message).encode() + b"\n")
+
+    def _listen(self) -> None:
+        with suppress(OSError):
+            for line in self._channel.makefile("rb"):
+                self.orders.put(line)
+        # The channel closes however the parent dies. Nobody holds a lease for this work any more.
+        os._exit(1)
+
+
+class _ProgressMeter:
+    """May be called from any of a unit's threads."""
+
+    def __init__(self, parent: _Parent) -> None:
+        self._parent = parent
+        self._lock = threading.Lock()
+        self._done_bytes = 0
+        self._next_report = 0.0
+
+    def __call__(self, more_bytes: int) -> None:
+        with self._lock:
+            self._done_bytes += int(more_bytes)
+            if time.monotonic() >= self._next_report:
+                self._next_report = time.monotonic() + _PROGRESS_SECONDS
+                self._parent.send({"done_bytes": self._done_bytes})
+
+    def close(self) -> None:
+        """Threads of a failed unit may linger, and must not report into the next one."""
+        with self._lock:
+            self._next_report = float("inf")
+
+
+def _run(function: Callable[..., Any], order: dict[str, Any], parent: _Parent) -> dict[str, Any]:
+    from weighbridge.stages.protocol import JobContext
+
+    meter = _ProgressMeter(parent)
+    try:
+        job = JobContext.model_validate(order["job"])
+        result = function(job, order["stage"], order["number"], order["results"], meter)
+        # Memory that torch has taken, on the host or a GPU, comes back only with the process.
+        return {"result": result, "spent": "torch" in sys.modules}
+    except WeighbridgeError as error:
+        return _failure(error.code, error.message, "later" if error.retryable else "never")
+    except MemoryError:
+        return _failure("out_of_memory", "memory ran out", "now")
+    except Exception as error:
+        traceback.print_exc()
+        return _failure("internal_error", f"{type(error).__name__}: {error}", "now")
+    finally:
+        meter.close()
+
+
+def _failure(code: str, message: str, retry: str) -> dict[str, Any]:
+    # A message may quote a file's name or content, which can be long and need not be Unicode.
+    text = message[:4000].encode(errors="backslashreplace").decode()
+    # Replacing the process ends any thread that the unit left writing.
+    return {"error": {"code": code, "message": text}, "retry": retry, "spent": True}
+
+
+def main() -> None:
+    function_name, descriptor = sys.argv[1:]
+    channel = socket.socket(fileno=int(descriptor))
+    channel.set_inheritable(False)
+    parent = _Parent(channel)
+    function = pkgutil.resolve_name(function_name)
+    while True:
+        reply = _run(function, json.loads(parent.orders.get()), parent)
+        sys.stdout.flush()
+        parent.send(reply)
+
+
+if __name__ == "__main__":
+    main()
