@@ -7,10 +7,12 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
+import httpx
 import redis
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
@@ -153,3 +155,25 @@ def s3_server(folder):
     log = folder / "weed.log"
     with running(command, log, stores_objects, environment=environment, grace_seconds=0):
         yield environment
+
+
+@contextmanager
+def service(folder, environment=None):
+    """Runs `weighbridge serve` in `folder`, and yields the process and a client of it."""
+    (port,) = free_ports(1)
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=180, trust_env=False) as api:
+
+        def answers():
+            with suppress(httpx.TransportError):
+                return api.get("/healthz").is_success
+
+        command, log = ["weighbridge", "serve", "--port", port], folder / "serve.log"
+        with running(command, log, answers, environment=environment, folder=folder) as process:
+            yield process, api
+
+
+def worker(folder, environment, *options):
+    """Runs `weighbridge worker`, and yields the process."""
+    log = folder / f"worker-{uuid.uuid4().hex[:8]}.log"
+    command = ["weighbridge", "worker", *options]
+    return running(command, log, lambda: "ready for" in log.read_text(), environment=environment)

@@ -1,0 +1,32 @@
+"""Probes for an orchestrator or a load balancer."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+
+from weighbridge.errors import TransientError, WeighbridgeError
+from weighbridge.report import Document
+from weighbridge_service.api.inputs import TheBackend
+from weighbridge_service.api.problems import documented
+
+router = APIRouter(tags=["health"])
+
+
+class Health(Document):
+    status: Literal["ok"] = "ok"
+
+
+@router.get("/healthz")
+async def check_alive() -> Health:
+    """The process answers."""
+    return Health()
+
+
+@router.get("/readyz", responses=documented(503))
+def check_ready(backend: TheBackend) -> Health:
+    """The ledger answers and the result store can be written."""
+    try:
+        backend.probe()
+    except WeighbridgeError as error:
+        raise TransientError("not_ready", error.message) from error
+    return Health()

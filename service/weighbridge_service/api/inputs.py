@@ -1,0 +1,53 @@
+"""What routes are handed: the backend, and a request body of bounded size."""
+
+from typing import Annotated, Any
+
+from fastapi import Body, Depends, Request
+from pydantic import BeforeValidator
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from weighbridge.errors import RequestError
+from weighbridge.request import JobRequest
+from weighbridge.request_parsing import parse_request
+from weighbridge_service.backend import Backend
+
+MAX_BODY_BYTES = 1 << 20
+
+
+class BodyLimit:
+    """Counts what arrives, since a chunked body declares no length."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received_bytes = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received_bytes
+            message = await receive()
+            received_bytes += len(message.get("body", b""))
+            if received_bytes > MAX_BODY_BYTES:
+                raise HTTPException(413, "the body is over 1 MiB")
+            return message
+
+        await self._app(scope, receive_within_limit, send)
+
+
+async def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+def _parse(body: Any) -> JobRequest:
+    """Gives the same messages as the command line: pydantic lets `RequestError` through."""
+    if isinstance(body, bytes):
+        message = "send the job as JSON, with the header 'Content-Type: application/json'"
+        raise RequestError("unsupported_media_type", message)
+    return parse_request(body)
+
+
+TheBackend = Annotated[Backend, Depends(_backend)]
+RequestBody = Annotated[JobRequest, BeforeValidator(_parse), Body()]
+BODY_PROBLEMS = (400, 403, 413, 415, 422, 503)

@@ -1,0 +1,87 @@
+"""Every error leaves as an RFC 9457 problem document with a stable `code`."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from weighbridge.errors import WeighbridgeError
+from weighbridge.report import Document
+from weighbridge_workers.transitions import JobStateError
+
+MEDIA_TYPE = "application/problem+json"
+
+_STATUS_OF_CODE = {
+    "not_allowed": 403,
+    "job_not_found": 404,
+    "no_report": 404,
+    "not_published": 404,
+    "file_gone": 410,
+    "unsupported_media_type": 415,
+    "not_ready": 503,
+}
+_CODE_OF_STATUS = {
+    400: "invalid_json",
+    404: "not_found",
+    405: "method_not_allowed",
+    413: "body_too_large",
+}
+
+
+class Problem(Document):
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    """The cause and the cure, for people."""
+
+    code: str
+    """Stable, for programs."""
+
+
+def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """A route's `responses`."""
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    # Spelt out: Python 3.13 renamed these, and the OpenAPI document must not depend on that.
+    phrases = {413: "Content Too Large", 422: "Unprocessable Content"}
+    return {
+        status: {"description": phrases.get(status, HTTPStatus(status).phrase), "content": content}
+        for status in statuses
+    }
+
+
+def answer_errors_with_problems(app: FastAPI) -> None:
+    @app.exception_handler(WeighbridgeError)
+    async def known_cause(_: Request, error: WeighbridgeError) -> Response:
+        usual = 503 if error.retryable else 409 if isinstance(error, JobStateError) else 422
+        return _respond(_STATUS_OF_CODE.get(error.code, usual), error.code, error.message)
+
+    @app.exception_handler(RequestValidationError)
+    async def wrong_input(_: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        if first["type"] == "json_invalid":
+            detail = f"the body is not JSON: {first['ctx']['error']} at character {first['loc'][1]}"
+            return _respond(400, "invalid_json", detail)
+        causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        return _respond(422, "invalid_request", "; ".join(causes))
+
+    @app.exception_handler(HTTPException)
+    async def refused(_: Request, error: HTTPException) -> Response:
+        code = _CODE_OF_STATUS.get(error.status_code, "http_error")
+        return _respond(error.status_code, code, error.detail, error.headers)
+
+    @app.exception_handler(Exception)
+    async def bug(_: Request, error: Exception) -> Response:
+        return _respond(500, "internal_error", "the service failed; its log has the cause")
+
+
+def _respond(
+    status: int, code: str, detail: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    # The detail may quote the request, and JSON can spell text that is not Unicode.
+    detail = detail.encode(errors="backslashreplace").decode()
+    problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, code=code)
+    return Response(problem.model_dump_json(), status, headers, MEDIA_TYPE)

@@ -1,0 +1,105 @@
+"""Runs one job with no server: the service's ledger and supervisor, on a private database."""
+
+import json
+import logging
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from weighbridge.errors import WeighbridgeError
+from weighbridge.job import Job
+from weighbridge.report import Report
+from weighbridge.request import JobRequest
+from weighbridge.stages.destination import this_process
+from weighbridge.stages.protocol import REPORT_NAME, JobContext
+from weighbridge.storage.locations import join, open_folder
+from weighbridge_service import settings
+from weighbridge_service.admission import Admission
+from weighbridge_service.cli.progress import ProgressLine
+from weighbridge_service.cli.terminal import ExitStatus, printable
+from weighbridge_workers.slots import LocalSlots
+from weighbridge_workers.stores.sqlite import SqliteStore
+from weighbridge_workers.transitions import JobStateError
+from weighbridge_workers.unit_process import UnitProcess
+
+_REFRESH_SECONDS = 0.2
+_EXIT_STATUS = {"succeeded": ExitStatus.SUCCEEDED, "rejected": ExitStatus.REJECTED}
+
+
+def run_and_show(request: JobRequest, process: UnitProcess, as_json: bool) -> ExitStatus:
+    context = Admission(settings.store(), allow=None).admit(request)
+    logging.getLogger("weighbridge_workers").setLevel(logging.ERROR)  # The summary has the cause.
+    # The workspace is temporary too, so a job with a destination leaves nothing anywhere else.
+    with tempfile.TemporaryDirectory(prefix="weighbridge-") as workspace:
+        private = context.model_copy(update={"workspace": workspace, "owner": this_process()})
+        job = _run(private, process)
+        was_weighed = job.status in ("succeeded", "rejected")
+        report = Path(workspace, REPORT_NAME).read_bytes() if was_weighed else None
+
+    if job.error:
+        print(f"error ({job.error.code}): {printable(job.error.message)}", file=sys.stderr)
+    if as_json:
+        document = job.model_dump(mode="json") | {"report": report and json.loads(report)}
+        print(json.dumps(document, indent=2))
+    elif report:
+        from weighbridge_service.cli.summary import print_job
+
+        print_job(job, Report.model_validate_json(report))
+        if job.status == "rejected":
+            _keep_report(report, context.workspace)
+    if job.status == "cancelled":
+        print("cancelled; nothing was published", file=sys.stderr)
+    return _EXIT_STATUS.get(job.status, ExitStatus.FAILED)
+
+
+def _run(context: JobContext, process: UnitProcess) -> Job:
+    progress = ProgressLine()
+    with (
+        _noting_interrupts() as interrupts,
+        closing(SqliteStore()) as store,
+        LocalSlots(store, [process]) as slots,
+    ):
+        slots.ledger.submit(context)
+        while not (job := slots.wait(context.id, _REFRESH_SECONDS)).finished_at:
+            progress.show(job)
+            if interrupts:
+                interrupts.clear()
+                progress.clear()
+                try:
+                    slots.ledger.cancel(context.id)
+                    print("cancelling; interrupt again to leave at once", file=sys.stderr)
+                except JobStateError as error:
+                    print(f"not cancelled: {error}", file=sys.stderr)
+    progress.clear()
+    return job
+
+
+@contextmanager
+def _noting_interrupts() -> Iterator[list[int]]:
+    """Notes the first Ctrl-C or SIGTERM. A second raises `KeyboardInterrupt`."""
+    interrupts: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+
+    def note(received: int, _: object) -> None:
+        interrupts.append(received)
+        for number in numbers:
+            signal.signal(number, signal.default_int_handler)
+
+    handlers = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield interrupts
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _keep_report(report: bytes, folder: str) -> None:
+    """A rejected job publishes nothing, and the summary leaves most tensors out."""
+    try:
+        open_folder(folder).put(REPORT_NAME, report)
+        print(f"The full report is {printable(join(folder, REPORT_NAME))}")
+    except WeighbridgeError as error:
+        print(f"the full report was not kept: {printable(error.message)}", file=sys.stderr)

@@ -1,0 +1,24 @@
+"""`weighbridge run`"""
+
+import argparse
+from pathlib import Path
+
+from weighbridge_workers.unit_process import UnitProcess
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("job_file", type=Path, metavar="JOB_FILE", help="a body for POST /jobs")
+    parser.add_argument("--json", action="store_true", help="print the job and its report as JSON")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    # The subprocess loads its libraries while this process loads its own.
+    process = UnitProcess()
+    process.start()
+    try:
+        from weighbridge.request_parsing import read_job_file
+        from weighbridge_service.cli.local_job import run_and_show
+
+        return run_and_show(read_job_file(arguments.job_file), process, as_json=arguments.json)
+    finally:
+        process.stop()

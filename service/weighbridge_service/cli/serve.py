@@ -1,0 +1,70 @@
+"""`weighbridge serve`"""
+
+import argparse
+import logging
+import signal
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from weighbridge.errors import RequestError
+from weighbridge_service.cli.terminal import ExitStatus, log_to_stderr
+from weighbridge_service.settings import DEFAULT_DATA_FOLDER, read_settings
+
+_DRAIN_SECONDS = 5
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument("--port", type=int, default=8000, help="default: %(default)s")
+    parser.add_argument(
+        "--data-dir",
+        type=Path,
+        default=DEFAULT_DATA_FOLDER,
+        help="holds the ledger and the results in embedded mode; default: %(default)s",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    import uvicorn
+
+    from weighbridge_service.api.app import create_app
+    from weighbridge_service.backend import open_backend
+
+    settings = read_settings(arguments.data_dir)
+    log_to_stderr()
+    # uvicorn raises the signal again once it has drained. By default that would end the process
+    # before the slots have handed their units back.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        suppress(KeyboardInterrupt),
+        _listen(arguments.host, arguments.port) as listener,
+        open_backend(settings) as backend,
+    ):
+        backend.probe()
+        _log.info(
+            "serving http://%s:%d in %s mode, with results in %s",
+            f"[{arguments.host}]" if ":" in arguments.host else arguments.host,
+            listener.getsockname()[1],
+            "cluster" if settings.redis_url else "embedded",
+            settings.store,
+        )
+        config = uvicorn.Config(
+            create_app(backend), log_config=None, timeout_graceful_shutdown=_DRAIN_SECONDS
+        )
+        uvicorn.Server(config).run([listener])
+    return ExitStatus.SUCCEEDED
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        message = f"cannot listen on {host}:{port}: {error}; choose another --host or --port"
+        raise RequestError("cannot_listen", message) from None
+    # Connections inherit it. asyncio sets it only on sockets that it made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

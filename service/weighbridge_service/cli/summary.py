@@ -1,0 +1,124 @@
+"""Jobs and plans, for people. Every string passes through `_text`, which makes it inert."""
+
+import sys
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from weighbridge.job import Job, Plan
+from weighbridge.report import Finding, GateResult, Generation, Report
+from weighbridge_service.cli.terminal import byte_count, printable
+
+_MAX_FINDINGS = 10
+_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red"}
+
+
+def print_job(job: Job, report: Report) -> None:
+    console = _console()
+    verdict = _text(report.verdict or "not weighed", _COLOURS.get(report.verdict or "", ""))
+    _print_fact(console, "Verdict", verdict + _text(f" (job {job.status}, level {report.level})"))
+    _print_fact(console, "Size", _sizes(report.source_bytes, report.output_bytes))
+    if report.tensors:
+        exact = sum(tensor.exact for tensor in report.tensors)
+        _print_fact(console, "Tensors", _text(f"{len(report.tensors)} compared, {exact} exact"))
+    if report.generation:
+        _print_fact(console, "Quality", _quality(report.generation))
+    if report.gates:
+        console.print(_gates(report.gates))
+    if report.generation and report.generation.samples:
+        console.print(_samples(report.generation))
+    _print_findings(console, report.findings)
+    _print_fact(console, "Result", _text(job.output.uri if job.output else "nothing was published"))
+
+
+def print_plan(plan: Plan) -> None:
+    console = _console()
+    _print_fact(console, "Source", _text(f"{plan.source} ({plan.source_format})"))
+    _print_fact(console, "Size", _sizes(plan.source_bytes, plan.output_bytes))
+    _print_fact(console, "Files", _text(f"{len(plan.files)} of weights"))
+    _print_fact(console, "Beside", _text(", ".join(plan.side_files) or "no side files"))
+    names: dict[tuple[str, str], list[str]] = {}
+    for tensor in plan.tensors:
+        names.setdefault((tensor.action, tensor.reason), []).append(tensor.name)
+    table = _table("Tensors", "Action", "Reason", "For example")
+    for (action, reason), group in names.items():
+        table.add_row(*map(_text, (str(len(group)), action, reason, group[0])))
+    console.print(table)
+    _print_findings(console, plan.findings)
+
+
+def _console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 110
+    return console
+
+
+def _text(text: str, style: str = "") -> Text:
+    # The terminal's encoding may lack characters that a model generates.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+def _print_fact(console: Console, name: str, value: Text) -> None:
+    # Not wrapped, so that a path can be copied.
+    console.print(Text.assemble((f"{name:<9}", "bold"), value), soft_wrap=True)
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    return table
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
+
+
+def _sizes(source_bytes: int, output_bytes: int) -> Text:
+    share = output_bytes / max(source_bytes, 1)
+    return _text(f"{byte_count(source_bytes)} -> {byte_count(output_bytes)} ({share:.0%})")
+
+
+def _quality(generation: Generation) -> Text:
+    return _text(
+        f"KL {_figure(generation.kl_mean)}, perplexity {_figure(generation.reference_perplexity)}"
+        f" -> {_figure(generation.candidate_perplexity)},"
+        f" top-1 agreement {generation.top1_agreement:.1%} on {generation.tokens} tokens"
+    )
+
+
+def _gates(gates: Sequence[GateResult]) -> Table:
+    table = _table("Gate", "", "Value", "Warns at", "Fails at", "Worst tensor")
+    for gate in gates:
+        table.add_row(
+            _text(gate.name),
+            _text(gate.verdict, _COLOURS[gate.verdict]),
+            *(_text(_figure(value)) for value in (gate.value, gate.warn_at, gate.fail_at)),
+            _text(gate.tensor or ""),
+        )
+    return table
+
+
+def _samples(generation: Generation) -> Table:
+    table = _table("Prompt", "Reference", "Converted", "Differs at")
+    table.leading = 1
+    for sample in generation.samples:
+        divergence = "-" if sample.first_divergence is None else f"token {sample.first_divergence}"
+        table.add_row(*map(_text, (sample.prompt, sample.reference, sample.candidate, divergence)))
+    return table
+
+
+def _print_findings(console: Console, findings: Sequence[Finding]) -> None:
+    for finding in findings[:_MAX_FINDINGS]:
+        tensor = finding.tensor
+        subject = f"{tensor}: " if tensor and tensor not in finding.message else ""
+        message = f"{subject}{finding.message} ({finding.code})"
+        style = _COLOURS.get(finding.severity, "")
+        _print_fact(console, finding.severity.capitalize(), _text(message, style))
+    if more := findings[_MAX_FINDINGS:]:
+        _print_fact(console, "", _text(f"and {len(more)} more findings"))

@@ -1,0 +1,41 @@
+"""What every subcommand's output has in common."""
+
+import logging
+import unicodedata
+from enum import IntEnum
+
+# Controls, lone surrogates, and line and paragraph separators.
+_UNSAFE_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")
+_DIRECTION_OVERRIDES = {*range(0x202A, 0x202F), *range(0x2066, 0x206A)}
+
+
+class ExitStatus(IntEnum):
+    SUCCEEDED = 0
+    FAILED = 1
+    WRONG_REQUEST = 2
+    REJECTED = 3
+
+
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey. Names and generations come from strangers' files."""
+    return "".join(
+        character.encode("unicode_escape").decode()
+        if unicodedata.category(character) in _UNSAFE_CATEGORIES
+        or ord(character) in _DIRECTION_OVERRIDES
+        else character
+        for character in text
+    )
+
+
+def byte_count(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    for name in ("weighbridge_service", "weighbridge_workers"):
+        logging.getLogger(name).setLevel(logging.INFO)

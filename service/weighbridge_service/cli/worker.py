@@ -1,0 +1,41 @@
+"""`weighbridge worker`"""
+
+import argparse
+
+from weighbridge.errors import RequestError
+from weighbridge_service import settings
+from weighbridge_service.cli.terminal import log_to_stderr
+from weighbridge_workers.records import QUEUES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--queues",
+        default=",".join(QUEUES),
+        help="the queues to serve, with commas between; default: %(default)s",
+    )
+    parser.add_argument(
+        "--concurrency",
+        type=int,
+        default=1,
+        metavar="N",
+        help="how many units run at once, each on every core; default: %(default)s",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    queues = [name.strip() for name in arguments.queues.split(",")]
+    if not set(queues) <= set(QUEUES):
+        raise RequestError("invalid_setting", f"--queues: the queues are {' and '.join(QUEUES)}")
+    if arguments.concurrency < 1:
+        raise RequestError("invalid_setting", "--concurrency must be 1 or more")
+    redis_url = settings.redis_url()
+    if redis_url is None:
+        raise RequestError(
+            "invalid_setting",
+            "a worker needs WEIGHBRIDGE_REDIS_URL; without it, `weighbridge serve` runs the jobs",
+        )
+    from weighbridge_workers.celery_worker import run_worker
+
+    log_to_stderr()
+    return run_worker(redis_url, queues, arguments.concurrency)

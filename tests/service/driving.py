@@ -1,0 +1,51 @@
+"""Drives a running service as a pipeline would, and gets in the way of its subprocesses."""
+
+from contextlib import suppress
+
+import psutil
+
+from tests.servers import wait_until
+
+UNREACHABLE_GATES = {"gates": {"min_sqnr_db": 90}}
+
+
+def fp8(source, **fields):
+    return {"source": str(source), "target": {"format": "fp8"}, **fields}
+
+
+def submit(api, request):
+    reply = api.post("/jobs", json=request)
+    assert reply.status_code == 202, reply.text
+    return reply.json()["id"]
+
+
+def finish(api, job_id):
+    return api.get(f"/jobs/{job_id}", params={"wait": 170}).raise_for_status().json()
+
+
+def wait_until_running(api, job_id):
+    wait_until(lambda: api.get(f"/jobs/{job_id}").json()["status"] == "running", "the job to start")
+
+
+def problem(reply):
+    """The status and the code, once the reply has proved to be a problem document."""
+    assert reply.headers["content-type"] == "application/problem+json", reply.text
+    document = reply.json()
+    assert set(document) == {"type", "title", "status", "detail", "code"}
+    assert document["status"] == reply.status_code
+    return reply.status_code, document["code"]
+
+
+def freeze_unit_processes(parent, count):
+    """A unit that is given to one of these stays `running` for as long as the test needs."""
+
+    def unit_processes():
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(parent.pid).children(recursive=True)
+            found = [c for c in children if "weighbridge_workers.unit_main" in c.cmdline()]
+            return found if len(found) == count else None
+
+    processes = wait_until(unit_processes, f"{count} unit processes")
+    for process in processes:
+        process.suspend()
+    return processes

@@ -1,0 +1,153 @@
+"""The installed command, as a process."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.servers import find_program
+from tests.service.driving import UNREACHABLE_GATES, fp8, freeze_unit_processes
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def weighbridge(*words, **environment):
+    return subprocess.run(
+        [find_program("weighbridge"), *map(str, words)],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        timeout=120,
+    )
+
+
+def job_file(request):
+    Path("job.yaml").write_text(yaml.safe_dump(request), encoding="utf-8-sig", newline="\r\n")
+    return "job.yaml"
+
+
+def imported(*words):
+    """The packages that the command and its subprocesses load."""
+    done = weighbridge(*words, PYTHONPROFILEIMPORTTIME="1")
+    assert done.returncode == 0, done.stderr
+    return re.findall(r"^import time:.*\| +(\w+)$", done.stderr, re.MULTILINE)
+
+
+def test_run_prints_one_document_and_leaves_only_its_result(models, tmp_path):
+    done = weighbridge("run", job_file(fp8(models / "good", destination="out")), "--json")
+    job = json.loads(done.stdout)
+    assert (done.returncode, job["status"]) == (0, "succeeded")
+    assert job["output"]["uri"] == str(tmp_path / "out")
+    assert job["report"] == json.loads(Path("out/weighbridge-report.json").read_text())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["job.yaml", "out"]
+
+
+def test_run_loads_nothing_that_it_does_not_use(models):
+    packages = imported("run", job_file(fp8(models / "good")), "--json")
+    assert not {"torch", "transformers", "fastapi", "celery", "redis", "boto3"} & set(packages)
+    assert (packages.count("pydantic"), packages.count("numpy")) == (2, 1)
+
+
+def test_the_api_imports_neither_torch_nor_transformers():
+    program = "import sys, weighbridge.planning, weighbridge_service.api.app; print(*sys.modules)"
+    modules = subprocess.check_output([find_program("python"), "-c", program], text=True).split()
+    assert not {"torch", "transformers"} & set(modules)
+
+
+def test_code_in_the_working_folder_is_never_imported(models):
+    Path("numpy.py").write_text("raise SystemExit('a checkpoint ran its own code')")
+    assert weighbridge("convert", models / "good", "--format", "fp8").returncode == 0
+
+
+def test_convert_takes_the_request_from_flags(models):
+    flags = "--format fp8 --granularity tensor --skip *.q_proj --skip re:.*k_proj out"
+    flags += " --no-quantize-lm-head --max-shard-size 1MB --level weights --min-sqnr-db 20.5 --json"
+    job = json.loads(weighbridge("convert", models / "good", *flags.split()).stdout)
+    assert job["status"] == "succeeded", job["error"]
+    expected = {
+        "granularity": "tensor",
+        "skip": ["*.q_proj", "re:.*k_proj"],
+        "quantize_lm_head": False,
+        "max_shard_size": 1_000_000,
+    }
+    assert expected.items() <= job["request"]["target"].items()
+    assert job["request"]["validation"]["gates"]["min_sqnr_db"] == 20.5
+    assert Path("out/config.json").exists()
+
+
+def test_convert_says_where_the_result_is(models, tmp_path):
+    done = weighbridge("convert", models / "good", "--format", "fp8", WEIGHBRIDGE_STORE="store")
+    (result,) = (tmp_path / "store" / "results").iterdir()
+    assert re.search(r"^Verdict +pass", done.stdout, re.MULTILINE)
+    assert re.search(f"^Result +{result}$", done.stdout, re.MULTILINE)
+
+
+def test_a_rejected_job_exits_with_3_and_keeps_its_report(models):
+    request = fp8(models / "good", destination="out", validation=UNREACHABLE_GATES)
+    done = weighbridge("run", job_file(request))
+    assert done.returncode == 3
+    assert not Path("out/config.json").exists()
+    report = Path(done.stdout.split("The full report is ")[1].strip())
+    assert json.loads(report.read_text())["verdict"] == "fail"
+
+
+def test_a_failed_job_exits_with_1(models):
+    done = weighbridge("run", job_file(fp8(models / "truncated")), "--json")
+    job = json.loads(done.stdout)
+    assert (done.returncode, job["status"], job["report"]) == (1, "failed", None)
+    assert job["error"]["message"] in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "COMMAND"),
+        ("run missing.yaml", "missing.yaml"),
+        ("convert model --format fp9", "fp8"),
+        ("convert model --format fp8 --layout nonsense", "compressed-tensors"),
+        ("convert model --format torch --granularity tensor", "granularity"),
+        ("worker", "WEIGHBRIDGE_REDIS_URL"),
+        ("worker --queues tpu", "cpu and gpu"),
+        ("serve --port 99999", "--port"),
+    ],
+)
+def test_wrong_usage_exits_with_2_and_names_the_cause(words, cause):
+    done = weighbridge(*words.split())
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_wrong_request_is_a_document_too():
+    done = weighbridge("run", job_file({"sorce": "model"}), "--json")
+    assert (done.returncode, json.loads(done.stdout)["error"]["code"]) == (2, "invalid_request")
+
+
+def test_plan_writes_nothing(models, tmp_path):
+    words = ("plan", models / "good", "out", "--format", "fp8")
+    plan = json.loads(weighbridge(*words, "--json").stdout)
+    quantized = sum(tensor["action"] == "quantize" for tensor in plan["tensors"])
+    assert re.search(f"{quantized} +quantize", weighbridge(*words).stdout)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_ctrl_c_cancels(models):
+    command = [find_program("weighbridge"), "run", job_file(fp8(models / "good")), "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+        (frozen,) = freeze_unit_processes(process, 1)
+        assert process.stderr.readline()  # the first line of progress
+        process.send_signal(signal.SIGINT)
+        out, err = process.communicate(timeout=60)
+    assert (process.returncode, json.loads(out)["status"]) == (1, "cancelled")
+    assert "Traceback" not in err
+    assert not frozen.is_running()
+    assert not list(Path().rglob("config.json"))

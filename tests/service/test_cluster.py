@@ -1,0 +1,112 @@
+"""uvicorn, Redis, Celery workers and SeaweedFS together."""
+
+import hashlib
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests import servers
+from tests.service.driving import (
+    finish,
+    fp8,
+    freeze_unit_processes,
+    problem,
+    submit,
+    wait_until_running,
+)
+
+STORE = "cluster-store"
+
+
+@pytest.fixture(scope="module")
+def environment(redis_url, s3, models):
+    return {
+        "WEIGHBRIDGE_REDIS_URL": redis_url,
+        "WEIGHBRIDGE_STORE": f"s3://{servers.BUCKET}/{STORE}",
+        "WEIGHBRIDGE_ALLOW": f"hf://,{models}",
+    }
+
+
+@pytest.fixture(scope="module")
+def api(environment, tmp_path_factory):
+    with servers.service(tmp_path_factory.mktemp("api"), environment) as (_, api):
+        yield api
+
+
+@pytest.fixture
+def worker(environment, tmp_path):
+    with servers.worker(tmp_path, environment) as process:
+        yield process
+
+
+def start_stuck_job(api, worker, models):
+    (frozen,) = freeze_unit_processes(worker, 1)
+    job_id = submit(api, fp8(models / "good"))
+    wait_until_running(api, job_id)
+    return job_id, frozen
+
+
+def worker_logs(folder):
+    return "".join(log.read_text() for log in folder.glob("worker-*.log"))
+
+
+def test_a_real_model_goes_from_the_hub_to_s3(api, worker, s3):
+    job = finish(api, submit(api, fp8("hf://HuggingFaceTB/SmolLM2-135M-Instruct")))
+    assert (job["status"], job["verdict"]) == ("succeeded", "pass"), job["error"]
+
+    generation = api.get(f"/jobs/{job['id']}/report").json()["generation"]
+    assert 0.01 < generation["kl_mean"] < 0.04
+    assert generation["top1_agreement"] > 0.85
+    assert "Hi, who" in [sample["prompt"] for sample in generation["samples"]]
+
+    prefix = f"{STORE}/results/{job['id']}"
+    assert job["output"]["uri"] == f"s3://{servers.BUCKET}/{prefix}"
+    weights = max(job["output"]["files"], key=lambda file: file["size"])
+    assert 160e6 < weights["size"] < 170e6
+    stored = s3.get_object(Bucket=servers.BUCKET, Key=f"{prefix}/{weights['name']}")["Body"].read()
+    assert hashlib.sha256(stored).hexdigest() == weights["sha256"]
+    assert api.get(f"/jobs/{job['id']}/files/{weights['name']}").content == stored
+
+
+def test_a_killed_unit_is_retried_and_bad_input_is_not(api, worker, models, tmp_path):
+    killed, frozen = start_stuck_job(api, worker, models)
+    frozen.kill()
+    assert finish(api, killed)["status"] == "succeeded"
+    bad = submit(api, fp8(models / "truncated"))
+    assert finish(api, bad)["status"] == "failed"
+    logs = worker_logs(tmp_path)
+    assert (logs.count(f"{killed}: started plan"), logs.count(f"{bad}: started plan")) == (2, 1)
+
+
+def test_cancel_reaches_the_worker(api, worker, models):
+    job_id, frozen = start_stuck_job(api, worker, models)
+    api.post(f"/jobs/{job_id}/cancel").raise_for_status()
+    assert finish(api, job_id)["status"] == "cancelled"
+    assert not frozen.is_running()
+
+
+def test_a_terminated_worker_hands_its_unit_over(api, worker, models, environment, tmp_path):
+    job_id, frozen = start_stuck_job(api, worker, models)
+    worker.terminate()
+    assert worker.wait(60) == 0
+    assert not frozen.is_running()
+    with servers.worker(tmp_path, environment, "--queues", "cpu", "--concurrency", "2"):
+        assert finish(api, job_id)["status"] == "succeeded"
+    assert "attempt 2" not in worker_logs(tmp_path)
+
+
+def test_the_api_and_a_worker_ride_out_a_redis_restart(environment, models, tmp_path):
+    with ExitStack() as services:
+        with servers.redis_server(tmp_path) as url:
+            environment = environment | {"WEIGHBRIDGE_REDIS_URL": url}
+            _, api = services.enter_context(servers.service(tmp_path, environment))
+            worker = services.enter_context(servers.worker(tmp_path, environment))
+            job_id, frozen = start_stuck_job(api, worker, models)
+        assert problem(api.get("/readyz")) == (503, "not_ready")
+        assert problem(api.get(f"/jobs/{job_id}")) == (503, "ledger_unavailable")
+        frozen.resume()
+        with servers.redis_server(tmp_path, urlsplit(url).port):
+            assert finish(api, job_id)["status"] == "succeeded"
+            services.close()
+    assert "attempt 2" not in worker_logs(tmp_path)
