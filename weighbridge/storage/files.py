@@ -1,0 +1,145 @@
+"""The one interface behind local folders, S3 and the Hub."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from weighbridge.errors import StorageError
+
+CHUNK_BYTES = 8 << 20
+PRIVATE_FOLDER = ".weighbridge"
+"""Inside a destination: its claim and unfinished files. Loaders do not look there."""
+
+
+class Entry(NamedTuple):
+    name: str
+    size: int
+    version: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One level of a folder. Names are sorted, and relative to the folder's root."""
+
+    files: list[Entry]
+    folders: list[str]
+
+
+class File(ABC):
+    """One version of a file. Reading is thread-safe, and fails if the file has changed."""
+
+    remote = False
+
+    def __init__(self, uri: str, entry: Entry) -> None:
+        self.uri = uri
+        self.entry = entry
+        self.name, self.size, self.version = entry
+
+    @abstractmethod
+    def _read(self, start: int, stop: int) -> bytes: ...
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Exactly the bytes from `start` up to `stop`."""
+        if not 0 <= start <= stop <= self.size:
+            raise ValueError(f"bytes {start} to {stop} lie outside {self.uri}")
+        data = self._read(start, stop) if stop > start else b""
+        if len(data) != stop - start:
+            raise self._changed()
+        return data
+
+    def read_all(self) -> bytes:
+        return self.read(0, self.size)
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        stop = self.size if stop is None else stop
+        for offset in range(start, stop, CHUNK_BYTES):
+            yield self.read(offset, min(offset + CHUNK_BYTES, stop))
+
+    def _changed(self) -> StorageError:
+        return StorageError(
+            "file_changed",
+            f"{self.uri} changed while the job was reading it; submit the job again once "
+            "nothing is writing to it",
+        )
+
+
+class MemoryFile(File):
+    """A small file that is not stored anywhere yet."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        super().__init__(name, Entry(name, len(content), ""))
+        self._content = content
+
+    def _read(self, start: int, stop: int) -> bytes:
+        return self._content[start:stop]
+
+
+class Upload(ABC):
+    """A file written front to back. It stays invisible until its ticket is committed."""
+
+    @abstractmethod
+    def write(self, data: bytes | memoryview) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> str:
+        """The ticket with which any process can commit the file."""
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+
+class ReadableFolder(ABC):
+    uri: str
+    """Names this very version of the folder, where its storage has versions."""
+
+    @abstractmethod
+    def list(self, subfolder: str = "") -> Listing:
+        """Empty if there is no such folder."""
+
+    @abstractmethod
+    def open(self, entry: Entry) -> File: ...
+
+    @abstractmethod
+    def file(self, name: str) -> File | None:
+        """The present version of a file, if there is one."""
+
+
+class Folder(ReadableFolder):
+    @abstractmethod
+    def put(self, name: str, data: bytes) -> None:
+        """Writes or replaces a small file, atomically."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> bool:
+        """Writes a small file, atomically, unless the name is taken."""
+
+    @abstractmethod
+    def upload(self, name: str, size: int) -> Upload: ...
+
+    @abstractmethod
+    def commit(self, name: str, ticket: str) -> None:
+        """Makes an upload visible. It may be repeated, and never replaces a file."""
+
+    @abstractmethod
+    def abort_uploads(self, names: set[str]) -> None:
+        """Drops what killed or outrun attempts left of these files."""
+
+    @abstractmethod
+    def move(self, name: str, new_name: str) -> None:
+        """It may be repeated, and never replaces a file."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """A missing file is no error."""
+
+    @abstractmethod
+    def probe(self) -> None:
+        """Raises unless the folder can be reached for writing."""
+
+
+def taken(uri: str) -> StorageError:
+    return StorageError(
+        "destination_not_empty",
+        f"{uri} was written by someone else during the job; choose a destination of its own",
+    )

@@ -1,0 +1,65 @@
+"""Paths and URIs. Each storage is imported when it is first named: boto3 alone takes a while."""
+
+import os
+import re
+from pathlib import Path
+
+from weighbridge.errors import RequestError
+from weighbridge.request import JobRequest
+from weighbridge.storage.files import Folder, ReadableFolder
+from weighbridge.storage.local import LocalFolder
+
+_ROOT_URI = re.compile(r"s3://[^/]*|hf://[^/]*(/[^/@]*(@(refs/(pr|convert)/)?[^/]*)?)?")
+
+
+def is_local(location: str) -> bool:
+    return not location.startswith(("s3://", "hf://"))
+
+
+def absolute(location: str) -> str:
+    if not is_local(location):
+        return location
+    # Not resolved: a file in the Hub's cache is a link whose target has lost its name.
+    path = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 - pathlib raises on ~typo
+    if ".." in path.parts:
+        path = path.parent.resolve() / path.name if path.name != ".." else path.resolve()
+    return str(path)
+
+
+def join(location: str, *names: str) -> str:
+    return "/".join([location.rstrip("/"), *names])
+
+
+def split(location: str) -> tuple[str, str] | None:
+    """The parent and the last name; None for a bucket, a repository or the root folder."""
+    location = location.rstrip("/")
+    if not location or _ROOT_URI.fullmatch(location):
+        return None
+    parent, _, name = location.rpartition("/")
+    return parent or "/", name
+
+
+def with_absolute_paths(request: JobRequest) -> JobRequest:
+    paths = {field: absolute(location) for field, location in request.locations().items()}
+    validation = request.validation.model_copy(
+        update={"text_uri": paths.pop("validation.text_uri", None)}
+    )
+    return request.model_copy(update={**paths, "validation": validation})
+
+
+def open_folder(location: str) -> Folder:
+    if location.startswith("hf://"):
+        raise RequestError("invalid_request", f"{location} is read-only; use s3:// or a path")
+    if location.startswith("s3://"):
+        from weighbridge.storage.s3 import S3Folder
+
+        return S3Folder(location)
+    return LocalFolder(absolute(location))
+
+
+def open_readable(location: str) -> ReadableFolder:
+    if location.startswith("hf://"):
+        from weighbridge.storage.hub import HubFolder
+
+        return HubFolder(location)
+    return open_folder(location)

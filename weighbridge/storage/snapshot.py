@@ -1,0 +1,86 @@
+"""The files of a location at one moment. Every unit of a job reads these versions or fails."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weighbridge.errors import StorageError
+from weighbridge.storage.allow import require_allowed
+from weighbridge.storage.files import Entry, File, ReadableFolder
+from weighbridge.storage.locations import absolute, is_local, join, open_readable, split
+
+_MAX_SUBFOLDERS = 64
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: str
+    files: Mapping[str, File]
+    """The folder's files and those one level down, but for hidden ones."""
+
+    named: str | None = None
+    """The file that the location named, if it named one. `files` then holds its siblings."""
+
+    @property
+    def uri(self) -> str:
+        return join(self.folder, self.named) if self.named else self.folder
+
+    def to_json(self) -> dict[str, Any]:
+        entries = [list(file.entry) for file in self.files.values()]
+        return {"folder": self.folder, "named": self.named, "files": entries}
+
+    @classmethod
+    def from_json(cls, pinned: Mapping[str, Any]) -> "Snapshot":
+        folder = open_readable(pinned["folder"])
+        files = {entry[0]: folder.open(Entry(*entry)) for entry in pinned["files"]}
+        return cls(pinned["folder"], files, pinned["named"])
+
+
+def take_snapshot(field: str, location: str, allow: Sequence[str] | None = None) -> Snapshot:
+    location = absolute(location)
+    require_allowed(field, location, allow)
+    snapshot = _of_file(location) or _of_folder(open_readable(location))
+    if not snapshot.files:
+        raise StorageError(
+            "not_found", f"{field}: there are no files at {location}{_hint(location)}"
+        )
+    if is_local(location):
+        for file in snapshot.files.values():
+            require_allowed(field, file.uri, allow)
+    return snapshot
+
+
+def _hint(location: str) -> str:
+    return "; for a model on the Hub, write hf://org/name" if is_local(location) else ""
+
+
+def _is_hidden(name: str) -> bool:
+    return name.rpartition("/")[2].startswith(".")
+
+
+def _of_file(location: str) -> Snapshot | None:
+    parts = None if location.endswith("/") else split(location)
+    if parts is None:
+        return None
+    folder = open_readable(parts[0])
+    try:
+        named = folder.file(parts[1])
+    except StorageError as error:
+        # Credentials that are limited to a prefix may not ask about the key `prefix` itself.
+        if error.code == "access_denied" and not is_local(location):
+            return None
+        raise
+    if named is None:
+        return None
+    siblings = [entry for entry in folder.list().files if not _is_hidden(entry.name)]
+    files = {entry.name: folder.open(entry) for entry in siblings} | {named.name: named}
+    return Snapshot(folder.uri, files, named.name)
+
+
+def _of_folder(folder: ReadableFolder) -> Snapshot:
+    top = folder.list()
+    entries = list(top.files)
+    subfolders = [name for name in top.folders if not _is_hidden(name)]
+    for name in subfolders[:_MAX_SUBFOLDERS]:
+        entries += folder.list(name).files
+    return Snapshot(folder.uri, {e.name: folder.open(e) for e in entries if not _is_hidden(e.name)})
