@@ -1,5 +1,10 @@
 """Every failure that has a cause a user can act on, each with a stable code."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from weighbridge.report import Report
+
 
 class WeighbridgeError(Exception):
     """`code` is stable and meant for programs; the message names the cause and the cure."""
@@ -31,3 +36,12 @@ class TransientError(WeighbridgeError):
     """The network or a server failed; the same work may succeed later."""
 
     retryable = True
+
+
+class RejectedError(WeighbridgeError):
+    """The job ran, and its result failed a gate, so nothing was published."""
+
+    def __init__(self, message: str, report: "Report") -> None:
+        super().__init__("validation_failed", message)
+        self.args = (message, report)
+        self.report = report

@@ -68,7 +68,7 @@ class _Target(_Options):
     """Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards."""
 
 
-class _QuantizingTarget(_Target):
+class QuantizingTarget(_Target):
     skip: Annotated[tuple[ModulePattern, ...], Field(max_length=1024)] = ()
     """Modules to leave unquantized: globs, or regular expressions after `re:`."""
 
@@ -76,7 +76,7 @@ class _QuantizingTarget(_Target):
     """Default: false, except in the `scale-weight` layout."""
 
 
-class Fp8Target(_QuantizingTarget):
+class Fp8Target(QuantizingTarget):
     """FP8 E4M3 weights with their scales."""
 
     format: Literal["fp8"]

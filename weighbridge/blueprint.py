@@ -1,0 +1,28 @@
+"""What a target makes of a checkpoint's headers: all that will be written, before any of it is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weighbridge.checkpoint import Config
+from weighbridge.engine import WeightFile
+from weighbridge.job import TensorFate
+from weighbridge.report import Finding
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    files: Sequence[WeightFile]
+    config: Config | None
+    fates: Sequence[TensorFate]
+    """One for each tensor of the source. Those whose action is `drop` are not looked for."""
+
+    documents: Mapping[str, Callable[[Mapping[str, Any]], bytes]]
+    """Small files such as the index, each made from the notes of all weight files' streams."""
+
+    findings: Sequence[Finding] = ()
+    loads_without_config: bool = False
+    """Whether the weight files are usable alone, and so stay hidden until the verdict."""
+
+    details: Mapping[str, Any] | None = None
+    """What a consumer needs to know of the layout; it goes into the manifest."""

@@ -1,0 +1,41 @@
+"""The one form that every reader gives and every target takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weighbridge.report import Finding
+from weighbridge.storage.files import File
+from weighbridge.tensor import Tensor
+
+CONFIG_NAME = "config.json"
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    uri: str
+    format: str
+    config: Config | None
+    """The model's `config.json`, less anything that says how its weights are stored."""
+
+    tensors: Mapping[str, Tensor]
+    """Under their transformers or diffusers names. Scales are part of the weight they serve."""
+
+    side_files: Mapping[str, File]
+    """The tokenizer, the licence and the like."""
+
+    findings: Sequence[Finding] = ()
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(tensor.stored_bytes for tensor in self.tensors.values())
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        """A value of the config, or of its language model's part."""
+        config = self.config or {}
+        for part in (config, config.get("text_config")):
+            if isinstance(part, dict) and part.get(key) is not None:
+                return part[key]
+        return default

@@ -1,0 +1,122 @@
+"""Streams one weight file: bands are made in parallel, then hashed and written front to back."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from weighbridge.parallel import Pool
+from weighbridge.storage.files import Upload
+from weighbridge_kernels.dtypes import Array
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Piece = bytes | Array
+
+
+class Stream:
+    """What a target writes a file's segments to."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._pending: deque[tuple[Callable[[], Any], Callable[[Any], None]]] = deque()
+        self._sink: Callable[[Piece], None] = lambda piece: None
+        self.scratch: dict[Any, Any] = {}
+        """For what one segment leaves to a later one of the same file."""
+
+        self.notes: dict[str, Any] = {}
+        """JSON that the target's `documents` gets, merged from all files."""
+
+    def submit(self, work: Callable[[], Piece]) -> None:
+        """Appends a piece that is made on another thread."""
+        self.then(self._pool.submit(work).result)
+
+    def then(self, work: Callable[[], Piece]) -> None:
+        """Appends a piece that is made only after all those before it have been."""
+        self._pending.append((work, self._sink))
+        self._drain(self._pool.window)
+
+    def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """A parallel pass that writes nothing, such as the search for a tensor's largest value."""
+        return self._pool.map(work, items)
+
+    def _drain(self, keep: int) -> None:
+        while len(self._pending) > keep:
+            work, sink = self._pending.popleft()
+            sink(work())
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of a file's bytes: a header, or one stored tensor."""
+
+    tensor: str | None
+    size: int
+    write: Callable[[Stream], None]
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    name: str
+    segments: Sequence[Segment]
+
+    @property
+    def size(self) -> int:
+        return sum(segment.size for segment in self.segments)
+
+
+@dataclass(frozen=True)
+class Written:
+    sha256: str
+    digests: list[str]
+    """Of each segment, so that damage to the stored file can be traced to a tensor."""
+
+    notes: dict[str, Any]
+
+
+def segment_hasher() -> xxhash.xxh3_64:
+    return xxhash.xxh3_64()
+
+
+class _SegmentSink:
+    def __init__(self, forward: Callable[[memoryview], None]) -> None:
+        self._forward = forward
+        self.hasher = segment_hasher()
+        self.size = 0
+
+    def __call__(self, piece: Piece) -> None:
+        if isinstance(piece, bytes):
+            data = memoryview(piece)
+        else:
+            data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+        self.hasher.update(data)
+        self.size += len(data)
+        self._forward(data)
+
+
+def write_file(
+    file: WeightFile, upload: Upload, remote: bool, on_written: Callable[[int], None]
+) -> Written:
+    sha256 = hashlib.sha256()
+
+    def forward(data: memoryview) -> None:
+        sha256.update(data)
+        upload.write(data)
+        on_written(len(data))
+
+    sinks = [_SegmentSink(forward) for _ in file.segments]
+    with Pool(remote) as pool:
+        stream = Stream(pool)
+        for segment, sink in zip(file.segments, sinks, strict=True):
+            stream._sink = sink
+            segment.write(stream)
+        stream._drain(0)
+    for segment, sink in zip(file.segments, sinks, strict=True):
+        if sink.size != segment.size:
+            raise RuntimeError(f"{segment.tensor}: wrote {sink.size} bytes of {segment.size}")
+    return Written(sha256.hexdigest(), [sink.hasher.hexdigest() for sink in sinks], stream.notes)

@@ -1,0 +1,84 @@
+"""Which weights a quantizing target takes, and why it leaves the others."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import translate
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.errors import RequestError
+from weighbridge.families.fusion import fused_groups
+from weighbridge.families.roles import (
+    Role,
+    has_tied_head,
+    is_matrix,
+    module_of,
+    require_quantizable,
+    role_of,
+)
+
+
+def select_weights(
+    source: Checkpoint, skip: Sequence[str], quantize_lm_head: bool | None, head_by_default: bool
+) -> dict[str, str]:
+    """The reason for each tensor that stays as it is. All others are to be quantized."""
+    require_quantizable(source)
+    tied = has_tied_head(source)
+    if quantize_lm_head and tied:
+        raise RequestError(
+            "invalid_request",
+            "target.quantize_lm_head: this model's head is its embedding, which is never "
+            "quantized; leave the option out",
+        )
+    with_head = not tied and (head_by_default if quantize_lm_head is None else quantize_lm_head)
+    chosen = {Role.LINEAR, Role.HEAD} if with_head else {Role.LINEAR}
+    roles = {name: role_of(tensor) for name, tensor in source.tensors.items()}
+    kept = {name: role.value for name, role in roles.items() if role not in chosen}
+    kept = _skipped(source, skip) | kept
+    _require_whole_groups(source, kept)
+    if len(kept) == len(roles):
+        raise RequestError(
+            "nothing_to_quantize",
+            f"{source.uri} has no linear layer left to quantize; check `target.skip`",
+        )
+    return kept
+
+
+def unquantized_modules(source: Checkpoint, kept: dict[str, str]) -> list[str]:
+    """Every module that a runtime could take for a quantized layer, but that is not one."""
+    modules = [module_of(name) for name in kept if is_matrix(source.tensors[name])]
+    # A tied head has no tensor, but is a layer all the same.
+    return modules if "lm_head.weight" in source.tensors else [*modules, "lm_head"]
+
+
+def _skipped(source: Checkpoint, patterns: Sequence[str]) -> dict[str, str]:
+    skipped: dict[str, str] = {}
+    for pattern in patterns:
+        if pattern.startswith("re:"):
+            matches = re.compile(pattern.removeprefix("re:")).match
+        else:
+            # A glob also covers what lies inside the module that it names.
+            matches = re.compile(f"{translate(pattern)}|{translate(pattern + '.*')}").match
+        names = [name for name in source.tensors if matches(module_of(name))]
+        if not names and not matches("lm_head"):
+            example = next(
+                (t.name for t in source.tensors.values() if role_of(t) is Role.LINEAR), ""
+            )
+            raise RequestError(
+                "invalid_request",
+                f"target.skip: {pattern!r} matches no module; it must match a whole name, "
+                f"such as {module_of(example)!r}",
+            )
+        skipped |= dict.fromkeys(names, f"skipped by {pattern!r}")
+    return skipped
+
+
+def _require_whole_groups(source: Checkpoint, kept: dict[str, str]) -> None:
+    for group in fused_groups(source.tensors.values()):
+        left = [module_of(tensor.name) for tensor in group if tensor.name in kept]
+        taken = [module_of(tensor.name) for tensor in group if tensor.name not in kept]
+        if left and taken:
+            raise RequestError(
+                "invalid_request",
+                f"target.skip: runtimes fuse {left[0]} with {', '.join(taken)}; skip all of "
+                "them or none",
+            )

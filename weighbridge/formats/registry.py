@@ -1,0 +1,53 @@
+"""Every format, by the module that holds it. A module is imported when a job first needs it."""
+
+from dataclasses import replace
+from importlib import import_module
+
+from weighbridge.blueprint import Blueprint
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.errors import CheckpointError
+from weighbridge.formats.side_files import stand_in
+from weighbridge.request import Target
+from weighbridge.storage.snapshot import Snapshot
+
+# Each has `recognizes(snapshot)`, which goes by file names, and `read(snapshot)`. The first wins.
+_READERS = [
+    "weighbridge.formats.safetensors.reader",
+]
+
+# Each has `design(checkpoint, target) -> Blueprint`.
+_TARGETS = {
+    "fp8": "weighbridge.formats.fp8.target",
+    "torch": "weighbridge.formats.torch_target",
+}
+
+
+def read_checkpoint(snapshot: Snapshot, config_from: Snapshot | None = None) -> Checkpoint:
+    """Reads headers and small files only."""
+    reader = next((r for r in map(import_module, _READERS) if r.recognizes(snapshot)), None)
+    if reader is None:
+        raise _unrecognized(snapshot)
+    checkpoint: Checkpoint = reader.read(snapshot)
+    if config_from is None:
+        return checkpoint
+    config, side_files = stand_in(checkpoint.side_files, config_from)
+    return replace(checkpoint, config=config, side_files=side_files)
+
+
+def design_output(checkpoint: Checkpoint, target: Target) -> Blueprint:
+    blueprint: Blueprint = import_module(_TARGETS[target.format]).design(checkpoint, target)
+    return blueprint
+
+
+def _unrecognized(snapshot: Snapshot) -> CheckpointError:
+    inside = sorted(
+        {n.partition("/")[0] for n in snapshot.files if "/" in n and n.endswith(".safetensors")}
+    )
+    cure = (
+        f"name one of its subfolders: {', '.join(inside)}"
+        if inside
+        else "name a model's folder, or its weight file"
+    )
+    return CheckpointError(
+        "unknown_format", f"{snapshot.uri} holds no weights in a format that can be read; {cure}"
+    )

@@ -1,0 +1,23 @@
+"""Safetensors checkpoints, plain or in one of the quantized layouts."""
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.formats.layouts import decode_layout
+from weighbridge.formats.safetensors.shards import INDEX_SUFFIX, SUFFIX, read_shards
+from weighbridge.formats.side_files import read_config, select_side_files
+from weighbridge.storage.snapshot import Snapshot
+
+
+def recognizes(snapshot: Snapshot) -> bool:
+    names = [snapshot.named] if snapshot.named else snapshot.files
+    return any("/" not in name and name.endswith((SUFFIX, SUFFIX + INDEX_SUFFIX)) for name in names)
+
+
+def read(snapshot: Snapshot) -> Checkpoint:
+    stored = Checkpoint(
+        uri=snapshot.uri,
+        format="safetensors",
+        config=read_config(snapshot),
+        tensors=read_shards(snapshot),
+        side_files=select_side_files(snapshot),
+    )
+    return decode_layout(stored)

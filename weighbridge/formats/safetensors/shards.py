@@ -1,0 +1,129 @@
+"""Finds which safetensors files of a folder are the model, and reads their headers as one."""
+
+import re
+from collections.abc import Mapping
+
+from weighbridge.errors import CheckpointError
+from weighbridge.formats.documents import read_json_object
+from weighbridge.formats.safetensors.header import read_header
+from weighbridge.parallel import Pool
+from weighbridge.storage.files import File
+from weighbridge.storage.snapshot import Snapshot
+from weighbridge.tensor import PlainTensor
+
+SUFFIX = ".safetensors"
+INDEX_SUFFIX = ".index.json"
+_USUAL_STEMS = ("model", "diffusion_pytorch_model")
+_PART = re.compile(r"(?P<stem>.*)-(?P<part>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
+
+
+def read_shards(snapshot: Snapshot) -> dict[str, PlainTensor]:
+    name = _choose(snapshot)
+    homes = read_index(snapshot, name) if name.endswith(INDEX_SUFFIX) else {}
+    names = sorted(set(homes.values())) if homes else _all_parts(snapshot, name)
+    files = [shard_file(snapshot, shard, name) for shard in names]
+    with Pool(files[0].remote) as pool:
+        headers = pool.map(read_header, files)
+        return merge_shards(snapshot, [t for tensors, _ in headers for t in tensors], homes)
+
+
+def _choose(snapshot: Snapshot) -> str:
+    """The index of the model, or else one of its files."""
+    files = [name for name in snapshot.files if "/" not in name]
+    if snapshot.named:
+        part = _PART.fullmatch(snapshot.named)
+        index = f"{part['stem']}{SUFFIX}{INDEX_SUFFIX}" if part else None
+        return index if index in files else snapshot.named
+    for stem in _USUAL_STEMS:
+        single, index = stem + SUFFIX, stem + SUFFIX + INDEX_SUFFIX
+        if single in files and index in files:
+            shards = set(read_index(snapshot, index).values())
+            if single in shards:
+                return index
+            if shards & set(files):
+                raise _ambiguous(snapshot, [single, index])
+        if single in files or index in files:
+            return single if single in files else index
+    indexes = [name for name in files if name.endswith(SUFFIX + INDEX_SUFFIX)]
+    first_parts = {
+        _PART.sub(r"\g<stem>/\g<count>", name): name for name in files if name.endswith(SUFFIX)
+    }
+    choices = indexes or list(first_parts.values())
+    if len(choices) > 1:
+        raise _ambiguous(snapshot, choices)
+    return choices[0]
+
+
+def _ambiguous(snapshot: Snapshot, choices: list[str]) -> CheckpointError:
+    return CheckpointError(
+        "ambiguous_source",
+        f"{snapshot.uri} holds more than one set of weights; name the file that you mean: "
+        + ", ".join(choices[:20]),
+    )
+
+
+def _all_parts(snapshot: Snapshot, name: str) -> list[str]:
+    part = _PART.fullmatch(name)
+    if not part:
+        return [name]
+
+    def part_name(number: int) -> str:
+        return f"{part['stem']}-{number:0{len(part['part'])}}-of-{part['count']}{SUFFIX}"
+
+    first = 0 if part_name(0) in snapshot.files else 1
+    return sorted({name, *map(part_name, range(first, first + int(part["count"])))})
+
+
+def read_index(snapshot: Snapshot, name: str) -> dict[str, str]:
+    """Each tensor's file."""
+    file = snapshot.files[name]
+    index = read_json_object(file)
+    homes = index.get("weight_map", index)  # some scripts write the bare map
+    if not (homes and isinstance(homes, dict) and all(type(v) is str for v in homes.values())):
+        raise CheckpointError(
+            "invalid_index", f"{file.uri} needs a `weight_map` from tensor names to file names"
+        )
+    for shard in set(homes.values()):
+        if shard.startswith("/") or ".." in shard.split("/") or "://" in shard:
+            raise CheckpointError(
+                "invalid_index",
+                f"{file.uri} names {shard!r}, which is outside its folder; put every shard "
+                "beside the index",
+            )
+    return {tensor: shard.removeprefix("./") for tensor, shard in homes.items()}
+
+
+def shard_file(snapshot: Snapshot, shard: str, named_by: str) -> File:
+    if shard not in snapshot.files:
+        raise CheckpointError(
+            "missing_shard",
+            f"{shard} is missing from {snapshot.folder}, and {named_by} needs it; "
+            "finish the download",
+        )
+    return snapshot.files[shard]
+
+
+def merge_shards(
+    snapshot: Snapshot, found: list[PlainTensor], homes: Mapping[str, str]
+) -> dict[str, PlainTensor]:
+    tensors: dict[str, PlainTensor] = {}
+    for tensor in found:
+        if homes.get(tensor.name, tensor.file.name) != tensor.file.name:
+            continue
+        if tensor.name in tensors:
+            raise CheckpointError(
+                "invalid_index",
+                f"{tensor.name} is in both {tensors[tensor.name].file.uri} and "
+                f"{tensor.file.name}, and no index says which counts; save the model again",
+            )
+        tensors[tensor.name] = tensor
+    for name, shard in homes.items():
+        if name not in tensors:
+            raise CheckpointError(
+                "missing_tensor",
+                f"the index of {snapshot.folder} puts {name} in {shard}, which lacks it; "
+                "the files may come from different revisions, so download them again",
+            )
+    if not tensors:
+        raise CheckpointError("missing_tensor", f"{snapshot.uri} holds no tensors")
+    return tensors

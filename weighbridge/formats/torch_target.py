@@ -1,0 +1,34 @@
+"""The `torch` target: any checkpoint as plain floating-point weights."""
+
+from weighbridge.blueprint import Blueprint
+from weighbridge.checkpoint import Checkpoint, Config
+from weighbridge.formats.safetensors.writer import shard_checkpoint
+from weighbridge.formats.stored import FLOAT_DTYPES, plain_dtype, plain_fate, store_plain
+from weighbridge.request import TorchTarget
+
+
+def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
+    groups, fates = [], []
+    for tensor in source.tensors.values():
+        if target.dtype == "auto" or not tensor.is_float:
+            dtype = plain_dtype(tensor, source)
+        else:
+            dtype = FLOAT_DTYPES[target.dtype]
+        groups.append([store_plain(tensor, dtype)])
+        fates.append(plain_fate(tensor, dtype, f"stored as {dtype}"))
+    files, documents = shard_checkpoint(source, groups, target.max_shard_size)
+    config = source.config
+    if config is not None and target.dtype != "auto":
+        config = _with_dtype(config, target.dtype)
+    return Blueprint(files, config, fates, documents)
+
+
+def _with_dtype(config: Config, dtype: str, top: bool = True) -> Config:
+    changed = {
+        key: _with_dtype(value, dtype, top=False) if isinstance(value, dict) else value
+        for key, value in config.items()
+    }
+    keys = [key for key in ("dtype", "torch_dtype") if str(config.get(key)) in FLOAT_DTYPES]
+    if top and not keys and "model_type" in config:
+        keys = ["dtype"]
+    return changed | dict.fromkeys(keys, dtype)

@@ -1,0 +1,99 @@
+"""The library's front door: jobs that run in the calling process, with no ledger."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.errors import RejectedError
+from weighbridge.formats.registry import read_checkpoint
+from weighbridge.job import Output, Plan
+from weighbridge.planning import plan_request
+from weighbridge.report import Report
+from weighbridge.request import JobRequest
+from weighbridge.request_parsing import parse_request
+from weighbridge.stages.destination import this_process
+from weighbridge.stages.protocol import (
+    ABANDON,
+    PLAN,
+    PUBLISH,
+    REPORT_NAME,
+    JobContext,
+    Outcome,
+    Schedule,
+    UnitResult,
+)
+from weighbridge.stages.units import run_unit
+from weighbridge.storage.locations import with_absolute_paths
+from weighbridge.storage.snapshot import take_snapshot
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    output: Output
+    report: Report
+
+
+def open_checkpoint(source: Location) -> Checkpoint:
+    """Reads the headers of a checkpoint in any format. Its tensors read their rows on demand."""
+    return read_checkpoint(take_snapshot("source", os.fspath(source)))
+
+
+def plan(source: Location, target: str | Mapping[str, Any], **fields: Any) -> Plan:
+    """The dry run of `convert`: each tensor's fate and each file's size, from headers alone."""
+    return plan_request(_request(source, target, fields))
+
+
+def convert(
+    source: Location, target: str | Mapping[str, Any], destination: Location, **fields: Any
+) -> Result:
+    """Converts, weighs and publishes, or raises; a `RejectedError` carries the report.
+
+    `target` is a format's name or a request's `target`, and `fields` are its other fields.
+    """
+    request = _request(source, target, fields | {"destination": destination})
+    with tempfile.TemporaryDirectory(prefix="weighbridge-") as workspace:
+        job = JobContext(
+            id=uuid.uuid4().hex,
+            request=request,
+            destination=str(request.destination),
+            workspace=workspace,
+            owner=this_process(),
+        )
+        outcome = _run(job)
+        report = Report.model_validate_json(Path(workspace, REPORT_NAME).read_bytes())
+    if outcome.output is None:
+        raise RejectedError(outcome.error.message if outcome.error else "", report)
+    return Result(outcome.output, report)
+
+
+def _request(source: Location, target: Any, fields: Mapping[str, Any]) -> JobRequest:
+    target = {"format": target} if isinstance(target, str) else dict(target)
+    given = {"source": source, "target": target, **fields}
+    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
+    return with_absolute_paths(parse_request(plain))
+
+
+def _run(job: JobContext) -> Outcome:
+    results: dict[str, list[UnitResult]] = {}
+
+    def run(stage: str, units: int) -> None:
+        results[stage] = [run_unit(job, stage, i, results, lambda done: None) for i in range(units)]
+
+    try:
+        run(PLAN, 1)
+        for stage in Schedule.model_validate(results[PLAN][0]).stages:
+            run(stage.name, len(stage.unit_bytes))
+    except BaseException as error:
+        try:
+            run(ABANDON, 1)
+        except Exception as failure:
+            error.add_note(f"The destination could not be cleared: {failure}")
+        raise
+    return Outcome.model_validate(results[PUBLISH][0])

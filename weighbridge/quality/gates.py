@@ -1,0 +1,84 @@
+"""Holds a figure against its limits."""
+
+import math
+from collections.abc import Iterable
+
+from weighbridge.encoding import Limits, Tolerance
+from weighbridge.report import Finding, GateResult, Verdict
+from weighbridge.request import Gates
+
+_GRAVITY = {"pass": 0, "info": 0, "warn": 1, "fail": 2}
+_FIGURES = {
+    "min_sqnr_db": "SQNR is {:.1f} dB",
+    "min_row_sqnr_db": "the worst row's SQNR is {:.1f} dB",
+    "max_gain_error": "gain is off by {:.4f}",
+    "max_kl_mean": "mean KL is {:.4g}",
+    "max_perplexity_ratio": "the perplexity ratio is {:.4g}",
+    "min_top1_agreement": "top-1 agreement is {:.3f}",
+}
+
+
+def judge(
+    name: str, value: float, tolerance: Tolerance, overrides: Gates, tensor: str | None = None
+) -> GateResult:
+    """NaN fails every gate. A request's own limit takes the place of both defaults."""
+    limit = getattr(overrides, name)
+    limits: Limits = getattr(tolerance, name) if limit is None else Limits(limit, limit)
+
+    def within(bound: float) -> bool:
+        return value >= bound if name.startswith("min_") else value <= bound
+
+    verdict: Verdict = "pass" if within(limits.warn) else "warn"
+    if math.isnan(value) or (limits.fail is not None and not within(limits.fail)):
+        verdict = "fail"
+    return GateResult(
+        name=name,
+        verdict=verdict,
+        value=value if math.isfinite(value) else None,
+        warn_at=limits.warn,
+        fail_at=limits.fail,
+        tensor=tensor,
+    )
+
+
+def findings_of(gates: Iterable[GateResult]) -> list[Finding]:
+    findings = []
+    for gate in gates:
+        if gate.verdict == "pass":
+            continue
+        limit = gate.fail_at if gate.verdict == "fail" else gate.warn_at
+        figure = "a figure is not finite" if gate.value is None else _FIGURES[gate.name]
+        message = f"{figure.format(gate.value)}; {gate.name} is {limit}"
+        findings.append(
+            Finding(
+                severity=gate.verdict,
+                code=gate.name[4:],
+                tensor=gate.tensor,
+                message=f"{gate.tensor}: {message}" if gate.tensor else message,
+            )
+        )
+    return findings
+
+
+def worst_gates(gates: Iterable[GateResult]) -> list[GateResult]:
+    """The worst result of each gate: the gravest, and then the nearest to its limit."""
+
+    def badness(gate: GateResult) -> tuple[int, float]:
+        if gate.value is None:
+            return _GRAVITY[gate.verdict], math.inf if gate.verdict == "fail" else -math.inf
+        excess = gate.value - (gate.warn_at or 0)
+        return _GRAVITY[gate.verdict], -excess if gate.name.startswith("min_") else excess
+
+    worst: dict[str, GateResult] = {}
+    for gate in gates:
+        worst[gate.name] = max(worst.get(gate.name, gate), gate, key=badness)
+    return list(worst.values())
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(dict.fromkeys(findings), key=lambda finding: -_GRAVITY[finding.severity])
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    severities = {finding.severity for finding in findings}
+    return "fail" if "fail" in severities else "warn" if "warn" in severities else "pass"

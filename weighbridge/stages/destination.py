@@ -1,0 +1,176 @@
+"""Gives a destination to one job at a time, and clears it of an ended job's unpublished files.
+
+A job holds the destination while its claim has the highest number. Claims are only ever created
+where none exists, so of two jobs that race for the next number, one loses.
+"""
+
+import re
+import socket
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import psutil
+from pydantic import BaseModel, ValidationError
+
+from weighbridge.errors import StorageError
+from weighbridge.stages.protocol import JobContext
+from weighbridge.storage.files import PRIVATE_FOLDER, Folder
+from weighbridge.storage.locations import open_folder
+
+_CLAIM_NAME = re.compile(rf"{re.escape(PRIVATE_FOLDER)}/claim-(\d+)\.json")
+_LITTER = {".DS_Store", ".gitkeep", "lost+found", "Thumbs.db"}
+
+
+class _Claim(BaseModel):
+    job_id: str
+    owner: str | None
+    files: list[str]
+    seal: str
+    ended: bool = False
+
+
+@dataclass(frozen=True)
+class _Held:
+    number: int
+    claim: _Claim
+
+
+def this_process() -> str:
+    process = psutil.Process()
+    return f"{socket.gethostname()} {process.pid} {process.create_time()}"
+
+
+def staged_name(name: str) -> str:
+    return f"{PRIVATE_FOLDER}/{name}.staged"
+
+
+def _has_died(owner: str | None) -> bool:
+    host, pid, started = (owner or "- 0 0").rsplit(" ", 2)
+    if host != socket.gethostname():
+        return False
+    try:
+        return abs(psutil.Process(int(pid)).create_time() - float(started)) > 2
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _claim_name(number: int) -> str:
+    return f"{PRIVATE_FOLDER}/claim-{number}.json"
+
+
+class Destination:
+    def __init__(self, job: JobContext) -> None:
+        self._job = job
+        self.folder: Folder = open_folder(job.destination)
+
+    def claim(self, files: list[str], seal: str) -> None:
+        self.folder.probe()
+        earlier = self._holder()
+        leftovers = self._leftovers(earlier)
+        self._require_empty(but=leftovers)
+        number = earlier.number + 1 if earlier else 1
+        # The claim lists the leftovers too, in case this job dies before it has cleared them.
+        claim = _Claim(
+            job_id=self._job.id, owner=self._job.owner, files=[*files, *leftovers], seal=seal
+        )
+        won = self.folder.create(_claim_name(number), claim.model_dump_json().encode())
+        if not won or not self._ours():
+            raise self._busy("another job")
+        try:
+            # Another job may have come, published and gone since the first look.
+            self._require_empty(but=[name for name in leftovers if name != seal])
+        except StorageError:
+            self._drop_claims()
+            raise
+        self._clear(leftovers)
+
+    def require_held(self) -> None:
+        if not self._ours():
+            raise self._busy("another job")
+
+    def end(self) -> None:
+        """Leaves the unpublished files for a look, and for the next job to clear."""
+        if held := self._ours():
+            ended = held.claim.model_copy(update={"ended": True})
+            self.folder.put(_claim_name(held.number), ended.model_dump_json().encode())
+
+    def release(self) -> None:
+        if self._ours():
+            self._drop_claims()
+
+    def abandon(self) -> None:
+        if held := self._ours():
+            self._clear([held.claim.seal, *held.claim.files])
+            self._drop_claims()
+
+    def _claim_numbers(self) -> list[int]:
+        names = (entry.name for entry in self.folder.list(PRIVATE_FOLDER).files)
+        return sorted(int(match[1]) for match in map(_CLAIM_NAME.fullmatch, names) if match)
+
+    def _holder(self) -> _Held | None:
+        for number in self._claim_numbers()[-1:]:
+            if file := self.folder.file(_claim_name(number)):
+                try:
+                    return _Held(number, _Claim.model_validate_json(file.read_all()))
+                except ValidationError:
+                    raise self._not_empty(file.name) from None
+        return None
+
+    def _ours(self) -> _Held | None:
+        held = self._holder()
+        return held if held and held.claim.job_id == self._job.id else None
+
+    def _leftovers(self, earlier: _Held | None) -> list[str]:
+        if earlier is None:
+            return []
+        claim = earlier.claim
+        if claim.job_id != self._job.id and not claim.ended and not _has_died(claim.owner):
+            raise self._busy(f"job {claim.job_id}")
+        if self.folder.file(claim.seal):
+            raise self._not_empty(claim.seal)
+        # The list was read from the destination, so it is not trusted to stay inside it.
+        return [n for n in claim.files if not n.startswith("/") and ".." not in n.split("/")]
+
+    def _require_empty(self, but: Collection[str]) -> None:
+        known = {*but, *_LITTER, PRIVATE_FOLDER}
+        ours = {name.partition("/")[0] for name in but if "/" in name}
+        listing = self.folder.list()
+        names = [entry.name for entry in listing.files]
+        for subfolder in listing.folders:
+            if subfolder in ours:
+                inside = self.folder.list(subfolder)
+                names += [*(entry.name for entry in inside.files), *inside.folders]
+            else:
+                names.append(subfolder)
+        for name in names:
+            if name not in known:
+                raise self._not_empty(name)
+
+    def _clear(self, names: Collection[str]) -> None:
+        if not names:
+            return
+        everywhere = [*names, *map(staged_name, names)]
+        self.folder.abort_uploads(set(everywhere))
+        subfolders = {name.rpartition("/")[0] for name in everywhere}
+        present = {entry.name for folder in subfolders for entry in self.folder.list(folder).files}
+        for name in dict.fromkeys(everywhere):
+            if name in present:
+                self.folder.delete(name)
+
+    def _drop_claims(self) -> None:
+        for number in self._claim_numbers():
+            self.folder.delete(_claim_name(number))
+
+    def _busy(self, holder: str) -> StorageError:
+        return StorageError(
+            "destination_busy",
+            f"destination: {self.folder.uri} is being written by {holder}; wait for it to end, or "
+            f"choose another. If that job is gone for good, delete the destination",
+        )
+
+    def _not_empty(self, name: str) -> StorageError:
+        return StorageError(
+            "destination_not_empty",
+            f"destination: {self.folder.uri} already holds {name}, and nothing is ever "
+            "overwritten; choose a new or empty folder",
+        )

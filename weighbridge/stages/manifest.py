@@ -1,0 +1,59 @@
+"""`weighbridge-manifest.json`: what a published checkpoint was made from, and its checksums."""
+
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from weighbridge.job import OutputFile
+from weighbridge.report import Document, Verdict
+from weighbridge.request import JobRequest
+from weighbridge.stages.state import JobState
+
+
+class PinnedFile(Document):
+    name: str
+    size: int
+    version: str
+    """An ETag, a commit, or a time of modification in nanoseconds."""
+
+
+class PinnedSource(Document):
+    uri: str
+    format: str
+    files: list[PinnedFile]
+
+
+class Manifest(Document):
+    schema_version: int = 1
+    job_id: str
+    created_at: datetime
+    request: JobRequest
+    source: PinnedSource
+    versions: dict[str, str]
+    verdict: Verdict | None
+    layout: dict[str, Any] | None
+    files: list[OutputFile]
+    """All but the manifest itself."""
+
+
+def make_manifest(state: JobState, verdict: Verdict | None, files: list[OutputFile]) -> Manifest:
+    conversion = state.conversion
+    snapshot = conversion.inputs["source"]
+    read = [
+        PinnedFile(name=name, size=file.size, version=file.version)
+        for name, file in snapshot.files.items()
+        # What else lies beside a file that was named alone is nobody's business.
+        if not snapshot.named or name == snapshot.named or name in conversion.side_files
+    ]
+    libraries = ["weighbridge", *(["torch", "transformers"] * (conversion.level == "generation"))]
+    details = conversion.blueprint.details
+    return Manifest(
+        job_id=state.job.id,
+        created_at=datetime.now(UTC),
+        request=conversion.request,
+        source=PinnedSource(uri=snapshot.uri, format=conversion.source.format, files=read),
+        versions={library: version(library) for library in libraries},
+        verdict=verdict,
+        layout=None if details is None else dict(details),
+        files=files,
+    )

@@ -1,0 +1,90 @@
+"""What a unit rebuilds from the ledger's results: the plan, and the output as it is stored."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.errors import WeighbridgeError
+from weighbridge.formats.documents import json_bytes
+from weighbridge.formats.registry import read_checkpoint
+from weighbridge.inputs import inputs_from_json
+from weighbridge.planning import Conversion, plan_conversion
+from weighbridge.quality.pairing import Pair, pair_tensors
+from weighbridge.report import Finding
+from weighbridge.stages import workspace
+from weighbridge.stages.destination import staged_name
+from weighbridge.stages.protocol import PLAN, JobContext, Results
+from weighbridge.storage.files import PRIVATE_FOLDER, File, MemoryFile
+from weighbridge.storage.locations import open_folder
+from weighbridge.storage.snapshot import Snapshot
+
+CONVERT, STORE, CHECK, GENERATE = "convert", "store", "check", "generate"
+
+
+@dataclass(frozen=True)
+class StoredOutput:
+    checkpoint: Checkpoint
+    pairs: dict[str, Pair]
+    findings: list[Finding]
+
+
+class JobState:
+    """Kept from one unit to the next, so that a process reads each header of a job once."""
+
+    def __init__(self, job: JobContext, conversion: Conversion) -> None:
+        self.job = job
+        self.conversion = conversion
+        self.folder = open_folder(job.destination)
+        self._documents: dict[str, bytes] | None = None
+        self._output: tuple[Any, StoredOutput] | None = None
+
+    @classmethod
+    def restore(cls, job: JobContext, results: Results) -> "JobState":
+        planned = workspace.load(job, results[PLAN][0])
+        conversion = plan_conversion(job.request, inputs_from_json(planned["inputs"]))
+        if conversion.fingerprint() != planned["fingerprint"]:
+            raise WeighbridgeError(
+                "version_mismatch",
+                "this worker plans the job differently from the one that began it; run one "
+                "version of Weighbridge on all workers, and submit the job again",
+            )
+        return cls(job, conversion)
+
+    def stored_name(self, name: str) -> str:
+        return staged_name(name) if self.conversion.is_staged else name
+
+    def weight_files(self) -> dict[str, File]:
+        """Those that are in the destination now, by their final names."""
+        listing = self.folder.list(PRIVATE_FOLDER if self.conversion.is_staged else "")
+        entries = {entry.name: entry for entry in listing.files}
+        return {
+            file.name: self.folder.open(entries[self.stored_name(file.name)])
+            for file in self.conversion.blueprint.files
+            if self.stored_name(file.name) in entries
+        }
+
+    def documents(self, results: Results) -> dict[str, bytes]:
+        """The index, the config and the like, which wait for the verdict."""
+        if self._documents is None:
+            blueprint = self.conversion.blueprint
+            notes: dict[str, Any] = {}
+            for written in workspace.load_all(self.job, results[CONVERT]):
+                notes |= written["notes"]
+            documents = {name: make(notes) for name, make in blueprint.documents.items()}
+            if blueprint.config is not None:
+                documents[CONFIG_NAME] = json_bytes(blueprint.config)
+            self._documents = documents
+        return self._documents
+
+    def read_back(self, results: Results, weight_files: dict[str, File]) -> StoredOutput:
+        """Opens the output as its consumer will, with the pending files laid over it."""
+        versions = [file.entry for file in weight_files.values()]
+        if self._output is None or self._output[0] != versions:
+            conversion = self.conversion
+            pending = {n: MemoryFile(n, data) for n, data in self.documents(results).items()}
+            files = conversion.side_files | weight_files | pending
+            stored = read_checkpoint(Snapshot(self.folder.uri, files))
+            dropped = {fate.name for fate in conversion.blueprint.fates if fate.action == "drop"}
+            paired = pair_tensors(conversion.reference, conversion.source, stored, dropped)
+            self._output = versions, StoredOutput(stored, *paired)
+        return self._output[1]

@@ -1,0 +1,42 @@
+"""Runs one unit of a job. This is all that a scheduler calls."""
+
+from weighbridge.stages.check import check
+from weighbridge.stages.convert import convert, store
+from weighbridge.stages.destination import Destination
+from weighbridge.stages.generate import generate
+from weighbridge.stages.plan import plan
+from weighbridge.stages.protocol import (
+    ABANDON,
+    PLAN,
+    PUBLISH,
+    JobContext,
+    OnProgress,
+    Results,
+    UnitResult,
+)
+from weighbridge.stages.publish import publish
+from weighbridge.stages.state import CHECK, CONVERT, GENERATE, STORE, JobState
+
+_UNITS = {CONVERT: convert, STORE: store, CHECK: check, GENERATE: generate, PUBLISH: publish}
+
+_latest: tuple[JobContext, UnitResult, JobState] | None = None
+
+
+def run_unit(
+    job: JobContext, stage: str, index: int, results: Results, on_progress: OnProgress
+) -> UnitResult:
+    global _latest
+    if stage == ABANDON:
+        _latest = None
+        Destination(job).abandon()
+        return {}
+    if stage == PLAN:
+        state, result = plan(job)
+        _latest = job, result, state
+        return result
+    latest = _latest
+    # The plan's result is part of the key: another attempt may have pinned other versions.
+    if latest is None or latest[:2] != (job, results[PLAN][0]):
+        latest = job, results[PLAN][0], JobState.restore(job, results)
+    _latest = None if stage == PUBLISH else latest
+    return _UNITS[stage](latest[2], index, results, on_progress)

@@ -1,0 +1,42 @@
+"""Carries a unit's large results to later stages, through the job's workspace."""
+
+import json
+import secrets
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from weighbridge.errors import StorageError
+from weighbridge.stages.protocol import JobContext, UnitResult
+from weighbridge.storage.locations import open_folder
+
+_MAX_INLINE_BYTES = 8000
+_FOLDER = "units"
+
+
+def save(job: JobContext, value: dict[str, Any]) -> UnitResult:
+    content = json.dumps(value).encode()
+    if len(content) <= _MAX_INLINE_BYTES:
+        return {"json": content.decode()}
+    # A name of this attempt's own: a rival attempt cannot replace what the ledger committed.
+    name = f"{_FOLDER}/{secrets.token_hex(12)}.json"
+    open_folder(job.workspace).put(name, content)
+    return {"stored": name}
+
+
+def load(job: JobContext, result: UnitResult) -> dict[str, Any]:
+    content = result.get("json")
+    if content is None:
+        file = open_folder(job.workspace).file(result["stored"])
+        if file is None:
+            raise StorageError(
+                "not_found",
+                f"{job.workspace}/{result['stored']} is gone; every worker must reach the same "
+                "WEIGHBRIDGE_STORE",
+            )
+        content = file.read_all()
+    value: dict[str, Any] = json.loads(content)
+    return value
+
+
+def load_all(job: JobContext, results: Iterable[UnitResult]) -> Iterator[dict[str, Any]]:
+    return (load(job, result) for result in results)

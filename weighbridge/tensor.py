@@ -1,0 +1,102 @@
+"""A tensor of any stored format, as a matrix whose rows can be read."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from weighbridge.encoding import PLAIN_TOLERANCE, Encoding
+from weighbridge.errors import CheckpointError
+from weighbridge.storage.files import File
+from weighbridge_kernels import errors, floats
+from weighbridge_kernels.dtypes import FLOATS, Array, DType
+
+MAX_ROW_ELEMENTS = 1 << 24
+
+# A local band stays in the CPU's cache; a remote one is large enough to be worth a request.
+_LOCAL_BAND_ELEMENTS = 1 << 19
+_REMOTE_BAND_ELEMENTS = 1 << 22
+
+Band = tuple[int, int]
+
+
+class Tensor(ABC):
+    """The last axis makes a row; all others count rows. Reading is thread-safe.
+
+    `dtype` holds the values exactly: it is float32 for a quantized tensor.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: DType,
+        encoding: Encoding,
+        stored_bytes: int,
+        remote: bool,
+    ) -> None:
+        self.name = name
+        self.shape = shape
+        self.dtype = dtype
+        self.encoding = encoding
+        self.stored_bytes = stored_bytes
+        self.remote = remote
+        self.rows = math.prod(shape[:-1])
+        self.cols = shape[-1] if shape else 1
+        if self.cols > MAX_ROW_ELEMENTS:
+            raise CheckpointError(
+                "limit_exceeded",
+                f"{name} has rows of {self.cols} elements, and the limit is {MAX_ROW_ELEMENTS}; "
+                "save flattened parameters in their real shapes",
+            )
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    @abstractmethod
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        """The rows as `dtype`, or as any float dtype that holds them exactly."""
+
+    def read(self, start: int = 0, stop: int | None = None, dtype: DType | None = None) -> Array:
+        """Rows `start` up to `stop` as a matrix, which may be read-only. Only floats are cast."""
+        dtype = self.dtype if dtype is None else dtype
+        values = self._read(start, self.rows if stop is None else stop, dtype)
+        return values if values.dtype == dtype else floats.cast(values, dtype)
+
+    def row_errors(self, reference: Array, start: int, stop: int) -> Array:
+        """Per row: sum r^2, sum (r - c)^2, sum r c. Formats override this to skip decoding."""
+        return errors.row_errors(reference, self.read(start, stop))
+
+    def bands(self, multiple: int = 1, remote: bool = False) -> Iterator[Band]:
+        """Ranges of rows of a size that streams well, each starting at a `multiple`."""
+        if self.cols == 0:
+            return
+        elements = _REMOTE_BAND_ELEMENTS if remote or self.remote else _LOCAL_BAND_ELEMENTS
+        step = max(1, elements // (self.cols * multiple)) * multiple
+        for start in range(0, self.rows, step):
+            yield start, min(start + step, self.rows)
+
+
+@cache
+def plain_encoding(dtype: DType) -> Encoding:
+    return Encoding(dtype.name, PLAIN_TOLERANCE, quantized=False)
+
+
+class PlainTensor(Tensor):
+    """Little-endian values that lie in a file row after row."""
+
+    def __init__(
+        self, name: str, shape: tuple[int, ...], dtype: DType, file: File, offset: int
+    ) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        super().__init__(name, shape, dtype, plain_encoding(dtype), size, file.remote)
+        self.file = file
+        self.offset = offset
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        row_bytes = self.cols * self.dtype.itemsize
+        data = self.file.read(self.offset + start * row_bytes, self.offset + stop * row_bytes)
+        return np.frombuffer(data, self.dtype).reshape(stop - start, self.cols)

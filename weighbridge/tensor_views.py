@@ -1,0 +1,54 @@
+"""Tensors made of other tensors' rows. Nothing is read until rows are asked for."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from weighbridge.tensor import Tensor
+from weighbridge_kernels.dtypes import Array, DType
+
+
+class RowRange(Tensor):
+    """The rows from `first` on, under a new name and shape. The length of a row stays."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor, first: int = 0) -> None:
+        size = whole.stored_bytes * math.prod(shape[:-1]) // max(whole.rows, 1)
+        super().__init__(name, shape, whole.dtype, whole.encoding, size, whole.remote)
+        if self.cols != whole.cols or first + self.rows > whole.rows:
+            raise ValueError(f"{shape} from row {first} is no part of {whole.name} {whole.shape}")
+        self.whole = whole
+        self.first = first
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        return self.whole.read(self.first + start, self.first + stop, dtype)
+
+    def row_errors(self, reference: Array, start: int, stop: int) -> Array:
+        return self.whole.row_errors(reference, self.first + start, self.first + stop)
+
+
+class Concatenated(Tensor):
+    """The rows of several tensors, one after another."""
+
+    def __init__(self, name: str, parts: Sequence[Tensor]) -> None:
+        coarsest = min(parts, key=lambda part: part.encoding.tolerance.min_sqnr_db.warn)
+        dtypes = {part.dtype for part in parts}
+        super().__init__(
+            name,
+            (sum(part.rows for part in parts), parts[0].cols),
+            dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
+            coarsest.encoding,
+            sum(part.stored_bytes for part in parts),
+            any(part.remote for part in parts),
+        )
+        self.parts = parts
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        pieces = []
+        for part in self.parts:
+            if start < part.rows and stop > 0:
+                pieces.append(part.read(max(start, 0), min(stop, part.rows), dtype))
+            start, stop = start - part.rows, stop - part.rows
+        if len(pieces) == 1:
+            return pieces[0]
+        return np.concatenate(pieces) if pieces else np.empty((0, self.cols), dtype)

@@ -1,0 +1,30 @@
+"""Between numpy arrays and torch tensors, for the dtypes that neither hands to the other."""
+
+import numpy as np
+import torch
+
+from weighbridge.parallel import Pool
+from weighbridge.tensor import Band, Tensor
+from weighbridge_kernels.dtypes import Array, DType
+
+
+def to_torch(array: Array) -> torch.Tensor:
+    """Shares the array's memory, unless that is read-only."""
+    dtype: torch.dtype = getattr(torch, array.dtype.name)
+    if array.size == 0:
+        return torch.empty(array.shape, dtype=dtype)
+    raw = np.require(array, requirements=["C", "W", "A"]).reshape(-1).view(np.uint8)
+    return torch.from_numpy(raw).view(dtype).reshape(array.shape)
+
+
+def load_tensor(tensor: Tensor, dtype: DType, pool: Pool) -> torch.Tensor:
+    """The whole tensor, decoded in parallel. Only floats take `dtype`."""
+    dtype = dtype if tensor.is_float else tensor.dtype
+    values = np.empty((tensor.rows, tensor.cols), dtype)
+
+    def fill(band: Band) -> None:
+        values[band[0] : band[1]] = tensor.read(*band, dtype)
+
+    for _ in pool.map(fill, tensor.bands()):
+        pass
+    return to_torch(values.reshape(tensor.shape))
