@@ -114,7 +114,10 @@ def s3_client(environment):
 
 @contextmanager
 def s3_server(folder):
-    """Starts SeaweedFS with the bucket `BUCKET`, and yields the variables that lead to it."""
+    """Starts SeaweedFS with the bucket `BUCKET`, and yields the variables that lead to it.
+
+    SeaweedFS 4.18 holds further writes back until it has been up for 15 s.
+    """
     master, volume, filer, port = free_ports(4)
     environment = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",

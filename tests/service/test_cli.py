@@ -68,13 +68,13 @@ def test_code_in_the_working_folder_is_never_imported(models):
 
 
 def test_convert_takes_the_request_from_flags(models):
-    flags = "--format fp8 --granularity tensor --skip *.q_proj --skip re:.*k_proj out"
+    flags = "--format fp8 --granularity tensor --skip *.o_proj --skip re:.*down_proj out"
     flags += " --no-quantize-lm-head --max-shard-size 1MB --level weights --min-sqnr-db 20.5 --json"
     job = json.loads(weighbridge("convert", models / "good", *flags.split()).stdout)
     assert job["status"] == "succeeded", job["error"]
     expected = {
         "granularity": "tensor",
-        "skip": ["*.q_proj", "re:.*k_proj"],
+        "skip": ["*.o_proj", "re:.*down_proj"],
         "quantize_lm_head": False,
         "max_shard_size": 1_000_000,
     }

@@ -182,6 +182,13 @@ def test_a_lost_message_is_sent_again_but_a_backlog_does_not_multiply(yard):
     assert yard.waiting == ["convert", "convert"]
 
 
+def test_a_lost_record_does_not_stop_the_reaper(yard, store, monkeypatch):
+    yard.claim()
+    monkeypatch.setattr(store, "overdue", lambda: ["lost", yard.id])
+    yard.reap_after(LEASE_SECONDS + 1)
+    assert yard.waiting == ["plan"]
+
+
 def test_a_failure_shows_only_after_other_units_have_stopped_and_abandon_has_run(yard):
     yard.run_until("convert")
     failing, other = yard.claim(), yard.claim()

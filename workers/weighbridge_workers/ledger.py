@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from pydantic import ValidationError
+
 from weighbridge.errors import TransientError
 from weighbridge.job import Failure, Job, Status
 from weighbridge.stages.protocol import JobContext, Results, UnitResult
@@ -18,7 +20,7 @@ from weighbridge_workers.records import (
     label_tag,
     status_tag,
 )
-from weighbridge_workers.stores.protocol import Store, T
+from weighbridge_workers.stores.protocol import Store, T, UnknownJobError
 
 _log = logging.getLogger(__name__)
 
@@ -118,10 +120,14 @@ class Ledger:
 
     def reap(self, expire_leases: bool) -> None:
         """Restarts units whose worker or message was lost, and those that have rested."""
-        if overdue := self._store.overdue():
-            empty = self._queues.empty_queues()
-            for job_id in overdue:
+        overdue = self._store.overdue()
+        empty = self._queues.empty_queues() if overdue else ()
+        for job_id in overdue:
+            try:
                 self._apply(job_id, lambda change: transitions.reap(change, expire_leases, empty))
+            except (UnknownJobError, ValidationError) as error:
+                # One lost or unreadable record must not stop every other job from recovering.
+                _log.error("job %s cannot be read: %s", job_id, error)
 
     def probe(self) -> None:
         """Raises unless the store answers."""
