@@ -508,6 +508,7 @@ components:
           enum:
           - compressed-tensors
           - scale-weight
+          - deepseek
           title: Layout
           default: compressed-tensors
         granularity:
@@ -576,6 +577,7 @@ components:
           enum:
           - compressed-tensors
           - scale-weight
+          - deepseek
           title: Layout
           default: compressed-tensors
         granularity:

@@ -46,11 +46,13 @@ def _chain(gate: str, first: Limits, second: Limits) -> Limits:
 class InputQuantization:
     """How a runtime rounds a layer's input to FP8 E4M3."""
 
-    granularity: Literal["token", "tensor"]
+    granularity: Literal["token", "tensor", "group"]
     limit: float = 448.0
     """The code that the largest magnitude gets."""
 
     scale_dtype: Literal["float32", "bfloat16"] = "float32"
+    group_size: int = 128
+    """How many of a token's values share a scale, where the granularity is `group`."""
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ class Fp8Target(QuantizingTarget):
     """FP8 E4M3 weights with their scales."""
 
     format: Literal["fp8"]
-    layout: Literal["compressed-tensors", "scale-weight"] = "compressed-tensors"
+    layout: Literal["compressed-tensors", "scale-weight", "deepseek"] = "compressed-tensors"
     granularity: Literal["channel", "tensor"] | None = None
     """What one scale covers. The default follows the layout."""
 
@@ -94,6 +94,10 @@ class Fp8Target(QuantizingTarget):
     def _check_granularity(self) -> Self:
         if self.layout == "scale-weight" and self.granularity not in (None, "tensor"):
             raise ValueError("layout 'scale-weight' has one scale per tensor; drop `granularity`")
+        if self.layout == "deepseek" and self.granularity is not None:
+            raise ValueError("layout 'deepseek' has one scale per block; drop `granularity`")
+        if self.layout == "deepseek" and self.activations == "none":
+            raise ValueError("layout 'deepseek' always quantizes inputs; drop `activations`")
         return self
 
 

@@ -9,6 +9,7 @@ from weighbridge.errors import CheckpointError
 # By `quant_method`. Each has `decode(stored, quantization_config) -> dict[str, Tensor]`.
 _DECODERS = {
     "compressed-tensors": "weighbridge.formats.fp8.compressed_tensors",
+    "fp8": "weighbridge.formats.fp8.deepseek",
     "scale-weight": "weighbridge.formats.fp8.scale_weight",
 }
 

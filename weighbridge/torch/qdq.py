@@ -9,15 +9,18 @@ _E4M3_MAX = 448.0
 
 
 def round_inputs(inputs: torch.Tensor, scheme: InputQuantization) -> torch.Tensor:
-    values = inputs.float()
-    if values.numel() == 0:
+    if inputs.numel() == 0:
         return inputs
-    per_token = scheme.granularity == "token"
-    amax = values.abs().amax(dim=-1, keepdim=True) if per_token else values.abs().amax()
+    width = inputs.shape[-1]
+    size = {"tensor": inputs.numel(), "token": width, "group": scheme.group_size}
+    padding = -width % scheme.group_size if scheme.granularity == "group" else 0
+    values = nn.functional.pad(inputs.float(), (0, padding)).reshape(-1, size[scheme.granularity])
+    amax = values.abs().amax(dim=-1, keepdim=True)
     scale = (amax / scheme.limit).to(getattr(torch, scheme.scale_dtype)).float()
     scale = torch.where(scale == 0, 1, scale)
     codes = (values / scale).clamp_(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
-    return (codes.float() * scale).to(inputs.dtype)
+    rounded = (codes.float() * scale).reshape(*inputs.shape[:-1], -1)
+    return rounded[..., :width].to(inputs.dtype)
 
 
 class QdqLinear(nn.Linear):

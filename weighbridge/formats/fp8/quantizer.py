@@ -6,41 +6,67 @@ from functools import partial
 import numpy as np
 
 from weighbridge.engine import Stream
+from weighbridge.formats.banded import Slot, codes_and_scales
 from weighbridge.formats.stored import StoredTensor, largest, require_finite
 from weighbridge.tensor import Band, Tensor
-from weighbridge_kernels import fp8
+from weighbridge_kernels import floats, fp8
+from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3, F32, Array, DType
 
+BLOCK = (128, 128)
 
-def per_channel(weight: Tensor, limit: float, scale_name: str) -> list[StoredTensor]:
-    """Codes, and float32 scales [rows, 1], from one pass over the weight."""
+
+def scales_for(amax: Array, limit: float, dtype: DType, power_of_two: bool) -> Array:
+    """A power of two is rounded up, so that it clips nothing."""
+    if not power_of_two:
+        return fp8.scales_for(amax, limit, dtype)
+    mantissas, exponents = np.frexp(fp8.scales_for(amax, limit, F32))
+    rounded: Array = np.ldexp(np.float32(1), exponents - (mantissas == 0.5))
+    return rounded.astype(dtype)
+
+
+def quantize_blocks(
+    weight: Tensor, band: Band, block: Block, limit: float, power_of_two: bool = False
+) -> tuple[Array, Array]:
+    """Codes and float32 scales of a band that starts at the edge of a block."""
+    values = weight.read(*band)
+    amax = floats.amax(values, block)
+    require_finite(weight, amax)
+    scales = scales_for(amax, limit, F32, power_of_two)
+    return fp8.quantize(values, scales, block), scales
+
+
+def per_block(
+    weight: Tensor, limit: float, scale_name: str, power_of_two: bool = False, block: Block = BLOCK
+) -> list[StoredTensor]:
+    """Codes, unpadded, and a float32 scale for each block; those on the edges may be partial."""
+    return codes_and_scales(
+        weight,
+        Slot(weight.name, E4M3, weight.shape),
+        Slot(scale_name, F32, grid_shape(weight.shape, block)),
+        lambda stream: lambda band: quantize_blocks(weight, band, block, limit, power_of_two),
+        block_rows=block[0],
+    )
+
+
+def per_channel(
+    weight: Tensor, limit: float, scale_name: str, power_of_two: bool = False
+) -> list[StoredTensor]:
+    """Codes, and float32 scales [rows, 1]."""
+    if power_of_two:
+        return per_block(weight, limit, scale_name, power_of_two, (1, weight.cols))
 
     def quantize(band: Band) -> tuple[Array, Array]:
         codes, scales = fp8.quantize_rows(weight.read(*band), limit)
         require_finite(weight, scales)
         return codes, scales
 
-    def write_codes(stream: Stream) -> None:
-        all_scales = stream.scratch[scale_name] = np.empty((weight.rows, 1), F32)
-
-        def codes_of(band: Band) -> Array:
-            codes, all_scales[band[0] : band[1]] = quantize(band)
-            return codes
-
-        for band in weight.bands():
-            stream.submit(partial(codes_of, band))
-
-    def write_scales(stream: Stream) -> None:
-        if scale_name in stream.scratch:
-            stream.then(partial(stream.scratch.pop, scale_name))
-        else:  # codes of an odd size are stored after their scales
-            for _, scales in stream.map(quantize, weight.bands()):
-                stream.then(scales.copy)
-
-    return [
-        StoredTensor(weight.name, E4M3, weight.shape, write_codes),
-        StoredTensor(scale_name, F32, (weight.rows, 1), write_scales),
-    ]
+    return codes_and_scales(
+        weight,
+        Slot(weight.name, E4M3, weight.shape),
+        Slot(scale_name, F32, (weight.rows, 1)),
+        lambda stream: quantize,
+    )
 
 
 def group_amax(stream: Stream, group: Sequence[Tensor]) -> float:
@@ -67,11 +93,13 @@ def per_tensor(
     scale_dtype: DType,
     scale_shape: tuple[int, ...],
     on_scale: Callable[[Stream, float], None] | None = None,
+    power_of_two: bool = False,
 ) -> list[StoredTensor]:
     """Codes, and the one scale that all of `group` share."""
 
     def scale(stream: Stream) -> Array:
-        return fp8.scales_for(np.full((1, 1), group_amax(stream, group), F32), limit, scale_dtype)
+        amax = np.full((1, 1), group_amax(stream, group), F32)
+        return scales_for(amax, limit, scale_dtype, power_of_two)
 
     def quantize(band: Band, stored_scale: Array) -> Array:
         return fp8.quantize(weight.read(*band), stored_scale, (weight.rows, weight.cols))

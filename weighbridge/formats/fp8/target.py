@@ -2,11 +2,15 @@
 
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.formats.fp8 import compressed_tensors, scale_weight
+from weighbridge.formats.fp8 import compressed_tensors, deepseek, scale_weight
 from weighbridge.formats.quantizing import design_quantized
 from weighbridge.request import Fp8Target
 
-_LAYOUTS = {"compressed-tensors": compressed_tensors, "scale-weight": scale_weight}
+_LAYOUTS = {
+    "compressed-tensors": compressed_tensors,
+    "deepseek": deepseek,
+    "scale-weight": scale_weight,
+}
 
 
 def design(source: Checkpoint, target: Fp8Target) -> Blueprint:

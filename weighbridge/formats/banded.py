@@ -1,0 +1,53 @@
+"""Codes and their scales, which are two stored tensors, from one pass over a weight."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from weighbridge.engine import Stream
+from weighbridge.formats.stored import StoredTensor
+from weighbridge.tensor import Band, Tensor
+from weighbridge_kernels.dtypes import Array, DType
+
+QuantizeBand = Callable[[Band], tuple[Array, Array]]
+"""Gives a band's codes and its scales."""
+
+
+class Slot(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+def codes_and_scales(
+    weight: Tensor,
+    codes: Slot,
+    scales: Slot,
+    prepare: Callable[[Stream], QuantizeBand],
+    block_rows: int = 1,
+) -> list[StoredTensor]:
+    """`scales` has a row for every `block_rows` of the weight. `prepare` may make a first pass."""
+
+    def write_codes(stream: Stream) -> None:
+        quantize = prepare(stream)
+        kept = stream.scratch[scales.name] = np.empty(scales.shape, scales.dtype)
+
+        def codes_of(band: Band) -> Array:
+            band_codes, band_scales = quantize(band)
+            first = band[0] // block_rows
+            kept[first : first + len(band_scales)] = band_scales
+            return band_codes
+
+        for band in weight.bands(block_rows):
+            stream.submit(partial(codes_of, band))
+
+    def write_scales(stream: Stream) -> None:
+        if scales.name in stream.scratch:
+            stream.then(partial(stream.scratch.pop, scales.name))
+        else:  # codes of an odd size are stored after their scales
+            for _, band_scales in stream.map(prepare(stream), weight.bands(block_rows)):
+                stream.then(band_scales.copy)
+
+    return [StoredTensor(*codes, write_codes), StoredTensor(*scales, write_scales)]
