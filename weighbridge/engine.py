@@ -58,6 +58,12 @@ class Segment:
     tensor: str | None
     size: int
     write: Callable[[Stream], None]
+    observe: Callable[[Stream, memoryview], None] | None = None
+    """Sees the segment's bytes in order, for a container that keeps a checksum of its own."""
+
+    @classmethod
+    def of(cls, content: bytes) -> "Segment":
+        return cls(None, len(content), lambda stream: stream.then(lambda: content))
 
 
 @dataclass(frozen=True)
@@ -84,8 +90,10 @@ def segment_hasher() -> xxhash.xxh3_64:
 
 
 class _SegmentSink:
-    def __init__(self, forward: Callable[[memoryview], None]) -> None:
-        self._forward = forward
+    def __init__(
+        self, segment: Segment, stream: Stream, forward: Callable[[memoryview], None]
+    ) -> None:
+        self._observe, self._stream, self._forward = segment.observe, stream, forward
         self.hasher = segment_hasher()
         self.size = 0
 
@@ -96,6 +104,8 @@ class _SegmentSink:
             data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
         self.hasher.update(data)
         self.size += len(data)
+        if self._observe:
+            self._observe(self._stream, data)
         self._forward(data)
 
 
@@ -109,9 +119,9 @@ def write_file(
         upload.write(data)
         on_written(len(data))
 
-    sinks = [_SegmentSink(forward) for _ in file.segments]
     with Pool(remote) as pool:
         stream = Stream(pool)
+        sinks = [_SegmentSink(segment, stream, forward) for segment in file.segments]
         for segment, sink in zip(file.segments, sinks, strict=True):
             stream._sink = sink
             segment.write(stream)

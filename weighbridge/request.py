@@ -108,6 +108,15 @@ class TorchTarget(_Target):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """`auto` keeps each plain tensor's dtype, and decodes quantized ones to the model's."""
 
+    container: Literal["safetensors", "pt"] = "safetensors"
+    """`pt` is one file, `model.pt`, for `torch.load`."""
+
+    @model_validator(mode="after")
+    def _check_container(self) -> Self:
+        if self.container == "pt" and self.max_shard_size:
+            raise ValueError("container 'pt' is one file; drop `max_shard_size`")
+        return self
+
 
 Target = Annotated[Fp8Target | TorchTarget, Field(discriminator="format")]
 

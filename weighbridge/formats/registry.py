@@ -13,6 +13,7 @@ from weighbridge.storage.snapshot import Snapshot
 # Each has `recognizes(snapshot)`, which goes by file names, and `read(snapshot)`. The first wins.
 _READERS = [
     "weighbridge.formats.safetensors.reader",
+    "weighbridge.formats.pytorch.reader",
 ]
 
 # Each has `design(checkpoint, target) -> Blueprint`.

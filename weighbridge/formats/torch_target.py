@@ -2,6 +2,7 @@
 
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import Checkpoint, Config
+from weighbridge.formats.pytorch.writer import pt_file
 from weighbridge.formats.safetensors.writer import shard_checkpoint
 from weighbridge.formats.stored import FLOAT_DTYPES, plain_dtype, plain_fate, store_plain
 from weighbridge.request import TorchTarget
@@ -16,10 +17,13 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
             dtype = FLOAT_DTYPES[target.dtype]
         groups.append([store_plain(tensor, dtype)])
         fates.append(plain_fate(tensor, dtype, f"stored as {dtype}"))
-    files, documents = shard_checkpoint(source, groups, target.max_shard_size)
     config = source.config
     if config is not None and target.dtype != "auto":
         config = _with_dtype(config, target.dtype)
+    if target.container == "pt":
+        file = pt_file("model.pt", [tensor for group in groups for tensor in group])
+        return Blueprint([file], config, fates, {}, loads_without_config=True)
+    files, documents = shard_checkpoint(source, groups, target.max_shard_size)
     return Blueprint(files, config, fates, documents)
 
 

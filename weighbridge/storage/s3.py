@@ -175,12 +175,15 @@ class S3Folder(Folder):
                 UploadId=upload_id,
                 PartNumber=start // step + 1,
                 CopySource={"Bucket": bucket, "Key": old_key},
-                CopySourceIfMatch=head["ETag"],
                 CopySourceRange=f"bytes={start}-{min(start + step, size) - 1}",
             )["CopyPartResult"]["ETag"]
 
         with ThreadPoolExecutor(8) as pool:
-            return json.dumps([upload_id, [*pool.map(copy_part, range(0, size, step))]])
+            etags = [*pool.map(copy_part, range(0, size, step))]
+        # Not by CopySourceIfMatch, which SeaweedFS refuses for every multipart object.
+        if self._client.head_object(Bucket=bucket, Key=old_key)["ETag"] != head["ETag"]:
+            raise taken(f"{self.uri}/{name}")
+        return json.dumps([upload_id, etags])
 
     def delete(self, name: str) -> None:
         with explained("delete", f"{self.uri}/{name}"):

@@ -78,7 +78,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _are_sizes(values: Any) -> bool:
+def are_sizes(values: Any) -> bool:
     return (
         isinstance(values, list)
         and len(values) <= _MAX_AXES
@@ -88,9 +88,9 @@ def _are_sizes(values: Any) -> bool:
 
 def _tensor(file: File, name: str, entry: Any, data_start: int) -> PlainTensor:
     match entry:
-        case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, stop]} if _are_sizes(
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, stop]} if are_sizes(
             shape
-        ) and _are_sizes([start, stop]):
+        ) and are_sizes([start, stop]):
             if dtype not in DTYPES:
                 raise CheckpointError(
                     "unsupported_dtype",

@@ -41,7 +41,7 @@ def _choose(snapshot: Snapshot) -> str:
             if single in shards:
                 return index
             if shards & set(files):
-                raise _ambiguous(snapshot, [single, index])
+                raise ambiguous(snapshot, [single, index])
         if single in files or index in files:
             return single if single in files else index
     indexes = [name for name in files if name.endswith(SUFFIX + INDEX_SUFFIX)]
@@ -50,11 +50,11 @@ def _choose(snapshot: Snapshot) -> str:
     }
     choices = indexes or list(first_parts.values())
     if len(choices) > 1:
-        raise _ambiguous(snapshot, choices)
+        raise ambiguous(snapshot, choices)
     return choices[0]
 
 
-def _ambiguous(snapshot: Snapshot, choices: list[str]) -> CheckpointError:
+def ambiguous(snapshot: Snapshot, choices: list[str]) -> CheckpointError:
     return CheckpointError(
         "ambiguous_source",
         f"{snapshot.uri} holds more than one set of weights; name the file that you mean: "

@@ -31,8 +31,7 @@ def safetensors_file(
     # sizes to the end does that with no padding, which the format forbids.
     ordered = sorted(tensors, key=lambda tensor: -math.gcd(tensor.size, 8))
     header = header_bytes(((t.name, t.dtype, t.shape) for t in ordered), metadata)
-    first = Segment(None, len(header), lambda stream: stream.then(lambda: header))
-    return WeightFile(name, [first, *(tensor.segment() for tensor in ordered)])
+    return WeightFile(name, [Segment.of(header), *(tensor.segment() for tensor in ordered)])
 
 
 def small_safetensors(arrays: Mapping[str, Array]) -> bytes:
