@@ -1,0 +1,74 @@
+"""A Llama-shaped checkpoint of random weights, made once and kept."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.processes import WORK
+
+_HIDDEN, _INTERMEDIATE, _KV, _VOCABULARY = 2048, 8192, 512, 32000
+_LAYERS_PER_SHARD = 8
+_LAYER = {
+    "input_layernorm": (_HIDDEN,),
+    "post_attention_layernorm": (_HIDDEN,),
+    "self_attn.q_proj": (_HIDDEN, _HIDDEN),
+    "self_attn.k_proj": (_KV, _HIDDEN),
+    "self_attn.v_proj": (_KV, _HIDDEN),
+    "self_attn.o_proj": (_HIDDEN, _HIDDEN),
+    "mlp.gate_proj": (_INTERMEDIATE, _HIDDEN),
+    "mlp.up_proj": (_INTERMEDIATE, _HIDDEN),
+    "mlp.down_proj": (_HIDDEN, _INTERMEDIATE),
+}
+_ENDS = {
+    "model.embed_tokens": (_VOCABULARY, _HIDDEN),
+    "model.norm": (_HIDDEN,),
+    "lm_head": (_VOCABULARY, _HIDDEN),
+}
+
+
+def llama_checkpoint(layers: int = 23) -> Path:
+    """bfloat16, in shards of about 1 GB. 23 layers make 3.06 GB."""
+    folder = WORK / f"llama-{layers}"
+    if not (folder / "config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_weights(folder, layers)
+        (folder / "config.json").write_text(json.dumps(_config(layers)))
+    return folder
+
+
+def _write_weights(folder: Path, layers: int) -> None:
+    shards: list[dict[str, tuple[int, ...]]] = [{} for _ in range(-(-layers // _LAYERS_PER_SHARD))]
+    for layer in range(layers):
+        shapes = {f"model.layers.{layer}.{name}": shape for name, shape in _LAYER.items()}
+        shards[layer // _LAYERS_PER_SHARD] |= shapes
+    shards[-1] |= _ENDS
+    torch.manual_seed(0)
+    homes = {}
+    for number, shapes in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {
+            f"{name}.weight": torch.empty(shape).normal_(len(shape) == 1, 0.02).bfloat16()
+            for name, shape in shapes.items()
+        }
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+        homes |= dict.fromkeys(tensors, file)
+    index = {"metadata": {}, "weight_map": homes}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _config(layers: int) -> dict[str, object]:
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_size": _HIDDEN,
+        "intermediate_size": _INTERMEDIATE,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": _VOCABULARY,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": False,
+    }
