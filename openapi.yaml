@@ -1286,6 +1286,14 @@ components:
           title: Dtype
           description: '`auto` keeps each plain tensor''s dtype, and decodes quantized ones to the model''s.'
           default: auto
+        container:
+          type: string
+          enum:
+          - safetensors
+          - pt
+          title: Container
+          description: '`pt` is one file, `model.pt`, for `torch.load`.'
+          default: safetensors
       additionalProperties: false
       type: object
       required:
@@ -1316,6 +1324,14 @@ components:
           title: Dtype
           description: '`auto` keeps each plain tensor''s dtype, and decodes quantized ones to the model''s.'
           default: auto
+        container:
+          type: string
+          enum:
+          - safetensors
+          - pt
+          title: Container
+          description: '`pt` is one file, `model.pt`, for `torch.load`.'
+          default: safetensors
       additionalProperties: false
       type: object
       required:
