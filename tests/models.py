@@ -77,7 +77,9 @@ def write_checkpoint(folder, tensors, config, shards=1):
     homes = {name: files[n % shards] for n, name in enumerate(tensors)}
     for file in files:
         save_tensors(folder / file, {n: t for n, t in tensors.items() if homes[n] == file})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": homes})
+    )
     return folder
 
 

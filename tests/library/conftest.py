@@ -1,0 +1,16 @@
+import pytest
+
+from tests.models import write_llama
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return write_llama(tmp_path / "llama", shards=2)
+
+
+@pytest.fixture(params=["local", "s3"])
+def location(request, tmp_path):
+    """A folder that does not exist yet, on each storage that can be written."""
+    return (
+        str(tmp_path / "out") if request.param == "local" else request.getfixturevalue("s3_prefix")
+    )

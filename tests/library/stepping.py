@@ -1,0 +1,44 @@
+"""Runs a job stage by stage, so that a test can step in between."""
+
+import uuid
+
+from weighbridge.report import Report
+from weighbridge.request_parsing import parse_request
+from weighbridge.stages import units
+from weighbridge.stages.protocol import PLAN, REPORT_NAME, JobContext, Outcome, Schedule
+
+
+class SteppedJob:
+    def __init__(self, tmp_path, source, destination, target=None, owner=None, **fields):
+        request = {"source": str(source), "target": target or {"format": "fp8"}, **fields}
+        job_id = uuid.uuid4().hex
+        self.workspace = tmp_path / job_id
+        self.context = JobContext(
+            id=job_id,
+            request=parse_request(request),
+            destination=str(destination),
+            workspace=str(self.workspace),
+            owner=owner,
+        )
+        self.results = {}
+
+    def unit(self, stage, index=0):
+        units._latest = None  # as if each unit ran on a worker of its own
+        return units.run_unit(self.context, stage, index, self.results, lambda done: None)
+
+    def run_until(self, stop):
+        if PLAN not in self.results:
+            self.results[PLAN] = [self.unit(PLAN)]
+        for stage in Schedule.model_validate(self.results[PLAN][0]).stages:
+            if stage.name == stop:
+                break
+            if stage.name not in self.results:
+                indexes = range(len(stage.unit_bytes))
+                self.results[stage.name] = [self.unit(stage.name, index) for index in indexes]
+        return self
+
+    def finish(self):
+        return Outcome.model_validate(self.run_until(None).results["publish"][0])
+
+    def report(self):
+        return Report.model_validate_json((self.workspace / REPORT_NAME).read_bytes())

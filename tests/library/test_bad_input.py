@@ -1,0 +1,109 @@
+import json
+import os
+
+import numpy as np
+import pytest
+
+import weighbridge
+from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama
+from weighbridge.errors import WeighbridgeError
+
+SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
+WEIGHT = "model.layers.1.mlp.up_proj.weight"
+
+
+def refusal(source, tmp_path, target="fp8", **fields):
+    with pytest.raises(WeighbridgeError) as raised:
+        weighbridge.convert(source, target, tmp_path / "out", **fields)
+    assert not raised.value.retryable
+    assert not list((tmp_path / "out").rglob("*"))
+    return raised.value
+
+
+def replace_in(path, old, new):
+    assert old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+
+
+def set_home(folder, tensor, file):
+    index = json.loads((folder / INDEX).read_text())
+    index["weight_map"][tensor] = file
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+FAULTS = [
+    ("missing_shard", SHARD, lambda f: (f / SHARD).unlink()),
+    ("missing_shard", SHARD, lambda f: [(f / SHARD).unlink(), (f / INDEX).unlink()]),
+    ("truncated_file", SHARD, lambda f: os.truncate(f / SHARD, (f / SHARD).stat().st_size - 1)),
+    ("truncated_file", SHARD, lambda f: os.truncate(f / SHARD, 100)),
+    ("truncated_file", SHARD, lambda f: os.truncate(f / SHARD, 0)),
+    ("lfs_pointer", "git lfs pull", lambda f: (f / SHARD).write_text(LFS_POINTER)),
+    ("invalid_header", SHARD, lambda f: (f / SHARD).write_text("<html>Not found</html>")),
+    ("invalid_header", "[64, 65]", lambda f: replace_in(f / SHARD, b"[64,64]", b"[64,65]")),
+    ("invalid_index", "../x.safetensors", lambda f: set_home(f, WEIGHT, "../x.safetensors")),
+    ("invalid_index", "/x.safetensors", lambda f: set_home(f, WEIGHT, "/x.safetensors")),
+    ("missing_tensor", "ghost.weight", lambda f: set_home(f, "ghost.weight", SHARD)),
+    ("invalid_json", "config.json", lambda f: (f / "config.json").write_text("{")),
+    ("missing_config", "config_from", lambda f: (f / "config.json").unlink()),
+    ("ambiguous_source", INDEX, lambda f: write_llama(f)),
+    ("unknown_format", "no weights", lambda f: [p.unlink() for p in f.glob("model*")]),
+]
+
+
+@pytest.mark.parametrize(("code", "named", "spoil"), FAULTS)
+def test_a_faulty_checkpoint_is_refused_by_name(llama, tmp_path, code, named, spoil):
+    spoil(llama)
+    error = refusal(llama, tmp_path)
+    assert error.code == code
+    assert named in error.message
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("name", [WEIGHT, "model.norm.weight"])
+@pytest.mark.parametrize("granularity", ["channel", "tensor"])
+def test_a_weight_that_is_not_finite(tmp_path, name, value, granularity):
+    tensors = llama_tensors()
+    tensors[name].flat[-1] = value
+    source = write_checkpoint(tmp_path / "source", tensors, llama_config())
+    target = {"format": "fp8", "granularity": granularity, "max_shard_size": "30kB"}
+    error = refusal(source, tmp_path, target, validation={"level": "none"})
+    assert error.code == "non_finite_weight"
+    assert name in error.message
+
+
+def test_a_value_too_large_for_float16(tmp_path):
+    tensors = llama_tensors()
+    tensors[WEIGHT][0, 0] = 1e6
+    source = write_checkpoint(tmp_path / "source", tensors, llama_config())
+    error = refusal(source, tmp_path, {"format": "torch", "dtype": "float16"})
+    assert error.code == "overflow"
+    assert WEIGHT in error.message
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"skip": ["*.donw_proj"]}, "matches no module"),
+        ({"skip": ["*.k_proj"]}, "skip all of them or none"),
+        ({"skip": ["re:("]}, "not a regular expression"),
+        ({"skip": ["*"]}, "no linear layer left"),
+        ({"granularty": "tensor"}, "did you mean 'granularity'"),
+        ({"quantize_lm_head": True}, "head is its embedding"),
+    ],
+)
+def test_a_wrong_option(tmp_path, options, named):
+    source = write_llama(tmp_path / "source", tied=True)
+    assert named in refusal(source, tmp_path, {"format": "fp8", **options}).message
+
+
+def test_a_source_that_is_not_there(tmp_path):
+    error = refusal(tmp_path / "org/name", tmp_path)
+    assert error.code == "not_found"
+    assert "hf://" in error.message
+
+
+def test_generation_by_name_is_refused_where_it_cannot_run(llama, tmp_path):
+    error = refusal(llama, tmp_path, validation={"level": "generation"})
+    assert error.code == "cannot_generate"
+    assert "no tokenizer" in error.message
