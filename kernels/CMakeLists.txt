@@ -5,6 +5,7 @@ project(weighbridge_kernels LANGUAGES CXX)
 set(FAMILIES
   errors
   floats
+  fp4
   fp8
 )
 

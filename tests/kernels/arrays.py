@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from weighbridge_kernels import fp4
 from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, FLOATS
 
 
@@ -35,6 +36,19 @@ def ragged_cases(count=40):
         weights = random.normal(size=(rows, cols)) * 10.0 ** random.uniform(-4, 2, (rows, 1))
         block = (int(random.integers(1, 14)), int(random.choice([1, 3, 16, 37, 128, 1000])))
         yield weights.astype(FLOATS[seed % 3]), block
+
+
+def fp4_cases(hard=True):
+    """Seeded (weights, global scale) pairs whose count of blocks rarely fills the last vector."""
+    for weights, _ in ragged_cases():
+        widened = np.tile(weights, 16)
+        yield widened, fp4.global_scale_for(float(np.abs(widened.astype(F32)).max()))
+    yield np.zeros((0, 32), BF16), 1.0
+    yield np.zeros((3, 32), BF16), 1.0
+    for dtype in FLOATS if hard else ():
+        values = hard_inputs(dtype).reshape(-1)[:: 7 if dtype == F32 else 1]
+        for unit in (1.0, fp4.SMALLEST_GLOBAL_SCALE):
+            yield np.resize(values, (len(values) // 32, 32)), unit
 
 
 def unaligned_and_read_only(array):

@@ -5,10 +5,9 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
+from tests.golden import golden, to_numpy
 from tests.kernels.arrays import assert_same_bits, every_value, hard_inputs
-from tests.shared import shared_path
 from weighbridge_kernels import floats, fp8
 from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, FLOATS
 
@@ -26,16 +25,6 @@ WHOLE = 2**31
 
 def to_torch(array):
     return torch.from_numpy(array.view(np.uint8)).view(TORCH_DTYPES[array.dtype])
-
-
-def to_numpy(tensor):
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return torch.atleast_2d(tensor).view(torch.uint8).numpy().view(dtype)
-
-
-def golden(name):
-    tensors = load_file(shared_path(f"fixtures/golden/{name}.safetensors"))
-    return {key: to_numpy(tensor) for key, tensor in tensors.items()}
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)), ids=str)

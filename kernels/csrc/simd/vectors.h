@@ -61,6 +61,12 @@ T larger(T a, T b) {
 
 inline I32s splat(int32_t value) { return I32s{} + value; }
 
+inline U32s lane_numbers() {
+  U32s numbers{};
+  for (size_t lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 // Unaligned access to a scalar or a vector.
 template <class T>
 T read(const Byte* source) {
