@@ -19,8 +19,12 @@ def submit(api, request):
     return reply.json()["id"]
 
 
-def finish(api, job_id):
-    return api.get(f"/jobs/{job_id}", params={"wait": 170}).raise_for_status().json()
+def finish(api, job_id, seconds=120):
+    def ended():
+        job = api.get(f"/jobs/{job_id}", params={"wait": 30}).raise_for_status().json()
+        return job["finished_at"] and job
+
+    return wait_until(ended, "the job to end", seconds)
 
 
 def wait_until_running(api, job_id):

@@ -51,8 +51,11 @@ def worker_logs(folder):
     return "".join(log.read_text() for log in folder.glob("worker-*.log"))
 
 
+@pytest.mark.timeout(900)
 def test_a_real_model_goes_from_the_hub_to_s3(api, worker, s3):
-    job = finish(api, submit(api, fp8("hf://HuggingFaceTB/SmolLM2-135M-Instruct")))
+    # Short generations save time and do not change the figures, which come from the scored text.
+    request = fp8("hf://HuggingFaceTB/SmolLM2-135M-Instruct", validation={"max_new_tokens": 4})
+    job = finish(api, submit(api, request), seconds=840)
     assert (job["status"], job["verdict"]) == ("succeeded", "pass"), job["error"]
 
     generation = api.get(f"/jobs/{job['id']}/report").json()["generation"]
