@@ -3,10 +3,12 @@ project(weighbridge_kernels LANGUAGES CXX)
 
 # Each family is a folder under csrc/ that holds table.h, body.cpp and binding.cpp.
 set(FAMILIES
+  amx
   errors
   floats
   fp4
   fp8
+  int8
 )
 
 set(CMAKE_CXX_STANDARD 20)

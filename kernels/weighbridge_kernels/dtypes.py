@@ -14,6 +14,7 @@ F16: DType = np.dtype(np.float16)
 F32: DType = np.dtype(np.float32)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+I8: DType = np.dtype(np.int8)
 U8: DType = np.dtype(np.uint8)
 FLOATS = (BF16, F16, F32)
 

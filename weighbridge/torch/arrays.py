@@ -17,6 +17,18 @@ def to_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(raw).view(dtype).reshape(array.shape)
 
 
+def numpy_dtype(tensor: torch.Tensor) -> DType:
+    return np.dtype(str(tensor.dtype).removeprefix("torch."))
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    """Shares the tensor's memory, if that is contiguous."""
+    if tensor.numel() == 0:
+        return np.empty(tensor.shape, numpy_dtype(tensor))
+    raw = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+    return raw.view(numpy_dtype(tensor)).reshape(tensor.shape)
+
+
 def load_tensor(tensor: Tensor, dtype: DType, pool: Pool) -> torch.Tensor:
     """The whole tensor, decoded in parallel. Only floats take `dtype`."""
     dtype = dtype if tensor.is_float else tensor.dtype

@@ -1,18 +1,10 @@
 #include "fp8/table.h"
 #include "simd/e4m3.h"
 #include "simd/error_sums.h"
+#include "simd/scales.h"
 
 namespace weighbridge {
 namespace {
-
-// The float32 case of weighbridge_kernels.fp8.scales_for.
-float scale_for(float amax, float limit) {
-  constexpr float kScaleOfZeros = 0x1p-23f;
-  constexpr float kSmallestScale = 0x1p-126f;
-  if (amax == 0) return kScaleOfZeros;
-  const float scale = amax / limit;
-  return scale < kSmallestScale ? kSmallestScale : scale;
-}
 
 // Calls visit(index, lanes, scale) for each vector of a row.
 template <class Visit>
