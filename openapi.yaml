@@ -430,6 +430,131 @@ paths:
                 $ref: '#/components/schemas/Problem'
 components:
   schemas:
+    AmxTarget-Input:
+      properties:
+        max_shard_size:
+          anyOf:
+          - anyOf:
+            - type: string
+              pattern: ^\s*(\d*\.?\d+)\s*(\w+)?
+            - type: integer
+              minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: amx
+          title: Format
+        layout:
+          type: string
+          enum:
+          - sglang
+          - tensors
+          title: Layout
+          description: '`sglang` is rank files for its `sharded_state` loader; `tensors` keeps any model''s
+            names.'
+          default: sglang
+        tp:
+          type: integer
+          minimum: 1.0
+          title: Tp
+          description: The tensor-parallel size that SGLang will run at. It must divide the heads.
+          default: 1
+        quantize:
+          type: string
+          enum:
+          - none
+          - int8
+          - fp8
+          title: Quantize
+          description: int8 per channel, or FP8 in blocks. A block FP8 source keeps its codes, unless
+            `int8`.
+          default: none
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: AmxTarget
+      description: Weights packed for SGLang's Intel AMX kernels.
+    AmxTarget-Output:
+      properties:
+        max_shard_size:
+          anyOf:
+          - type: integer
+            minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: amx
+          title: Format
+        layout:
+          type: string
+          enum:
+          - sglang
+          - tensors
+          title: Layout
+          description: '`sglang` is rank files for its `sharded_state` loader; `tensors` keeps any model''s
+            names.'
+          default: sglang
+        tp:
+          type: integer
+          minimum: 1.0
+          title: Tp
+          description: The tensor-parallel size that SGLang will run at. It must divide the heads.
+          default: 1
+        quantize:
+          type: string
+          enum:
+          - none
+          - int8
+          - fp8
+          title: Quantize
+          description: int8 per channel, or FP8 in blocks. A block FP8 source keeps its codes, unless
+            `int8`.
+          default: none
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: AmxTarget
+      description: Weights packed for SGLang's Intel AMX kernels.
     Failure:
       properties:
         code:
@@ -853,10 +978,12 @@ components:
           oneOf:
           - $ref: '#/components/schemas/Fp8Target-Input'
           - $ref: '#/components/schemas/TorchTarget-Input'
+          - $ref: '#/components/schemas/AmxTarget-Input'
           title: Target
           discriminator:
             propertyName: format
             mapping:
+              amx: '#/components/schemas/AmxTarget-Input'
               fp8: '#/components/schemas/Fp8Target-Input'
               torch: '#/components/schemas/TorchTarget-Input'
         reference:
@@ -931,10 +1058,12 @@ components:
           oneOf:
           - $ref: '#/components/schemas/Fp8Target-Output'
           - $ref: '#/components/schemas/TorchTarget-Output'
+          - $ref: '#/components/schemas/AmxTarget-Output'
           title: Target
           discriminator:
             propertyName: format
             mapping:
+              amx: '#/components/schemas/AmxTarget-Output'
               fp8: '#/components/schemas/Fp8Target-Output'
               torch: '#/components/schemas/TorchTarget-Output'
         reference:

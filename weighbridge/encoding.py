@@ -44,7 +44,7 @@ def _chain(gate: str, first: Limits, second: Limits) -> Limits:
 
 @dataclass(frozen=True)
 class InputQuantization:
-    """How a runtime rounds a layer's input to FP8 E4M3."""
+    """How a runtime rounds a layer's input to 8 bits."""
 
     granularity: Literal["token", "tensor", "group"]
     limit: float = 448.0
@@ -53,6 +53,8 @@ class InputQuantization:
     scale_dtype: Literal["float32", "bfloat16"] = "float32"
     group_size: int = 128
     """How many of a token's values share a scale, where the granularity is `group`."""
+
+    codes: Literal["e4m3", "int8"] = "e4m3"
 
 
 @dataclass(frozen=True)

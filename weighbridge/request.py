@@ -118,7 +118,31 @@ class TorchTarget(_Target):
         return self
 
 
-Target = Annotated[Fp8Target | TorchTarget, Field(discriminator="format")]
+class AmxTarget(QuantizingTarget):
+    """Weights packed for SGLang's Intel AMX kernels."""
+
+    format: Literal["amx"]
+    layout: Literal["sglang", "tensors"] = "sglang"
+    """`sglang` is rank files for its `sharded_state` loader; `tensors` keeps any model's names."""
+
+    tp: Annotated[int, Field(ge=1)] = 1
+    """The tensor-parallel size that SGLang will run at. It must divide the heads."""
+
+    quantize: Literal["none", "int8", "fp8"] = "none"
+    """int8 per channel, or FP8 in blocks. A block FP8 source keeps its codes, unless `int8`."""
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        if self.layout == "tensors" and self.tp != 1:
+            raise ValueError("layout 'tensors' is not split into ranks; drop `tp`")
+        if self.layout == "sglang" and self.quantize_lm_head:
+            raise ValueError("SGLang never quantizes the head; drop `quantize_lm_head`")
+        if self.quantize == "none" and (self.skip or self.quantize_lm_head):
+            raise ValueError("`skip` and `quantize_lm_head` say what to quantize; set `quantize`")
+        return self
+
+
+Target = Annotated[Fp8Target | TorchTarget | AmxTarget, Field(discriminator="format")]
 
 
 class Gates(_Options):

@@ -28,6 +28,9 @@ class Tensor(ABC):
     `dtype` holds the values exactly: it is float32 for a quantized tensor.
     """
 
+    row_block = 1
+    """Rows are decoded so many at a time, and a band that cuts such a block reads all of it."""
+
     def __init__(
         self,
         name: str,
@@ -75,6 +78,7 @@ class Tensor(ABC):
         if self.cols == 0:
             return
         elements = _REMOTE_BAND_ELEMENTS if remote or self.remote else _LOCAL_BAND_ELEMENTS
+        multiple = math.lcm(multiple, self.row_block)
         step = max(1, elements // (self.cols * multiple)) * multiple
         for start in range(0, self.rows, step):
             yield start, min(start + step, self.rows)

@@ -23,7 +23,7 @@ _BY_MODULE_NAME = (
     (Role.OTHER, re.compile(r"(.*\.)?\w*(norm|conv)\w*(\.\d+)?")),
 )
 # Their Conv1D layers store [in, out], which runtimes neither quantize nor scale rightly.
-_CONV1D_FAMILIES = {"gpt2", "openai-gpt", "imagegpt", "gpt-sw3", "decision_transformer"}
+CONV1D_FAMILIES = {"gpt2", "openai-gpt", "imagegpt", "gpt-sw3", "decision_transformer"}
 
 
 def module_of(tensor_name: str) -> str:
@@ -49,7 +49,7 @@ def has_tied_head(checkpoint: Checkpoint) -> bool:
 
 def require_quantizable(checkpoint: Checkpoint) -> None:
     family = str(checkpoint.setting("model_type"))
-    if family in _CONV1D_FAMILIES:
+    if family in CONV1D_FAMILIES:
         raise CheckpointError(
             "unsupported_family",
             f"{checkpoint.uri} is a {family} model, whose Conv1D layers no runtime reads as "

@@ -1,5 +1,6 @@
 """Codes and their scales, which are two stored tensors, from one pass over a weight."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -27,8 +28,13 @@ def codes_and_scales(
     scales: Slot,
     prepare: Callable[[Stream], QuantizeBand],
     block_rows: int = 1,
+    band_rows: int = 1,
 ) -> list[StoredTensor]:
-    """`scales` has a row for every `block_rows` of the weight. `prepare` may make a first pass."""
+    """`scales` has a row for every `block_rows` of the weight. `prepare` may make a first pass.
+
+    Bands start at multiples of `block_rows` and of `band_rows`.
+    """
+    multiple = math.lcm(block_rows, band_rows)
 
     def write_codes(stream: Stream) -> None:
         quantize = prepare(stream)
@@ -40,14 +46,14 @@ def codes_and_scales(
             kept[first : first + len(band_scales)] = band_scales
             return band_codes
 
-        for band in weight.bands(block_rows):
+        for band in weight.bands(multiple):
             stream.submit(partial(codes_of, band))
 
     def write_scales(stream: Stream) -> None:
         if scales.name in stream.scratch:
             stream.then(partial(stream.scratch.pop, scales.name))
         else:  # codes of an odd size are stored after their scales
-            for _, band_scales in stream.map(prepare(stream), weight.bands(block_rows)):
+            for _, band_scales in stream.map(prepare(stream), weight.bands(multiple)):
                 stream.then(band_scales.copy)
 
     return [StoredTensor(*codes, write_codes), StoredTensor(*scales, write_scales)]

@@ -12,12 +12,14 @@ from weighbridge.storage.snapshot import Snapshot
 
 # Each has `recognizes(snapshot)`, which goes by file names, and `read(snapshot)`. The first wins.
 _READERS = [
+    "weighbridge.formats.amx.sglang_reader",
     "weighbridge.formats.safetensors.reader",
     "weighbridge.formats.pytorch.reader",
 ]
 
 # Each has `design(checkpoint, target) -> Blueprint`.
 _TARGETS = {
+    "amx": "weighbridge.formats.amx.target",
     "fp8": "weighbridge.formats.fp8.target",
     "torch": "weighbridge.formats.torch_target",
 }

@@ -19,7 +19,7 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
         fates.append(plain_fate(tensor, dtype, f"stored as {dtype}"))
     config = source.config
     if config is not None and target.dtype != "auto":
-        config = _with_dtype(config, target.dtype)
+        config = with_dtype(config, target.dtype)
     if target.container == "pt":
         file = pt_file("model.pt", [tensor for group in groups for tensor in group])
         return Blueprint([file], config, fates, {}, loads_without_config=True)
@@ -27,9 +27,9 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
     return Blueprint(files, config, fates, documents)
 
 
-def _with_dtype(config: Config, dtype: str, top: bool = True) -> Config:
+def with_dtype(config: Config, dtype: str, top: bool = True) -> Config:
     changed = {
-        key: _with_dtype(value, dtype, top=False) if isinstance(value, dict) else value
+        key: with_dtype(value, dtype, top=False) if isinstance(value, dict) else value
         for key, value in config.items()
     }
     keys = [key for key in ("dtype", "torch_dtype") if str(config.get(key)) in FLOAT_DTYPES]

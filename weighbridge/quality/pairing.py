@@ -19,8 +19,13 @@ class Pair:
 
 
 def pair_tensors(
-    reference: Checkpoint, source: Checkpoint, candidate: Checkpoint, dropped: Collection[str]
+    reference: Checkpoint,
+    source: Checkpoint,
+    candidate: Checkpoint,
+    dropped: Collection[str],
+    rearranged: Collection[str] = (),
 ) -> tuple[dict[str, Pair], list[Finding]]:
+    """Tensors that were only `rearranged` may lose nothing, even if they are quantized."""
     pairs, findings = {}, []
 
     def fail(code: str, name: str, problem: str) -> None:
@@ -40,7 +45,8 @@ def pair_tensors(
             fail("wrong_shape", name, f"is {stored.shape}, but {expected.shape} in the reference")
         else:
             earlier = None if reference is source else source.tensors.get(name)
-            must_equal = reference is source and not stored.encoding.quantized
+            is_lossless = name in rearranged or not stored.encoding.quantized
+            must_equal = reference is source and is_lossless
             pairs[name] = Pair(expected, stored, _tolerance(stored, earlier), must_equal)
     for name in candidate.tensors:
         if name not in reference.tensors and name not in optional:

@@ -46,7 +46,7 @@ def weigh_tensors(
 
 
 def _bands(pair: Pair) -> list[Band]:
-    return list(pair.reference.bands(remote=pair.candidate.remote)) or [(0, 0)]
+    return list(pair.reference.bands(pair.candidate.row_block, pair.candidate.remote)) or [(0, 0)]
 
 
 def _same_bits(first: Array, second: Array) -> bool:
@@ -59,7 +59,8 @@ def _compare(work: tuple[Pair, Band]) -> _Compared:
         return _Compared(pair, band, None)
     expected = pair.reference.read(*band)
     if pair.candidate.encoding.quantized and pair.reference.is_float:
-        return _Compared(pair, band, pair.candidate.row_errors(expected, *band))
+        sums = pair.candidate.row_errors(expected, *band)
+        return _Compared(pair, band, sums, as_demanded=not (pair.must_equal and sums[:, 1].any()))
     stored = pair.candidate.read(*band)
     if _same_bits(expected, stored):
         return _Compared(pair, band, None)

@@ -41,13 +41,12 @@ def check(state: JobState, index: int, results: Results, on_progress: OnProgress
     weighed = []
     try:
         output = state.read_back(results, weight_files)
-    except CheckpointError as error:
-        findings.append(Finding(severity="fail", code="unreadable_output", message=error.message))
-    else:
         if index == 0:
             findings += output.findings
         pairs = [output.pairs[t.name] for t in shares(conversion)[index] if t.name in output.pairs]
         weighed = list(weigh_tensors(pairs, conversion.request.validation.gates, on_progress))
+    except CheckpointError as error:  # from its headers, or from rows that contradict each other
+        findings.append(Finding(severity="fail", code="unreadable_output", message=error.message))
     checked = Checked(
         version=stored.version if stored else None,
         findings=findings + [finding for tensor in weighed for finding in tensor.findings],

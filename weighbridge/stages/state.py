@@ -85,6 +85,7 @@ class JobState:
             files = conversion.side_files | weight_files | pending
             stored = read_checkpoint(Snapshot(self.folder.uri, files))
             dropped = {fate.name for fate in conversion.blueprint.fates if fate.action == "drop"}
-            paired = pair_tensors(conversion.reference, conversion.source, stored, dropped)
+            packed = {fate.name for fate in conversion.blueprint.fates if fate.action == "pack"}
+            paired = pair_tensors(conversion.reference, conversion.source, stored, dropped, packed)
             self._output = versions, StoredOutput(stored, *paired)
         return self._output[1]

@@ -18,7 +18,10 @@ def round_inputs(inputs: torch.Tensor, scheme: InputQuantization) -> torch.Tenso
     amax = values.abs().amax(dim=-1, keepdim=True)
     scale = (amax / scheme.limit).to(getattr(torch, scheme.scale_dtype)).float()
     scale = torch.where(scale == 0, 1, scale)
-    codes = (values / scale).clamp_(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
+    if scheme.codes == "int8":
+        codes = (values / scale).round_()
+    else:
+        codes = (values / scale).clamp_(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
     rounded = (codes.float() * scale).reshape(*inputs.shape[:-1], -1)
     return rounded[..., :width].to(inputs.dtype)
 

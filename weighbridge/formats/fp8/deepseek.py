@@ -30,6 +30,10 @@ def store(weight: Tensor, group: Sequence[Tensor], target: Fp8Target) -> list[St
 
 
 def quantization_config(target: Fp8Target, unquantized: list[str]) -> Config:
+    return block_config(unquantized)
+
+
+def block_config(unquantized: list[str]) -> Config:
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",

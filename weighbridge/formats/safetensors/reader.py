@@ -1,6 +1,7 @@
 """Safetensors checkpoints, plain or in one of the quantized layouts."""
 
 from weighbridge.checkpoint import Checkpoint
+from weighbridge.formats.amx import tensors_reader
 from weighbridge.formats.layouts import decode_layout
 from weighbridge.formats.safetensors.shards import INDEX_SUFFIX, SUFFIX, read_shards
 from weighbridge.formats.side_files import read_config, select_side_files
@@ -13,11 +14,14 @@ def recognizes(snapshot: Snapshot) -> bool:
 
 
 def read(snapshot: Snapshot) -> Checkpoint:
+    tensors, metadata = read_shards(snapshot)
     stored = Checkpoint(
         uri=snapshot.uri,
         format="safetensors",
         config=read_config(snapshot),
-        tensors=read_shards(snapshot),
+        tensors=tensors,
         side_files=select_side_files(snapshot),
     )
+    if tensors_reader.recognizes(metadata):
+        return tensors_reader.decode(stored, metadata)
     return decode_layout(stored)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.documents import read_json_object
@@ -17,14 +18,16 @@ _USUAL_STEMS = ("model", "diffusion_pytorch_model")
 _PART = re.compile(r"(?P<stem>.*)-(?P<part>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
 
 
-def read_shards(snapshot: Snapshot) -> dict[str, PlainTensor]:
+def read_shards(snapshot: Snapshot) -> tuple[dict[str, PlainTensor], list[dict[str, Any]]]:
+    """The model's tensors, and each file's metadata."""
     name = _choose(snapshot)
     homes = read_index(snapshot, name) if name.endswith(INDEX_SUFFIX) else {}
     names = sorted(set(homes.values())) if homes else _all_parts(snapshot, name)
     files = [shard_file(snapshot, shard, name) for shard in names]
     with Pool(files[0].remote) as pool:
-        headers = pool.map(read_header, files)
-        return merge_shards(snapshot, [t for tensors, _ in headers for t in tensors], homes)
+        headers = list(pool.map(read_header, files))
+    found = [tensor for tensors, _ in headers for tensor in tensors]
+    return merge_shards(snapshot, found, homes), [metadata for _, metadata in headers]
 
 
 def _choose(snapshot: Snapshot) -> str:
@@ -108,7 +111,8 @@ def merge_shards(
 ) -> dict[str, PlainTensor]:
     tensors: dict[str, PlainTensor] = {}
     for tensor in found:
-        if homes.get(tensor.name, tensor.file.name) != tensor.file.name:
+        # Not by the file's own name, which differs while it waits for the verdict.
+        if tensor.name in homes and snapshot.files[homes[tensor.name]] is not tensor.file:
             continue
         if tensor.name in tensors:
             raise CheckpointError(

@@ -62,7 +62,10 @@ def fill_shards(groups: Sequence[Group], max_shard_size: int | None) -> list[lis
 
 
 def shard_checkpoint(
-    source: Checkpoint, groups: Sequence[Group], max_shard_size: int | None
+    source: Checkpoint,
+    groups: Sequence[Group],
+    max_shard_size: int | None,
+    metadata: Callable[[Group], Mapping[str, str]] = lambda shard: _METADATA,
 ) -> tuple[list[WeightFile], Documents]:
     """The weight files and the index, under the names that the model's library looks for."""
     is_diffusers = source.setting("_class_name") or source.setting("_diffusers_version")
@@ -77,6 +80,8 @@ def shard_checkpoint(
         total = sum(tensor.size for shard in shards for tensor in shard)
         return json_bytes({"metadata": {"total_size": total}, "weight_map": homes})
 
-    files = [safetensors_file(name, shard) for name, shard in zip(names, shards, strict=True)]
+    files = [
+        safetensors_file(n, shard, metadata(shard)) for n, shard in zip(names, shards, strict=True)
+    ]
     # Written for a single file too: loaders that glob `*.safetensors` filter by it.
     return files, {stem + SUFFIX + INDEX_SUFFIX: index}

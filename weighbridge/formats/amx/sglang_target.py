@@ -1,0 +1,226 @@
+"""The layout `sglang`: each rank's state, as SGLang's `sharded_state` loader copies it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from weighbridge.blueprint import Blueprint
+from weighbridge.checkpoint import Checkpoint, Config
+from weighbridge.errors import RequestError
+from weighbridge.families.roles import module_of
+from weighbridge.formats.amx import packing
+from weighbridge.formats.amx.architecture import Architecture, architecture_of
+from weighbridge.formats.amx.members import Members, find_members
+from weighbridge.formats.amx.parameters import (
+    SGLANG_VERSION,
+    Kind,
+    Member,
+    Parameter,
+    kv_scale_names,
+    rank_parameters,
+)
+from weighbridge.formats.amx.rank_files import GUARD_DOCUMENTS, RankRecord, rank_files
+from weighbridge.formats.amx.rank_fit import require_fit
+from weighbridge.formats.amx.treatment import (
+    Treatment,
+    choose_treatment,
+    describe,
+    half_dtype,
+    packed_dtype,
+    rounding_findings,
+    skipped_weights,
+)
+from weighbridge.formats.amx.views import Finite, SideBySide, Window, stacked
+from weighbridge.formats.fp8.deepseek import block_config
+from weighbridge.formats.fp8.quantizer import BLOCK
+from weighbridge.formats.stored import StoredTensor, fate, plain_fate, store_plain
+from weighbridge.formats.torch_target import with_dtype
+from weighbridge.job import TensorFate
+from weighbridge.report import Finding
+from weighbridge.request import AmxTarget
+from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import Concatenated
+from weighbridge_kernels import amx
+from weighbridge_kernels.blocks import Block, grid_shape
+from weighbridge_kernels.dtypes import E4M3, F32, DType
+
+
+def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
+    model, dtype = architecture_of(source), half_dtype(source)
+    unsplit = rank_parameters(model, 1, is_fp8=False)
+    members = find_members(source, model, unsplit)
+    treatments = _treatments(source, target, unsplit, members)
+    quantized = {
+        name: packed_dtype(how, dtype) for name, how in treatments.items() if how != "floats"
+    }
+    is_fp8 = E4M3 in quantized.values()
+    require_fit(model, target.tp, quantized)
+    parameters = rank_parameters(model, target.tp, is_fp8)
+
+    def groups_of(rank: int) -> list[list[StoredTensor]]:
+        state = _RankState(members.tensors, rank, dtype)
+        groups = [state.store(parameter, treatments[parameter.name]) for parameter in parameters]
+        return groups + [[_one(name)] for name in kv_scale_names(model) if is_fp8]
+
+    record = RankRecord(
+        sglang=SGLANG_VERSION,
+        tp=target.tp,
+        dtype=dtype.name,
+        is_fp8=is_fp8,
+        spelling=members.spelling,
+    )
+    files = rank_files(
+        record, [groups_of(rank) for rank in range(target.tp)], target.max_shard_size
+    )
+    config = _config(source, model, dtype) | _quantization(parameters, quantized, is_fp8)
+    command = (
+        "SGLANG_USE_CPU_ENGINE=1 python -m sglang.launch_server --model-path . --device cpu "
+        f"--load-format sharded_state --tp {target.tp} --dtype {dtype}"
+    ) + (" --quantization w8a8_int8" if quantized and not is_fp8 else "")
+    fates = _fates(source, parameters, members, treatments, dtype)
+    cast = [source.tensors[f.name] for f in fates if f.action in ("pack", "cast")]
+    launch = f"In the result's folder, on a CPU with AMX and with SGLang {SGLANG_VERSION}, run: "
+    findings = [
+        *rounding_findings(cast, dtype),
+        Finding(severity="info", code="launch_command", message=launch + command),
+    ]
+    details = {
+        "name": "sglang",
+        "sglang_version": SGLANG_VERSION,
+        "architecture": model.family.class_name,
+        "tp": target.tp,
+        "dtype": dtype.name,
+        "quantization": "fp8" if is_fp8 else "int8" if quantized else "none",
+        "launch_command": command,
+    }
+    return Blueprint(files, config, fates, GUARD_DOCUMENTS, findings, details=details)
+
+
+def _treatments(
+    source: Checkpoint, target: AmxTarget, parameters: Sequence[Parameter], members: Members
+) -> dict[str, Treatment]:
+    skipped = skipped_weights(source, target)
+    # SGLang has one method for all experts of a layer.
+    layers: dict[str, list[Tensor]] = {}
+    for parameter in parameters:
+        weights = [members.tensors[member.name] for member in parameter.members]
+        layers.setdefault(_layer_of(parameter), []).extend(
+            weights if parameter.kind is Kind.LINEAR else ()
+        )
+    treatments: dict[str, Treatment] = {}
+    for parameter in parameters:
+        layer = _layer_of(parameter)
+        weights = layers[layer] if parameter.kind is Kind.LINEAR else []
+        left_out = [weight.name in skipped for weight in weights]
+        if (
+            any(left_out)
+            and parameter.has_experts
+            and (target.quantize == "int8" or not all(left_out))
+        ):
+            raise RequestError(
+                "invalid_request",
+                f"target.skip: SGLang cannot leave {'' if all(left_out) else 'a part of '}{layer} "
+                f"out of {target.quantize}; do not skip experts",
+            )
+        treatments[parameter.name] = choose_treatment(
+            weights, target, bool(weights) and not any(left_out)
+        )
+    return treatments
+
+
+def _layer_of(parameter: Parameter) -> str:
+    return parameter.name.rpartition(".")[0]
+
+
+@dataclass(frozen=True)
+class _RankState:
+    tensors: Mapping[str, Tensor]
+    rank: int
+    dtype: DType
+
+    def store(self, parameter: Parameter, treatment: Treatment) -> list[StoredTensor]:
+        name, shape = parameter.name, parameter.shape
+        if treatment == "kept":
+            slot = packing.scale_slot(name, shape, E4M3)
+            scales = self._fuse(parameter, packing.KeptScales, BLOCK)
+            return [
+                packing.store_packed(name, shape, E4M3, self._fuse(parameter, packing.KeptCodes)),
+                store_plain(stacked(slot.name, slot.shape, scales), F32),
+            ]
+        if treatment != "floats":
+            exact = self._fuse(parameter, lambda weight: Finite(weight, weight.dtype))
+            return packing.store_quantized(name, shape, treatment, exact)
+        matrices = self._fuse(parameter, lambda weight: Finite(weight, self.dtype))
+        if parameter.obstacle is None:
+            return [packing.store_packed(name, shape, self.dtype, matrices)]
+        dtype = F32 if parameter.kind is Kind.BIAS else self.dtype
+        return [store_plain(stacked(name, shape, matrices), dtype)]
+
+    def _fuse(
+        self, parameter: Parameter, part_of: Callable[[Tensor], Tensor], unit: Block = (1, 1)
+    ) -> list[Tensor]:
+        """Pads, splits and joins. One element of a part stands for `unit` of its weight."""
+
+        def share(member: Member) -> Tensor:
+            origin, size = (grid_shape(x, unit) for x in (member.origin(self.rank), member.held))
+            return Window(part_of(self.tensors[member.name]), origin, size)
+
+        shares = [[share(member) for member in fused] for fused in parameter.matrices]
+        if len(parameter.shape) == 1:
+            return [SideBySide(shares[0])]
+        return [Concatenated(parameter.name, fused) for fused in shares]
+
+
+def _one(name: str) -> StoredTensor:
+    return StoredTensor(name, F32, (), lambda stream: stream.then(lambda: np.ones(1, F32)))
+
+
+def _config(source: Checkpoint, model: Architecture, dtype: DType) -> Config:
+    # Left to itself, SGLang runs a float32 model as float16, and would cast the packed weights.
+    config = with_dtype(source.config or {}, dtype.name)
+    return config | {"architectures": [model.family.class_name]}
+
+
+def _quantization(
+    parameters: Sequence[Parameter], quantized: Mapping[str, DType], is_fp8: bool
+) -> Config:
+    if not quantized:
+        return {}
+    # SGLang looks a fused layer up under its own name or under its members', case by case.
+    left_out = [
+        name
+        for parameter in parameters
+        if parameter.kind is Kind.LINEAR and parameter.name not in quantized
+        for name in (_layer_of(parameter), *(module_of(m.name) for m in parameter.members))
+    ]
+    left_out = list(dict.fromkeys(left_out))
+    if is_fp8:
+        return {"quantization_config": block_config(left_out)}
+    return {"quantization_config": {"quant_method": "w8a8_int8", "ignore": left_out}}
+
+
+def _fates(
+    source: Checkpoint,
+    parameters: Sequence[Parameter],
+    members: Members,
+    treatments: Mapping[str, Treatment],
+    dtype: DType,
+) -> list[TensorFate]:
+    fates = {t.name: fate(t, "drop", "SGLang computes it") for t in members.dropped}
+    for parameter in parameters:
+        place = ".".join(parameter.name.split(".")[-2:])
+        action, how = describe(treatments[parameter.name], dtype)
+        for name in {members.tensors[member.name].name for member in parameter.members}:
+            tensor = source.tensors[name]
+            if parameter.kind is Kind.BIAS:
+                fates[name] = fate(
+                    tensor, "cast", f"the bias of a packed layer: float32 in {place}"
+                )
+            elif obstacle := parameter.obstacle:
+                fates[name] = plain_fate(tensor, dtype, f"not packed: {obstacle}")
+            else:
+                how = "transposed as float32" if amx.is_small(parameter.shape) else how
+                fates[name] = fate(tensor, action, f"{how}, in {place}")
+    tied = "the embedding again, which is stored once"
+    return [fates.get(name) or plain_fate(t, dtype, tied) for name, t in source.tensors.items()]

@@ -1,0 +1,190 @@
+"""The layout `tensors`: any model under its own names, with each module packed if it qualifies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from weighbridge.blueprint import Blueprint
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.errors import RequestError
+from weighbridge.families.roles import Role, role_of
+from weighbridge.formats.amx import packing
+from weighbridge.formats.amx.latent_attention import KV_B_PROJ, derive, derived_names
+from weighbridge.formats.amx.modules import Module, Weight, find_modules
+from weighbridge.formats.amx.tensors_reader import FileRecord, TensorRecord
+from weighbridge.formats.amx.treatment import (
+    Treatment,
+    choose_treatment,
+    describe,
+    half_dtype,
+    packed_dtype,
+    rounding_findings,
+    skipped_weights,
+)
+from weighbridge.formats.amx.unpacking import file_metadata
+from weighbridge.formats.amx.views import Finite
+from weighbridge.formats.safetensors.writer import shard_checkpoint
+from weighbridge.formats.stored import StoredTensor, fate, plain_dtype, plain_fate, store_plain
+from weighbridge.job import TensorFate
+from weighbridge.report import Finding
+from weighbridge.request import AmxTarget
+from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import RowRange
+from weighbridge_kernels import amx
+from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, DType
+
+# The names are the model's own, so loaders would take packed bytes for weights. They refuse a
+# `quantization_config` that has no `quant_method`.
+_GUARD = {"quantization_config": {"layout": "amx-tensors"}}
+
+
+def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
+    output = _Output(source, target)
+    for module in find_modules(source):
+        output.add_module(module)
+    if not any(module["packed"] for module in output.modules.values()):
+        example = next((f" ({n}: {m['reason']})" for n, m in output.modules.items()), "")
+        raise RequestError(
+            "nothing_to_pack",
+            f"{source.uri} has no linear layer that AMX can take{example}; use the `torch` target",
+        )
+    for tensor in source.tensors.values():
+        if tensor.name not in output.fates:
+            output.add_plain(tensor, role_of(tensor).value)
+
+    def metadata(shard: Sequence[StoredTensor]) -> dict[str, str]:
+        records = {t.name: output.records[t.name] for t in shard if t.name in output.records}
+        return file_metadata(FileRecord(tensors=records).model_dump())
+
+    groups = [output.groups[name] for name in source.tensors]
+    files, index = shard_checkpoint(source, groups, target.max_shard_size, metadata)
+    return Blueprint(
+        files,
+        None if source.config is None else source.config | _GUARD,
+        [output.fates[name] for name in source.tensors],
+        index,
+        rounding_findings(output.cast, output.dtype) + output.findings,
+        loads_without_config=True,
+        details={"name": "tensors", "modules": output.modules},
+    )
+
+
+class _Output:
+    """Gathers, by the name of each tensor of the source, its fate and what is stored for it."""
+
+    def __init__(self, source: Checkpoint, target: AmxTarget) -> None:
+        self.source, self.target = source, target
+        self.dtype = half_dtype(source)
+        self.skipped = skipped_weights(source, target)
+        self.fates: dict[str, TensorFate] = {}
+        self.groups: dict[str, list[StoredTensor]] = {}
+        self.records: dict[str, TensorRecord] = {}
+        self.modules: dict[str, dict[str, Any]] = {}
+        self.cast: list[Tensor] = []
+        self.findings: list[Finding] = []
+
+    def add_plain(self, tensor: Tensor, reason: str) -> None:
+        dtype = plain_dtype(tensor, self.source)
+        self.fates[tensor.name] = plain_fate(tensor, dtype, reason)
+        self.groups[tensor.name] = [store_plain(tensor, dtype)]
+
+    def add_module(self, module: Module) -> None:
+        weights = module.weights
+        if obstacle := _obstacle(weights, BF16):
+            self._leave(module, f"not packed: {obstacle}")
+            return
+        treatment, aside = self._treatment(module)
+        own_dtypes = {plain_dtype(weight.tensor, self.source) for weight in weights}
+        dtype = own_dtypes.pop() if own_dtypes in ({BF16}, {F16}) else self.dtype
+        action, reason = describe(treatment, dtype)
+        reason += aside + (", after a transpose" if weights[0].is_transposed else "")
+        self.modules[module.name] = {"packed": True, "reason": reason}
+        for weight in weights:
+            tensor = weight.tensor
+            self.fates[tensor.name] = fate(tensor, action, reason)
+            self.groups[tensor.name] = _store(weight, treatment, dtype)
+            self.records[tensor.name] = TensorRecord(
+                form="packed", shape=weight.shape, is_transposed=weight.is_transposed
+            )
+            if treatment == "floats" and tensor.dtype != dtype:
+                self.cast.append(tensor)
+            for name in weight.bias_names:
+                self._add_bias(self.source.tensors.get(name))
+            if tensor.name.endswith(KV_B_PROJ):
+                self._add_derived(tensor, dtype)
+
+    def _leave(self, module: Module, reason: str) -> None:
+        self.modules[module.name] = {"packed": False, "reason": reason}
+        for weight in module.weights:
+            self.add_plain(weight.tensor, reason)
+        if any(_obstacle([weight], BF16) is None for weight in module.weights):
+            message = f"Only a part of {module.name} qualifies, so all of it is {reason}."
+            self.findings.append(
+                Finding(severity="info", code="module_not_packed", message=message)
+            )
+
+    def _treatment(self, module: Module) -> tuple[Treatment, str]:
+        """And why it is not the one that was asked for, if it is not."""
+        tensors = [weight.tensor for weight in module.weights]
+        is_chosen = module.role is Role.LINEAR or (
+            module.role is Role.HEAD and bool(self.target.quantize_lm_head)
+        )
+        is_skipped = any(tensor.name in self.skipped for tensor in tensors)
+        treatment = choose_treatment(tensors, self.target, is_chosen and not is_skipped)
+        if treatment == "kept" and module.weights[0].is_transposed:
+            return "floats", ""
+        if treatment in ("int8", "fp8") and tensors[0].name.endswith(KV_B_PROJ):
+            return "floats", ", like the w_kc and w_vc that come from it"
+        if obstacle := _obstacle(module.weights, packed_dtype(treatment, BF16)):
+            return "floats", f", not as {treatment}: {obstacle}"
+        return treatment, ", as `skip` names it" if is_chosen and is_skipped else ""
+
+    def _add_bias(self, bias: Tensor | None) -> None:
+        if bias is None or not bias.is_float:
+            return
+        self.fates[bias.name] = plain_fate(bias, F32, "the bias of a packed module is float32")
+        self.groups[bias.name] = [store_plain(bias, F32)]
+        self.records[bias.name] = TensorRecord(
+            form="widened", shape=bias.shape, dtype=bias.dtype.name
+        )
+
+    def _add_derived(self, kv_b_proj: Tensor, dtype: DType) -> None:
+        names = derived_names(kv_b_proj.name)
+        module = names[0].rpartition(".")[0]
+        if any(name in self.source.tensors for name in names):
+            self.modules[module] = {"packed": False, "reason": "the source has w_kc or w_vc"}
+            return
+        halves = derive(self.source, Finite(kv_b_proj, dtype))
+        shapes = [(len(heads), *heads[0].shape) for heads in halves]
+        for name, shape in zip(names, shapes, strict=True):
+            if obstacle := amx.obstacle(shape, dtype):
+                reason = f"w_kc and w_vc are not derived, as {name} would not qualify: {obstacle}"
+                self.modules[module] = {"packed": False, "reason": reason}
+                break
+        else:
+            reason = f"w_kc and w_vc are derived from kv_b_proj, and packed as {dtype}"
+            self.modules[module] = {"packed": True, "reason": reason}
+            for name, shape, heads in zip(names, shapes, halves, strict=True):
+                self.groups[kv_b_proj.name].append(packing.store_packed(name, shape, dtype, heads))
+                self.records[name] = TensorRecord(form="derived", shape=shape)
+        own = self.fates[kv_b_proj.name]
+        self.fates[own.name] = fate(kv_b_proj, own.action, f"{own.reason}; {reason}")
+
+
+def _obstacle(weights: Sequence[Weight], dtype: DType) -> str | None:
+    for weight in weights:
+        if obstacle := amx.obstacle(weight.shape, dtype):
+            return obstacle if len(weights) == 1 else f"{obstacle}, in {weight.tensor.name}"
+    return None
+
+
+def _store(weight: Weight, treatment: Treatment, dtype: DType) -> list[StoredTensor]:
+    tensor, name, shape = weight.tensor, weight.tensor.name, weight.shape
+    if treatment == "floats":
+        return [packing.store_packed(name, shape, dtype, weight.matrices(Finite(tensor, dtype)))]
+    if treatment != "kept":
+        return packing.store_quantized(name, shape, treatment, weight.matrices(tensor))
+    slot = packing.scale_slot(name, shape, E4M3)
+    return [
+        packing.store_packed(name, shape, E4M3, [packing.KeptCodes(tensor)]),
+        store_plain(RowRange(slot.name, slot.shape, packing.KeptScales(tensor)), F32),
+    ]

@@ -1,0 +1,115 @@
+"""The cuts and joins that tensor parallelism makes. Nothing is read until rows are asked for."""
+
+import math
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from weighbridge.errors import CheckpointError
+from weighbridge.formats.stored import read_finite
+from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import Concatenated, RowRange
+from weighbridge_kernels.dtypes import Array, DType
+
+Size = tuple[int, int]
+
+
+class View(Tensor):
+    """Takes its name, encoding and share of stored bytes from `whole`."""
+
+    def __init__(self, whole: Tensor, shape: tuple[int, ...], dtype: DType | None = None) -> None:
+        size = whole.stored_bytes * math.prod(shape) // max(whole.rows * whole.cols, 1)
+        dtype = whole.dtype if dtype is None else dtype
+        super().__init__(whole.name, shape, dtype, whole.encoding, size, whole.remote)
+        self.whole = whole
+
+
+class Finite(View):
+    """As `dtype`, refusing NaN, infinity and overflow under the source tensor's own name."""
+
+    def __init__(self, whole: Tensor, dtype: DType) -> None:
+        super().__init__(whole, whole.shape, dtype)
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        return read_finite(self.whole, (start, stop), self.dtype)
+
+
+class Window(View):
+    """A rectangle of a matrix. Where it reaches over the edge, it holds zeros."""
+
+    def __init__(self, whole: Tensor, origin: Size, size: Size) -> None:
+        super().__init__(whole, size)
+        self.top, self.left = origin
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        first, last = (min(self.top + row, self.whole.rows) for row in (start, stop))
+        if first == last:
+            return np.zeros((stop - start, self.cols), dtype)
+        values = self.whole.read(first, last, dtype)[:, self.left : self.left + self.cols]
+        if values.shape == (stop - start, self.cols):
+            return np.ascontiguousarray(values)
+        padded = np.zeros((stop - start, self.cols), dtype)
+        padded[: values.shape[0], : values.shape[1]] = values
+        return padded
+
+
+class SideBySide(View):
+    """The columns of several matrices, one after another."""
+
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        super().__init__(parts[0], (parts[0].rows, sum(part.cols for part in parts)))
+        self.parts = parts
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        pieces = [part.read(start, stop, dtype) for part in self.parts]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+
+
+class Agreed(View):
+    """A tensor that is stored several times. A copy may be rounded to a narrower dtype."""
+
+    def __init__(self, copies: Sequence[Tensor], problem: str) -> None:
+        super().__init__(copies[0], copies[0].shape)
+        self.copies = copies[1:]
+        self.problem = problem
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        for copy in self.copies:
+            expected = self.whole.read(start, stop, copy.dtype)
+            if copy.read(start, stop).tobytes() != expected.tobytes():
+                raise CheckpointError("inconsistent_checkpoint", self.problem)
+        return self.whole.read(start, stop, dtype)
+
+
+class Transposed(View):
+    """A matrix is read whole, and held until as many rows as it has have been asked for."""
+
+    def __init__(self, whole: Tensor) -> None:
+        super().__init__(whole, (whole.cols, whole.rows))
+        self._lock = threading.Lock()
+        self._matrix: Array | None = None
+        self._rows_left = 0
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        with self._lock:
+            matrix = self._matrix
+            if matrix is None:
+                matrix, self._rows_left = self.whole.read(), self.rows
+            self._rows_left -= stop - start
+            self._matrix = matrix if self._rows_left > 0 else None
+        # Gathered first, so that the transpose itself stays in the cache.
+        return np.ascontiguousarray(np.ascontiguousarray(matrix[:, start:stop]).T)
+
+
+def matrices_of(tensor: Tensor) -> list[Tensor]:
+    """One for each expert of a 3-D tensor."""
+    if len(tensor.shape) != 3:
+        return [tensor]
+    count, rows, cols = tensor.shape
+    return [RowRange(tensor.name, (rows, cols), tensor, index * rows) for index in range(count)]
+
+
+def stacked(name: str, shape: tuple[int, ...], parts: Sequence[Tensor]) -> Tensor:
+    """The rows of all parts, in any shape that holds them."""
+    return RowRange(name, shape, parts[0] if len(parts) == 1 else Concatenated(name, parts))
