@@ -642,9 +642,10 @@ components:
             enum:
             - channel
             - tensor
+            - block
           - type: 'null'
           title: Granularity
-          description: What one scale covers. The default follows the layout.
+          description: What one scale covers; a block is 128 x 128. The default follows the layout.
         activations:
           type: string
           enum:
@@ -653,6 +654,15 @@ components:
           title: Activations
           description: How the runtime quantizes each layer's input.
           default: dynamic
+        hardware:
+          type: string
+          enum:
+          - any
+          - gaudi2
+          - gaudi3
+          title: Hardware
+          description: '`gaudi2` has no code above 240.'
+          default: any
         weight_backoff:
           anyOf:
           - type: number
@@ -660,7 +670,12 @@ components:
             minimum: 0.015625
           - type: 'null'
           title: Weight Backoff
-          description: 'The share of the FP8 range that weights use. Default: 1, or 0.5 in `scale-weight`.'
+          description: 'The share of the FP8 range that weights use. Default: 1; 0.5 for Gaudi and `scale-weight`.'
+        power_of_two_scales:
+          type: boolean
+          title: Power Of Two Scales
+          description: Rounds each scale up to a power of two (`ue8m0`).
+          default: false
       additionalProperties: false
       type: object
       required:
@@ -711,9 +726,10 @@ components:
             enum:
             - channel
             - tensor
+            - block
           - type: 'null'
           title: Granularity
-          description: What one scale covers. The default follows the layout.
+          description: What one scale covers; a block is 128 x 128. The default follows the layout.
         activations:
           type: string
           enum:
@@ -722,6 +738,15 @@ components:
           title: Activations
           description: How the runtime quantizes each layer's input.
           default: dynamic
+        hardware:
+          type: string
+          enum:
+          - any
+          - gaudi2
+          - gaudi3
+          title: Hardware
+          description: '`gaudi2` has no code above 240.'
+          default: any
         weight_backoff:
           anyOf:
           - type: number
@@ -729,7 +754,12 @@ components:
             minimum: 0.015625
           - type: 'null'
           title: Weight Backoff
-          description: 'The share of the FP8 range that weights use. Default: 1, or 0.5 in `scale-weight`.'
+          description: 'The share of the FP8 range that weights use. Default: 1; 0.5 for Gaudi and `scale-weight`.'
+        power_of_two_scales:
+          type: boolean
+          title: Power Of Two Scales
+          description: Rounds each scale up to a power of two (`ue8m0`).
+          default: false
       additionalProperties: false
       type: object
       required:
@@ -977,6 +1007,8 @@ components:
         target:
           oneOf:
           - $ref: '#/components/schemas/Fp8Target-Input'
+          - $ref: '#/components/schemas/Nvfp4Target-Input'
+          - $ref: '#/components/schemas/Mxfp4Target-Input'
           - $ref: '#/components/schemas/TorchTarget-Input'
           - $ref: '#/components/schemas/AmxTarget-Input'
           title: Target
@@ -985,6 +1017,8 @@ components:
             mapping:
               amx: '#/components/schemas/AmxTarget-Input'
               fp8: '#/components/schemas/Fp8Target-Input'
+              mxfp4: '#/components/schemas/Mxfp4Target-Input'
+              nvfp4: '#/components/schemas/Nvfp4Target-Input'
               torch: '#/components/schemas/TorchTarget-Input'
         reference:
           anyOf:
@@ -1057,6 +1091,8 @@ components:
         target:
           oneOf:
           - $ref: '#/components/schemas/Fp8Target-Output'
+          - $ref: '#/components/schemas/Nvfp4Target-Output'
+          - $ref: '#/components/schemas/Mxfp4Target-Output'
           - $ref: '#/components/schemas/TorchTarget-Output'
           - $ref: '#/components/schemas/AmxTarget-Output'
           title: Target
@@ -1065,6 +1101,8 @@ components:
             mapping:
               amx: '#/components/schemas/AmxTarget-Output'
               fp8: '#/components/schemas/Fp8Target-Output'
+              mxfp4: '#/components/schemas/Mxfp4Target-Output'
+              nvfp4: '#/components/schemas/Nvfp4Target-Output'
               torch: '#/components/schemas/TorchTarget-Output'
         reference:
           anyOf:
@@ -1125,6 +1163,202 @@ components:
       - target
       title: JobRequest
       description: A checkpoint to convert, weigh and publish.
+    Mxfp4Target-Input:
+      properties:
+        max_shard_size:
+          anyOf:
+          - anyOf:
+            - type: string
+              pattern: ^\s*(\d*\.?\d+)\s*(\w+)?
+            - type: integer
+              minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: mxfp4
+          title: Format
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: Mxfp4Target
+      description: 4-bit weights with a power of two for every 32.
+    Mxfp4Target-Output:
+      properties:
+        max_shard_size:
+          anyOf:
+          - type: integer
+            minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: mxfp4
+          title: Format
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: Mxfp4Target
+      description: 4-bit weights with a power of two for every 32.
+    Nvfp4Target-Input:
+      properties:
+        max_shard_size:
+          anyOf:
+          - anyOf:
+            - type: string
+              pattern: ^\s*(\d*\.?\d+)\s*(\w+)?
+            - type: integer
+              minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: nvfp4
+          title: Format
+        layout:
+          type: string
+          enum:
+          - compressed-tensors
+          - modelopt
+          title: Layout
+          default: compressed-tensors
+        scale_search:
+          type: boolean
+          title: Scale Search
+          description: Gives each block the best of nine scales. Without it, the bytes are ModelOpt's.
+          default: true
+        activations:
+          type: string
+          const: none
+          title: Activations
+          description: How the runtime quantizes each layer's input.
+          default: none
+        swizzled_scales:
+          type: boolean
+          title: Swizzled Scales
+          description: Also writes the scales in 128 x 4 tiles, in files of their own.
+          default: false
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: Nvfp4Target
+      description: 4-bit weights with an FP8 scale for every 16.
+    Nvfp4Target-Output:
+      properties:
+        max_shard_size:
+          anyOf:
+          - type: integer
+            minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: nvfp4
+          title: Format
+        layout:
+          type: string
+          enum:
+          - compressed-tensors
+          - modelopt
+          title: Layout
+          default: compressed-tensors
+        scale_search:
+          type: boolean
+          title: Scale Search
+          description: Gives each block the best of nine scales. Without it, the bytes are ModelOpt's.
+          default: true
+        activations:
+          type: string
+          const: none
+          title: Activations
+          description: How the runtime quantizes each layer's input.
+          default: none
+        swizzled_scales:
+          type: boolean
+          title: Swizzled Scales
+          description: Also writes the scales in 128 x 4 tiles, in files of their own.
+          default: false
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: Nvfp4Target
+      description: 4-bit weights with an FP8 scale for every 16.
     Output:
       properties:
         uri:
@@ -1172,6 +1406,18 @@ components:
         output_bytes:
           type: integer
           title: Output Bytes
+        quantized_share:
+          type: number
+          title: Quantized Share
+          description: The share of the source's bytes that lies in tensors that will be quantized.
+        tensor_parallel_sizes:
+          anyOf:
+          - items:
+              type: integer
+            type: array
+          - type: 'null'
+          title: Tensor Parallel Sizes
+          description: Those at which vLLM can split the quantized layers. Null where that is not known.
         files:
           items:
             $ref: '#/components/schemas/PlannedFile'
@@ -1199,6 +1445,8 @@ components:
       - source_format
       - source_bytes
       - output_bytes
+      - quantized_share
+      - tensor_parallel_sizes
       - files
       - side_files
       - tensors

@@ -26,3 +26,5 @@ class Blueprint:
 
     details: Mapping[str, Any] | None = None
     """What a consumer needs to know of the layout; it goes into the manifest."""
+
+    tensor_parallel_sizes: list[int] | None = None

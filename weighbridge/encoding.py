@@ -1,7 +1,8 @@
 """How a tensor is stored, and so what it may cost in quality."""
 
 import math
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal, NamedTuple
 
 
@@ -30,6 +31,14 @@ class Tolerance:
             }
         )
 
+    def with_tensor_gates_of(self, other: "Tolerance") -> "Tolerance":
+        return replace(
+            self,
+            min_sqnr_db=other.min_sqnr_db,
+            min_row_sqnr_db=other.min_row_sqnr_db,
+            max_gain_error=other.max_gain_error,
+        )
+
 
 def _chain(gate: str, first: Limits, second: Limits) -> Limits:
     def combine(a: float, b: float) -> float:
@@ -44,17 +53,19 @@ def _chain(gate: str, first: Limits, second: Limits) -> Limits:
 
 @dataclass(frozen=True)
 class InputQuantization:
-    """How a runtime rounds a layer's input to 8 bits."""
+    """How a runtime rounds a layer's input before it multiplies."""
 
     granularity: Literal["token", "tensor", "group"]
     limit: float = 448.0
     """The code that the largest magnitude gets."""
 
-    scale_dtype: Literal["float32", "bfloat16"] = "float32"
+    scale_dtype: Literal["float32", "bfloat16", "e8m0"] = "float32"
     group_size: int = 128
     """How many of a token's values share a scale, where the granularity is `group`."""
 
-    codes: Literal["e4m3", "int8"] = "e4m3"
+    codes: Literal["e4m3", "int8", "nvfp4", "mxfp4"] = "e4m3"
+    static_scale: Callable[[], float] | None = field(default=None, repr=False)
+    """Reads a calibrated scale: the whole input's in FP8, the global one in NVFP4."""
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,12 @@ class Plan(Document):
     source_format: str
     source_bytes: int
     output_bytes: int
+    quantized_share: float
+    """The share of the source's bytes that lies in tensors that will be quantized."""
+
+    tensor_parallel_sizes: list[int] | None
+    """Those at which vLLM can split the quantized layers. Null where that is not known."""
+
     files: list[PlannedFile]
     """The weight files."""
 

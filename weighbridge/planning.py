@@ -8,7 +8,7 @@ from typing import Literal
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import RequestError
-from weighbridge.formats.registry import design_output, read_checkpoint
+from weighbridge.formats.registry import as_seen_by, design_output, read_checkpoint
 from weighbridge.formats.side_files import has_tokenizer
 from weighbridge.inputs import Inputs, pin_inputs
 from weighbridge.job import Plan, PlannedFile
@@ -64,11 +64,15 @@ class Conversion:
         return digest.hexdigest()
 
     def to_plan(self) -> Plan:
+        quantized = {fate.name for fate in self.blueprint.fates if fate.action == "quantize"}
+        taken = sum(t.stored_bytes for name, t in self.source.tensors.items() if name in quantized)
         return Plan(
             source=self.source.uri,
             source_format=self.source.format,
             source_bytes=self.source.stored_bytes,
             output_bytes=self.output_bytes,
+            quantized_share=round(taken / max(self.source.stored_bytes, 1), 4),
+            tensor_parallel_sizes=self.blueprint.tensor_parallel_sizes,
             files=[PlannedFile(name=file.name, size=file.size) for file in self.blueprint.files],
             side_files=list(self.side_files),
             tensors=list(self.blueprint.fates),
@@ -82,7 +86,9 @@ def plan_request(request: JobRequest, allow: Sequence[str] | None = None) -> Pla
 
 def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
     source = read_checkpoint(inputs["source"], inputs.get("config_from"))
-    reference = read_checkpoint(inputs["reference"]) if "reference" in inputs else source
+    source = reference = as_seen_by(request.target, source)
+    if "reference" in inputs:
+        reference = as_seen_by(request.target, read_checkpoint(inputs["reference"]))
     blueprint = design_output(source, request.target)
     level, notes = _choose_level(request, source, reference)
     if level == "generation":

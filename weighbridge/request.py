@@ -81,24 +81,56 @@ class Fp8Target(QuantizingTarget):
 
     format: Literal["fp8"]
     layout: Literal["compressed-tensors", "scale-weight", "deepseek"] = "compressed-tensors"
-    granularity: Literal["channel", "tensor"] | None = None
-    """What one scale covers. The default follows the layout."""
+    granularity: Literal["channel", "tensor", "block"] | None = None
+    """What one scale covers; a block is 128 x 128. The default follows the layout."""
 
     activations: Literal["dynamic", "none"] = "dynamic"
     """How the runtime quantizes each layer's input."""
 
+    hardware: Literal["any", "gaudi2", "gaudi3"] = "any"
+    """`gaudi2` has no code above 240."""
+
     weight_backoff: Annotated[float, Field(ge=1 / 64, le=1)] | None = None
-    """The share of the FP8 range that weights use. Default: 1, or 0.5 in `scale-weight`."""
+    """The share of the FP8 range that weights use. Default: 1; 0.5 for Gaudi and `scale-weight`."""
+
+    power_of_two_scales: bool = False
+    """Rounds each scale up to a power of two (`ue8m0`)."""
+
+    @property
+    def default_granularity(self) -> str:
+        return {"scale-weight": "tensor", "deepseek": "block"}.get(self.layout, "channel")
 
     @model_validator(mode="after")
-    def _check_granularity(self) -> Self:
-        if self.layout == "scale-weight" and self.granularity not in (None, "tensor"):
-            raise ValueError("layout 'scale-weight' has one scale per tensor; drop `granularity`")
-        if self.layout == "deepseek" and self.granularity is not None:
-            raise ValueError("layout 'deepseek' has one scale per block; drop `granularity`")
+    def _check_layout(self) -> Self:
+        fixed = self.default_granularity
+        if self.layout != "compressed-tensors" and self.granularity not in (None, fixed):
+            raise ValueError(
+                f"layout {self.layout!r} has one scale per {fixed}; drop `granularity`"
+            )
         if self.layout == "deepseek" and self.activations == "none":
             raise ValueError("layout 'deepseek' always quantizes inputs; drop `activations`")
         return self
+
+
+class Nvfp4Target(QuantizingTarget):
+    """4-bit weights with an FP8 scale for every 16."""
+
+    format: Literal["nvfp4"]
+    layout: Literal["compressed-tensors", "modelopt"] = "compressed-tensors"
+    scale_search: bool = True
+    """Gives each block the best of nine scales. Without it, the bytes are ModelOpt's."""
+
+    activations: Literal["none"] = "none"
+    """How the runtime quantizes each layer's input."""
+
+    swizzled_scales: bool = False
+    """Also writes the scales in 128 x 4 tiles, in files of their own."""
+
+
+class Mxfp4Target(QuantizingTarget):
+    """4-bit weights with a power of two for every 32."""
+
+    format: Literal["mxfp4"]
 
 
 class TorchTarget(_Target):
@@ -142,7 +174,9 @@ class AmxTarget(QuantizingTarget):
         return self
 
 
-Target = Annotated[Fp8Target | TorchTarget | AmxTarget, Field(discriminator="format")]
+Target = Annotated[
+    Fp8Target | Nvfp4Target | Mxfp4Target | TorchTarget | AmxTarget, Field(discriminator="format")
+]
 
 
 class Gates(_Options):

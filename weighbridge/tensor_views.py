@@ -1,6 +1,7 @@
 """Tensors made of other tensors' rows. Nothing is read until rows are asked for."""
 
 import math
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,6 +26,36 @@ class RowRange(Tensor):
 
     def row_errors(self, reference: Array, start: int, stop: int) -> Array:
         return self.whole.row_errors(reference, self.first + start, self.first + stop)
+
+
+class Transposed(Tensor):
+    """A matrix is read whole, and held until as many rows as it has have been asked for."""
+
+    def __init__(self, whole: Tensor) -> None:
+        shape, size = (whole.cols, whole.rows), whole.stored_bytes
+        super().__init__(whole.name, shape, whole.dtype, whole.encoding, size, whole.remote)
+        self.whole = whole
+        self._lock = threading.Lock()
+        self._matrix: Array | None = None
+        self._rows_left = 0
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        with self._lock:
+            matrix = self._matrix
+            if matrix is None:
+                matrix, self._rows_left = self.whole.read(), self.rows
+            self._rows_left -= stop - start
+            self._matrix = matrix if self._rows_left > 0 else None
+        # Gathered first, so that the transpose itself stays in the cache.
+        return np.ascontiguousarray(np.ascontiguousarray(matrix[:, start:stop]).T)
+
+
+def matrices_of(tensor: Tensor) -> list[Tensor]:
+    """One for each expert of a 3-D tensor."""
+    if len(tensor.shape) != 3:
+        return [tensor]
+    count, rows, cols = tensor.shape
+    return [RowRange(tensor.name, (rows, cols), tensor, index * rows) for index in range(count)]
 
 
 class Concatenated(Tensor):

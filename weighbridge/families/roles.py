@@ -1,10 +1,10 @@
-"""What kind of layer a weight belongs to, told from its name and shape."""
+"""What kind of layer a weight belongs to, told from its name, its shape and the model's family."""
 
 import re
 from enum import StrEnum
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import CheckpointError
+from weighbridge.families.catalog import CAUSAL, MULTIMODAL, family_of, is_diffusers
 from weighbridge.tensor import Tensor
 
 
@@ -13,17 +13,37 @@ class Role(StrEnum):
     HEAD = "an output head"
     EMBEDDING = "an embedding"
     ROUTER = "a router"
+    TOWER = "part of a vision or audio tower, or of its projector"
+    UNSCALED = "a linear layer for which runtimes load no scale"
+    STEM = "outside the model's repeated blocks"
     OTHER = "not the weight of a linear layer"
 
 
-_BY_MODULE_NAME = (
-    (Role.HEAD, re.compile(r"(.*\.)?(lm_head|embed_out|score|classifier)|output")),
-    (Role.EMBEDDING, re.compile(r"(.*\.)?(\w*embed\w*|wte|wpe|shared|\w*attention_bias)(\.\d+)?")),
-    (Role.ROUTER, re.compile(r".*\.(gate|router|router\.\w+|shared_expert_gate)")),
-    (Role.OTHER, re.compile(r"(.*\.)?\w*(norm|conv)\w*(\.\d+)?")),
+_BLOCK = re.compile(r"\.\d+\.\w+\.")
+_TOWER = re.compile(
+    r"((?:[^\d.]\w*\.)*?)(visual\w*|(?:vision|audio|image|speech)_\w+|\w+_tower|\w+_projector"
+    r"|embed_(?:vision|audio)|connector|merger|aligner|resampler|mlp1|vpm|vqmodel)(?=\.|$)"
 )
-# Their Conv1D layers store [in, out], which runtimes neither quantize nor scale rightly.
-CONV1D_FAMILIES = {"gpt2", "openai-gpt", "imagegpt", "gpt-sw3", "decision_transformer"}
+_LANGUAGE_MODEL = re.compile(r"(\w+\.)*?(language_model|text_model)\.")
+# The entry to a multi-token prediction layer, and the head weights of sparse attention.
+_UNSCALED = re.compile(r"(.*\.)?(eh_proj|mtp\.fc|weights_proj)\.weight")
+_BY_MODULE_NAME = (
+    (Role.ROUTER, r".*\.(gate|router|modality_router|shared_expert_gate)(\..*)?"),
+    (
+        Role.HEAD,
+        r"(.*\.)?(\w*lm_heads?|shared_head|cls|embed_out|unembed|score|classifier)(\..*)?"
+        r"|output|head|decoder|proj_out|output_projection|lm_loss"
+        r"|(pred_layer|generator_predictions)\..*",
+    ),
+    (Role.LINEAR, r".*embed\w*_(proj|mapping)\w*(\.\d+)?|.*attn\.relative_pos_embeddings"),
+    (
+        Role.EMBEDDING,
+        r"(.*\.)?(\w*embed\w*|\w+_emb|wte|wpe|shared|\w*attention_bias|bias_values)(\.\d+)?"
+        r"|transformer\.w",
+    ),
+    (Role.OTHER, r"(.*\.)?(\w*(norm|conv)\w*|ln_\w+|\w+_ln)(\.\d+)?"),
+)
+_ROLE = re.compile("|".join(f"(?P<r{n}>{names})" for n, (_, names) in enumerate(_BY_MODULE_NAME)))
 
 
 def module_of(tensor_name: str) -> str:
@@ -34,30 +54,46 @@ def is_matrix(tensor: Tensor) -> bool:
     return tensor.name.endswith(".weight") and len(tensor.shape) == 2 and tensor.is_float
 
 
+def from_tower_on(name: str) -> str | None:
+    """For a name inside a tower, what is left of it without the prefix that runtimes rename."""
+    found = _TOWER.match(name)
+    return name[found.end(1) :] if found else None
+
+
 def role_of(tensor: Tensor) -> Role:
+    """What the layer is, wherever in a model it stands."""
     if not is_matrix(tensor) or 0 in tensor.shape:
         return Role.OTHER
-    module = module_of(tensor.name)
-    return next((role for role, names in _BY_MODULE_NAME if names.fullmatch(module)), Role.LINEAR)
+    found = _ROLE.fullmatch(module_of(tensor.name))
+    return _BY_MODULE_NAME[int(str(found.lastgroup)[1:])][0] if found else Role.LINEAR
+
+
+def has_language_model(checkpoint: Checkpoint) -> bool:
+    """Whether the language model is one part of several."""
+    return any(_LANGUAGE_MODEL.match(name) for name in checkpoint.tensors)
+
+
+def roles_of(checkpoint: Checkpoint) -> dict[str, Role]:
+    """Where the family is not known, a matrix outside the blocks may well be an embedding."""
+    trusted = family_of(checkpoint) in CAUSAL | MULTIMODAL
+    composite = has_language_model(checkpoint) and not is_diffusers(checkpoint)
+
+    def role(tensor: Tensor) -> Role:
+        general = role_of(tensor)
+        if general is not Role.OTHER and from_tower_on(module_of(tensor.name)):
+            return Role.TOWER
+        if general is not Role.LINEAR:
+            return general
+        if _UNSCALED.fullmatch(tensor.name):
+            return Role.UNSCALED
+        if composite and not (_LANGUAGE_MODEL.match(tensor.name) or tensor.name.startswith("mtp.")):
+            return Role.TOWER
+        return general if trusted or _BLOCK.search(tensor.name) else Role.STEM
+
+    return {name: role(tensor) for name, tensor in checkpoint.tensors.items()}
 
 
 def has_tied_head(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.setting("tie_word_embeddings")) or not any(
         role_of(tensor) is Role.HEAD for tensor in checkpoint.tensors.values()
     )
-
-
-def require_quantizable(checkpoint: Checkpoint) -> None:
-    family = str(checkpoint.setting("model_type"))
-    if family in CONV1D_FAMILIES:
-        raise CheckpointError(
-            "unsupported_family",
-            f"{checkpoint.uri} is a {family} model, whose Conv1D layers no runtime reads as "
-            "quantized; use the `torch` target",
-        )
-    for tensor in checkpoint.tensors.values():
-        if len(tensor.shape) == 3 and "expert" in tensor.name:
-            raise CheckpointError(
-                "unsupported_family",
-                f"{tensor.name} holds stacked experts; save the model with one tensor per expert",
-            )

@@ -5,23 +5,19 @@ from collections.abc import Sequence
 from fnmatch import translate
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import RequestError
+from weighbridge.errors import CheckpointError, RequestError
+from weighbridge.families.catalog import REFUSED, family_of, text_family_of
+from weighbridge.families.experts import expert_stack_of, require_unstacked
 from weighbridge.families.fusion import fused_groups
-from weighbridge.families.roles import (
-    Role,
-    has_tied_head,
-    is_matrix,
-    module_of,
-    require_quantizable,
-    role_of,
-)
+from weighbridge.families.roles import Role, has_tied_head, module_of, role_of, roles_of
+from weighbridge.tensor import Tensor
 
 
 def select_weights(
     source: Checkpoint, skip: Sequence[str], quantize_lm_head: bool | None, head_by_default: bool
 ) -> dict[str, str]:
     """The reason for each tensor that stays as it is. All others are to be quantized."""
-    require_quantizable(source)
+    _require_quantizable(source)
     tied = has_tied_head(source)
     if quantize_lm_head and tied:
         raise RequestError(
@@ -31,10 +27,10 @@ def select_weights(
         )
     with_head = not tied and (head_by_default if quantize_lm_head is None else quantize_lm_head)
     chosen = {Role.LINEAR, Role.HEAD} if with_head else {Role.LINEAR}
-    roles = {name: role_of(tensor) for name, tensor in source.tensors.items()}
+    roles = roles_of(source)
     kept = {name: role.value for name, role in roles.items() if role not in chosen}
     kept = _skipped(source, skip) | kept
-    _require_whole_groups(source, kept)
+    _require_whole_groups(source, [name for name, role in roles.items() if role in chosen], kept)
     if len(kept) == len(roles):
         raise RequestError(
             "nothing_to_quantize",
@@ -43,11 +39,15 @@ def select_weights(
     return kept
 
 
-def unquantized_modules(source: Checkpoint, kept: dict[str, str]) -> list[str]:
-    """Every module that a runtime could take for a quantized layer, but that is not one."""
-    modules = [module_of(name) for name in kept if is_matrix(source.tensors[name])]
-    # A tied head has no tensor, but is a layer all the same.
-    return modules if "lm_head.weight" in source.tensors else [*modules, "lm_head"]
+def _require_quantizable(source: Checkpoint) -> None:
+    for family in (family_of(source), text_family_of(source)):
+        if family in REFUSED:
+            raise CheckpointError(
+                "unsupported_family",
+                f"{source.uri} is a {family} model, whose {REFUSED[family]}; "
+                "use the `torch` target",
+            )
+    require_unstacked(source)
 
 
 def _skipped(source: Checkpoint, patterns: Sequence[str]) -> dict[str, str]:
@@ -72,13 +72,17 @@ def _skipped(source: Checkpoint, patterns: Sequence[str]) -> dict[str, str]:
     return skipped
 
 
-def _require_whole_groups(source: Checkpoint, kept: dict[str, str]) -> None:
-    for group in fused_groups(source.tensors.values()):
+def _require_whole_groups(source: Checkpoint, linear: list[str], kept: dict[str, str]) -> None:
+    stacks: dict[str, list[Tensor]] = {}
+    for name in linear:
+        if stack := expert_stack_of(name):
+            stacks.setdefault(stack, []).append(source.tensors[name])
+    for group in [*fused_groups(source.tensors[name] for name in linear), *stacks.values()]:
         left = [module_of(tensor.name) for tensor in group if tensor.name in kept]
         taken = [module_of(tensor.name) for tensor in group if tensor.name not in kept]
         if left and taken:
+            others = ", ".join(taken[:2]) + (f" and {len(taken) - 2} more" if taken[2:] else "")
             raise RequestError(
                 "invalid_request",
-                f"target.skip: runtimes fuse {left[0]} with {', '.join(taken)}; skip all of "
-                "them or none",
+                f"target.skip: runtimes fuse {left[0]} with {others}; skip all of them or none",
             )

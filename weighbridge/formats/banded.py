@@ -1,14 +1,14 @@
 """Codes and their scales, which are two stored tensors, from one pass over a weight."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from weighbridge.engine import Stream
-from weighbridge.formats.stored import StoredTensor
+from weighbridge.formats.stored import StoredTensor, largest, require_finite
 from weighbridge.tensor import Band, Tensor
 from weighbridge_kernels.dtypes import Array, DType
 
@@ -57,3 +57,19 @@ def codes_and_scales(
                 stream.then(band_scales.copy)
 
     return [StoredTensor(*codes, write_codes), StoredTensor(*scales, write_scales)]
+
+
+def group_amax(stream: Stream, group: Sequence[Tensor]) -> float:
+    """The largest magnitude in a fused group, searched for once."""
+
+    def band_amax(item: tuple[Tensor, Band]) -> float:
+        weight, band = item
+        amax = largest(weight.read(*band))
+        require_finite(weight, np.array(amax))
+        return amax
+
+    key = ("amax", group[0].name)
+    if key not in stream.scratch:
+        bands = ((weight, band) for weight in group for band in weight.bands())
+        stream.scratch[key] = max(stream.map(band_amax, bands))
+    return float(stream.scratch[key])

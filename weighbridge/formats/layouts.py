@@ -1,37 +1,151 @@
 """Joins a quantized checkpoint's codes and scales into tensors that read as floats."""
 
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib import import_module
+from typing import Any
 
-from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.errors import CheckpointError
+from weighbridge.families.roles import Role, module_of, roles_of
+from weighbridge.report import Finding
 
-# By `quant_method`. Each has `decode(stored, quantization_config) -> dict[str, Tensor]`.
+# By `quant_method`. Each has `decode(stored, quantization_config) -> dict[str, Tensor]`, and
+# `declares(stored, quantization_config)` if its config says which modules are quantized.
 _DECODERS = {
-    "compressed-tensors": "weighbridge.formats.fp8.compressed_tensors",
+    "compressed-tensors": "weighbridge.formats.compressed_tensors",
     "fp8": "weighbridge.formats.fp8.deepseek",
+    "modelopt": "weighbridge.formats.modelopt",
     "scale-weight": "weighbridge.formats.fp8.scale_weight",
 }
+_NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
+# Tensors that tell of a method where the config does not, the surest first.
+_TELLTALES = (
+    ((".scale_weight",), "scale-weight"),
+    ((".g_idx",), "gptq"),
+    ((".qzeros",), "GPTQ or AWQ"),
+    ((".absmax", ".SCB"), "bitsandbytes"),
+    ((".biases",), "MLX"),
+)
+_ADAPTER = re.compile(r"\.lora[_.](A|B|down|up|embedding_[AB])\b")
+_KV_SCALES = tuple(
+    f".{of}_{what}" for of in ("k", "v", "kv", "q") for what in ("scale", "zero_point")
+)
+_SCALES = re.compile(r".*\.(weight_(packed|scale|scale_2|scale_inv|global_scale))")
+
+CONFIG_MISMATCH = "config_mismatch"
 
 
-def decode_layout(stored: Checkpoint) -> Checkpoint:
-    config = dict(stored.config or {})
-    quantization = config.pop("quantization_config", None) or {}
+def decode_layout(stored: Checkpoint, declared_beside: Config | None = None) -> Checkpoint:
+    """`declared_beside` counts where config.json has no `quantization_config`."""
+    _refuse_adapter(stored)
+    config, quantization = _split_config(stored)
+    quantization = quantization or declared_beside or {}
+    checkpoint = replace(stored, config=config)
+    if method := _method(stored, quantization):
+        if method not in _DECODERS:
+            raise unsupported(stored, f"is quantized with {_NAMES.get(method, method)}")
+        checkpoint = _decode(checkpoint, method, quantization)
+    for name, tensor in checkpoint.tensors.items():
+        is_integer_matrix = tensor.dtype.kind in "iu" and len(tensor.shape) == 2
+        if tensor.dtype.name.startswith("float8") or (
+            is_integer_matrix and name.endswith(".weight")
+        ):
+            raise inconsistent(stored, f"{name} is {tensor.dtype} with no declared scale")
+    if stray := next(filter(_SCALES.fullmatch, checkpoint.tensors), None):
+        raise inconsistent(stored, f"{stray} belongs to no quantized weight that is declared")
+    return checkpoint
+
+
+def _refuse_adapter(stored: Checkpoint) -> None:
+    count = sum("lora" in name and bool(_ADAPTER.search(name)) for name in stored.tensors)
+    if count and (2 * count >= len(stored.tensors) or "adapter_config.json" in stored.side_files):
+        raise CheckpointError(
+            "adapter",
+            f"{stored.uri} is a LoRA adapter, not a model; merge it into its base model (PEFT's "
+            "`merge_and_unload`), and convert the result",
+        )
+
+
+def _split_config(stored: Checkpoint) -> tuple[Config | None, Config]:
+    """The model's own settings, and those that say how it is stored."""
+    if stored.config is None:
+        return None, {}
+    config = dict(stored.config)
+    found = [config.pop("quantization_config", None), config.pop("compression_config", None)]
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = dict(config["text_config"])
+        found.append(config["text_config"].pop("quantization_config", None))
+    quantization: Any = next(filter(None, found), {})
     if not isinstance(quantization, dict):
         raise inconsistent(stored, "`quantization_config` in config.json is not an object")
-    method = quantization.get("quant_method") or quantization.get("layout")
-    if not quantization and any(name.endswith(".scale_weight") for name in stored.tensors):
-        method = "scale-weight"
-    checkpoint = replace(stored, config=None if stored.config is None else config)
-    if method or quantization:
-        if str(method) not in _DECODERS:
-            raise unsupported(stored, f"is quantized with {method or 'an unnamed method'}")
-        tensors = import_module(_DECODERS[str(method)]).decode(checkpoint, quantization)
-        checkpoint = replace(checkpoint, format=str(method), tensors=tensors)
-    for tensor in checkpoint.tensors.values():
-        if tensor.dtype.name.startswith("float8"):
-            raise inconsistent(stored, f"{tensor.name} is {tensor.dtype} with no declared scale")
-    return checkpoint
+    return config, quantization
+
+
+def _method(stored: Checkpoint, quantization: Config) -> str | None:
+    if named := quantization.get("quant_method") or quantization.get("layout"):
+        return "modelopt" if str(named).startswith("modelopt") else str(named)
+    if "quant_algo" in quantization:
+        return "modelopt"
+    for endings, method in _TELLTALES:
+        # Neural Compressor's own layout has these names too, but transposes its weights.
+        if not (quantization and method in _DECODERS) and any(
+            name.endswith(endings) for name in stored.tensors
+        ):
+            return method
+    return "an unnamed method" if quantization else None
+
+
+def _decode(stored: Checkpoint, method: str, quantization: Mapping[str, Any]) -> Checkpoint:
+    layout = import_module(_DECODERS[method])
+    tensors = layout.decode(stored, quantization)
+    findings = list(stored.findings)
+    if kv_scales := [name for name in tensors if name.endswith(_KV_SCALES)]:
+        for name in kv_scales:
+            del tensors[name]
+        message = (
+            f"The source's {len(kv_scales)} KV-cache scales, such as {kv_scales[0]}, are not "
+            "carried over, and generation keeps its cache unrounded."
+        )
+        findings.append(Finding(severity="info", code="kv_scales_dropped", message=message))
+    is_quantized = any(tensor.encoding.quantized for tensor in tensors.values())
+    decoded = replace(stored, format=method if is_quantized else stored.format, tensors=tensors)
+    if hasattr(layout, "declares"):
+        findings += _mismatches(decoded, layout.declares(stored, quantization))
+    return replace(decoded, findings=findings)
+
+
+def _mismatches(checkpoint: Checkpoint, declares: Callable[[str], bool]) -> list[Finding]:
+    """Harmless in a source, whose tensors say what they are; a runtime goes by the config."""
+    unloadable = (Role.EMBEDDING, Role.OTHER, Role.STEM)
+    wrong = [
+        (name, quantized)
+        for name, role in roles_of(checkpoint).items()
+        if ((quantized := checkpoint.tensors[name].encoding.quantized) or role not in unloadable)
+        and name.endswith(".weight")
+        and declares(module_of(name)) != quantized
+    ]
+    if not wrong:
+        return []
+    name, quantized = wrong[0]
+    fact = (
+        "quantized, but the config excludes it" if quantized else "neither quantized nor excluded"
+    )
+    message = (
+        f"In {checkpoint.uri}, {name} is {fact} ({len(wrong)} layers disagree with the config)."
+    )
+    return [Finding(severity="info", code=CONFIG_MISMATCH, tensor=name, message=message)]
+
+
+def listed_modules(stored: Checkpoint, quantization: Mapping[str, Any], *keys: str) -> list[str]:
+    """The list under the first of `keys` that has one."""
+    for key in keys:
+        if listed := quantization.get(key):
+            if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
+                raise inconsistent(stored, f"`{key}` in its config is no list of module names")
+            return listed
+    return []
 
 
 def unsupported(stored: Checkpoint, what: str) -> CheckpointError:

@@ -1,47 +1,81 @@
 """What all quantizing targets share: linear layers are encoded, and the rest is kept."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint, Config
+from weighbridge.engine import WeightFile
 from weighbridge.errors import CheckpointError
+from weighbridge.families.exclusions import Exclusions, exclusions_of
 from weighbridge.families.fusion import fused_groups
-from weighbridge.families.selection import select_weights, unquantized_modules
+from weighbridge.families.parallelism import tensor_parallel_sizes
+from weighbridge.families.selection import select_weights
+from weighbridge.formats.runtimes import Outline, runtime_findings
 from weighbridge.formats.safetensors.writer import Documents, shard_checkpoint
 from weighbridge.formats.stored import StoredTensor, fate, plain_dtype, plain_fate, store_plain
 from weighbridge.request import QuantizingTarget
 from weighbridge.tensor import Tensor
+from weighbridge_kernels.blocks import Block
 
 
-def design_quantized(
-    source: Checkpoint,
-    target: QuantizingTarget,
-    store: Callable[[Tensor, Sequence[Tensor]], list[StoredTensor]],
-    quantization_config: Callable[[list[str]], Config],
-    documents: Documents,
-    head_by_default: bool = False,
-) -> Blueprint:
-    """`store` gets a weight and its fused group; `quantization_config`, the modules left out."""
+class Layout(ABC):
+    """One way to store quantized weights, made for one job and holding all its options."""
+
+    name: str
+    encoding: str
+    block: Block
+    """The weights that share a scale, and that so cannot be split between ranks."""
+
+    quantizes_head = False
+
+    @abstractmethod
+    def store(self, weight: Tensor, group: Sequence[Tensor]) -> list[StoredTensor]:
+        """All tensors of one layer. `group` is its fused group, which shares its file."""
+
+    @abstractmethod
+    def quantization_config(self, exclusions: Exclusions) -> Config: ...
+
+    def documents(self, declared: Config) -> Documents:
+        return {}
+
+    def extra_files(self, groups: Sequence[Sequence[Tensor]]) -> list[WeightFile]:
+        """Large files beside the checkpoint, made from the fused groups that are quantized."""
+        return []
+
+
+def design_quantized(source: Checkpoint, target: QuantizingTarget, layout: Layout) -> Blueprint:
     if source.config is None:
         raise CheckpointError(
             "missing_config",
             f"{source.uri} has no {CONFIG_NAME}, and no runtime loads quantized weights without "
             "one; put it beside the weights, or set `config_from`",
         )
-    kept = select_weights(source, target.skip, target.quantize_lm_head, head_by_default)
-    groups, fates = [], []
+    kept = select_weights(source, target.skip, target.quantize_lm_head, layout.quantizes_head)
+    stored_groups, quantized_groups, fates = [], [], []
     for group in fused_groups(source.tensors.values()):
         stored = []
+        taken = [tensor for tensor in group if tensor.name not in kept]
         for tensor in group:
             if tensor.name in kept:
                 dtype = plain_dtype(tensor, source)
                 stored.append(store_plain(tensor, dtype))
                 fates.append(plain_fate(tensor, dtype, kept[tensor.name]))
             else:
-                stored += store(tensor, group)
+                stored += layout.store(tensor, taken)
                 fates.append(fate(tensor, "quantize", "a linear layer"))
-        groups.append(stored)
-    files, index = shard_checkpoint(source, groups, target.max_shard_size)
-    declared = quantization_config(unquantized_modules(source, kept))
-    config = source.config | {"quantization_config": declared}
-    return Blueprint(files, config, fates, documents | index)
+        stored_groups.append(stored)
+        quantized_groups += [taken] if taken else []
+    files, index = shard_checkpoint(source, stored_groups, target.max_shard_size)
+    declared = layout.quantization_config(exclusions_of(source, kept))
+    weights = [weight for group in quantized_groups for weight in group]
+    sizes = tensor_parallel_sizes(source, weights, layout.block)
+    outline = Outline(source, weights, layout.name, layout.encoding, layout.block, sizes)
+    return Blueprint(
+        files=[*files, *layout.extra_files(quantized_groups)],
+        config=source.config | {"quantization_config": declared},
+        fates=fates,
+        documents=layout.documents(declared) | index,
+        findings=runtime_findings(outline),
+        tensor_parallel_sizes=sizes,
+    )

@@ -6,6 +6,7 @@ from importlib import import_module
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import CheckpointError
+from weighbridge.families.experts import unstack_experts
 from weighbridge.formats.side_files import stand_in
 from weighbridge.request import Target
 from weighbridge.storage.snapshot import Snapshot
@@ -21,6 +22,8 @@ _READERS = [
 _TARGETS = {
     "amx": "weighbridge.formats.amx.target",
     "fp8": "weighbridge.formats.fp8.target",
+    "mxfp4": "weighbridge.formats.fp4.target",
+    "nvfp4": "weighbridge.formats.fp4.target",
     "torch": "weighbridge.formats.torch_target",
 }
 
@@ -35,6 +38,11 @@ def read_checkpoint(snapshot: Snapshot, config_from: Snapshot | None = None) -> 
         return checkpoint
     config, side_files = stand_in(checkpoint.side_files, config_from)
     return replace(checkpoint, config=config, side_files=side_files)
+
+
+def as_seen_by(target: Target, checkpoint: Checkpoint) -> Checkpoint:
+    """Some targets write stacked experts one by one, and so plan and weigh them one by one."""
+    return unstack_experts(checkpoint) if target.format in ("fp8", "mxfp4", "nvfp4") else checkpoint
 
 
 def design_output(checkpoint: Checkpoint, target: Target) -> Blueprint:

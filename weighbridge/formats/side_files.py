@@ -12,7 +12,7 @@ from weighbridge.storage.snapshot import Snapshot
 
 _WEIGHTS = re.compile(
     r"(?i).*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|tflite|npz|nemo|pkl"
-    r"|distcp)(\.index(\.\w+)?\.json)?|consolidated\..*"
+    r"|distcp|swizzled)(\.index(\.\w+)?\.json)?|consolidated\..*"
 )
 # They describe the stored weights, which change.
 _OUTDATED = {

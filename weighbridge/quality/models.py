@@ -14,6 +14,7 @@ from torch import nn
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import WeighbridgeError
+from weighbridge.families.experts import tensors_for_transformers
 from weighbridge.families.roles import module_of
 from weighbridge.formats.side_files import is_tokenizer_file
 from weighbridge.parallel import Pool
@@ -103,7 +104,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 def load_model(checkpoint: Checkpoint, device: torch.device) -> Model:
     """In float32, so that the arithmetic adds no rounding of its own."""
     config = load_config(checkpoint)
-    tensors = checkpoint.tensors
+    tensors = tensors_for_transformers(checkpoint)
     with Pool(any(tensor.remote for tensor in tensors.values())) as pool:
         state = {name: load_tensor(tensor, F32, pool) for name, tensor in tensors.items()}
     with attempt("transformers cannot build it"):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.encoding import Tolerance
+from weighbridge.formats.layouts import CONFIG_MISMATCH
 from weighbridge.report import Finding
 from weighbridge.tensor import Tensor
 
@@ -51,7 +52,9 @@ def pair_tensors(
     for name in candidate.tensors:
         if name not in reference.tensors and name not in optional:
             fail("extra_tensor", name, "is in the result, but not in the reference")
-    return pairs, findings
+    # A runtime goes by the config, so a result's has to agree with its tensors.
+    mismatches = (finding for finding in candidate.findings if finding.code == CONFIG_MISMATCH)
+    return pairs, findings + [found.model_copy(update={"severity": "fail"}) for found in mismatches]
 
 
 def _tolerance(stored: Tensor, earlier: Tensor | None) -> Tolerance:
@@ -64,5 +67,7 @@ def _tolerance(stored: Tensor, earlier: Tensor | None) -> Tolerance:
 
 
 def model_tolerance(pairs: Collection[Pair]) -> Tolerance:
-    """That of the coarsest tensor."""
-    return max((pair.tolerance for pair in pairs), key=lambda tolerance: tolerance.max_kl_mean.warn)
+    """That of the coarsest tensor, or of a reference that runs on coarser inputs."""
+    tolerances = [pair.tolerance for pair in pairs]
+    tolerances += [p.reference.encoding.tolerance for p in pairs if p.reference.encoding.inputs]
+    return max(tolerances, key=lambda tolerance: tolerance.max_kl_mean.warn)

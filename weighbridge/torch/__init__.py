@@ -1,6 +1,25 @@
 """The parts of Weighbridge that work on torch tensors and modules."""
 
 from weighbridge.torch.amx_ops import amx_pack_module
+from weighbridge.torch.fp4 import (
+    Fp4QuantizedTensor,
+    compute_swizzled_sf_shape,
+    fp4_scale_infer_shape,
+    get_fp4_shape,
+    reswizzle_sf,
+    swizzle_sf,
+    unswizzle_sf,
+)
 from weighbridge.torch.qdq import QdqLinear
 
-__all__ = ["QdqLinear", "amx_pack_module"]
+__all__ = [
+    "Fp4QuantizedTensor",
+    "QdqLinear",
+    "amx_pack_module",
+    "compute_swizzled_sf_shape",
+    "fp4_scale_infer_shape",
+    "get_fp4_shape",
+    "reswizzle_sf",
+    "swizzle_sf",
+    "unswizzle_sf",
+]

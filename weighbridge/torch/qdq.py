@@ -4,26 +4,52 @@ import torch
 from torch import nn
 
 from weighbridge.encoding import InputQuantization
+from weighbridge_kernels.fp4 import E2M1_MAX
+from weighbridge_kernels.fp8 import E4M3_MAX
 
-_E4M3_MAX = 448.0
 
-
-def round_inputs(inputs: torch.Tensor, scheme: InputQuantization) -> torch.Tensor:
+def round_inputs(
+    inputs: torch.Tensor, scheme: InputQuantization, static_scale: float | None = None
+) -> torch.Tensor:
+    """`static_scale` is the value of the scheme's own, where it has one."""
     if inputs.numel() == 0:
         return inputs
     width = inputs.shape[-1]
     size = {"tensor": inputs.numel(), "token": width, "group": scheme.group_size}
     padding = -width % scheme.group_size if scheme.granularity == "group" else 0
     values = nn.functional.pad(inputs.float(), (0, padding)).reshape(-1, size[scheme.granularity])
-    amax = values.abs().amax(dim=-1, keepdim=True)
-    scale = (amax / scheme.limit).to(getattr(torch, scheme.scale_dtype)).float()
-    scale = torch.where(scale == 0, 1, scale)
+    scale = _scales(values.abs().amax(dim=-1, keepdim=True), scheme, static_scale)
+    quotients = values / torch.where(scale == 0, 1, scale)
     if scheme.codes == "int8":
-        codes = (values / scale).round_()
+        codes = quotients.round_()
+    elif scheme.codes == "e4m3":
+        codes = _nearest_e4m3(quotients, scheme.limit if scheme.static_scale else E4M3_MAX)
     else:
-        codes = (values / scale).clamp_(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
-    rounded = (codes.float() * scale).reshape(*inputs.shape[:-1], -1)
-    return rounded[..., :width].to(inputs.dtype)
+        codes = _nearest_e2m1(quotients)
+    return (codes * scale).reshape(*inputs.shape[:-1], -1)[..., :width].to(inputs.dtype)
+
+
+def _scales(amax: torch.Tensor, scheme: InputQuantization, static: float | None) -> torch.Tensor:
+    if scheme.codes == "mxfp4":
+        mantissa, exponent = torch.frexp(amax)
+        return torch.exp2((exponent - 3 + (mantissa >= 0.875)).clamp(min=-126).float())
+    if static is not None and scheme.codes == "nvfp4":
+        return _nearest_e4m3(amax / E2M1_MAX / static, E4M3_MAX) * static
+    if static is not None:
+        return torch.full_like(amax, static)
+    if scheme.scale_dtype == "e8m0":
+        return torch.exp2(torch.log2(amax / scheme.limit).ceil())
+    return (amax / scheme.limit).to(getattr(torch, scheme.scale_dtype)).float()
+
+
+def _nearest_e4m3(values: torch.Tensor, limit: float) -> torch.Tensor:
+    return values.clamp(-limit, limit).to(torch.float8_e4m3fn).float()
+
+
+def _nearest_e2m1(values: torch.Tensor) -> torch.Tensor:
+    clamped = values.clamp(-E2M1_MAX, E2M1_MAX)
+    step = torch.where(clamped.abs() < 2, 0.5, torch.where(clamped.abs() < 4, 1.0, 2.0))
+    return (clamped / step).round() * step
 
 
 class QdqLinear(nn.Linear):
@@ -33,9 +59,10 @@ class QdqLinear(nn.Linear):
         super().__init__(linear.in_features, linear.out_features, bias=False, device="meta")
         self.weight, self.bias = linear.weight, linear.bias
         self.inputs = inputs
+        self.static_scale = inputs.static_scale() if inputs.static_scale else None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return super().forward(round_inputs(input, self.inputs))
+        return super().forward(round_inputs(input, self.inputs, self.static_scale))
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, inputs={self.inputs}"
+        return f"{super().extra_repr()}, inputs={self.inputs}, static_scale={self.static_scale}"

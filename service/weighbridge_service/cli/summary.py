@@ -38,6 +38,13 @@ def print_plan(plan: Plan) -> None:
     console = _console()
     _print_fact(console, "Source", _text(f"{plan.source} ({plan.source_format})"))
     _print_fact(console, "Size", _sizes(plan.source_bytes, plan.output_bytes))
+    if plan.quantized_share:
+        _print_fact(
+            console, "Share", _text(f"{plan.quantized_share:.1%} of the bytes are quantized")
+        )
+    if plan.tensor_parallel_sizes is not None:
+        sizes = ", ".join(map(str, plan.tensor_parallel_sizes)) or "none"
+        _print_fact(console, "TP sizes", _text(f"{sizes} (by vLLM's rules)"))
     _print_fact(console, "Files", _text(f"{len(plan.files)} of weights"))
     _print_fact(console, "Beside", _text(", ".join(plan.side_files) or "no side files"))
     names: dict[tuple[str, str], list[str]] = {}

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass, field
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.roles import CONV1D_FAMILIES, Role, module_of, role_of
-from weighbridge.formats.amx.views import Transposed, matrices_of
+from weighbridge.families.catalog import CONV1D_FAMILIES
+from weighbridge.families.roles import Role, module_of, role_of
 from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import Transposed, matrices_of
 
 _EXPERT = re.compile(r"(?P<layer>(.*\.)?experts)\.\d+\..*")
 _STACKED = re.compile(r"(?P<layer>.*)\.(?P<part>gate_up_proj|w13_weight)(?P<end>(\.weight)?)")
@@ -46,7 +47,7 @@ class Module:
 
 def find_modules(source: Checkpoint) -> list[Module]:
     modules: dict[str, Module] = {}
-    has_conv1d = source.setting("model_type") in tuple(CONV1D_FAMILIES)
+    has_conv1d = source.setting("model_type") in CONV1D_FAMILIES
     for tensor in source.tensors.values():
         if module := _stacked_experts(source, tensor):
             modules[module.name] = module

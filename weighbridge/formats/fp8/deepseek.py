@@ -1,60 +1,94 @@
 """FP8 in blocks as DeepSeek ships it, which transformers, vLLM and SGLang call `fp8`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.encoding import InputQuantization
-from weighbridge.families.roles import module_of
-from weighbridge.formats.fp8.quantizer import BLOCK, per_block
-from weighbridge.formats.fp8.tensor import Fp8Tensor, fp8_encoding, is_fp8
-from weighbridge.formats.layouts import inconsistent, unsupported
-from weighbridge.formats.safetensors.writer import Documents
-from weighbridge.formats.stored import StoredTensor
-from weighbridge.request import Fp8Target
+from weighbridge.formats.fp8.quantizer import BLOCK
+from weighbridge.formats.fp8.tensor import fp8_weight, largest_code, static_inputs
+from weighbridge.formats.layouts import inconsistent, listed_modules, unsupported
+from weighbridge.formats.parts import Parts
 from weighbridge.tensor import Tensor
-from weighbridge_kernels import fp8
-from weighbridge_kernels.blocks import grid_shape
+from weighbridge.tensor_views import Concatenated, RowRange, matrices_of
+from weighbridge_kernels.blocks import Block
+from weighbridge_kernels.dtypes import E4M3
 
-QUANTIZES_HEAD = False
-DOCUMENTS: Documents = {}
-
-
-def _scale_name(weight: Tensor) -> str:
-    # Despite the name, codes are multiplied by it.
-    return f"{module_of(weight.name)}.weight_scale_inv"
+# Despite the name, codes are multiplied by it.
+SCALE_NAME = "weight_scale_inv"
+_SCALE_NAMES = (SCALE_NAME, "weight_scale", "scale", "qscale_weight")
+_INPUT_SCALE_NAMES = ("input_scale", "activation_scale", "qscale_act")
 
 
-def store(weight: Tensor, group: Sequence[Tensor], target: Fp8Target) -> list[StoredTensor]:
-    return per_block(weight, fp8.E4M3_MAX * (target.weight_backoff or 1), _scale_name(weight))
-
-
-def quantization_config(target: Fp8Target, unquantized: list[str]) -> Config:
-    return block_config(unquantized)
-
-
-def block_config(unquantized: list[str]) -> Config:
+def block_config(unquantized: list[str], power_of_two: bool = False) -> Config:
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": list(BLOCK),
+        **({"scale_fmt": "ue8m0"} if power_of_two else {}),
         "modules_to_not_convert": unquantized,
     }
 
 
+def declares(stored: Checkpoint, quantization: Mapping[str, Any]) -> Callable[[str], bool]:
+    """An entry excludes each module whose name holds it between dots."""
+    listed = set(listed_modules(stored, quantization, "modules_to_not_convert", "ignored_layers"))
+    # Without a list, as in DeepSeek's own config, runtimes still leave these alone.
+    listed = listed or {"lm_head", "gate", "eh_proj", "shared_head", "weights_proj"}
+
+    def is_declared(module: str) -> bool:
+        words = module.split(".")
+        spans = ((start, stop) for stop in range(len(words) + 1) for start in range(stop))
+        return listed.isdisjoint(".".join(words[start:stop]) for start, stop in spans)
+
+    return is_declared
+
+
 def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Tensor]:
+    if "fp4" in (stored.setting("expert_dtype"), quantization.get("expert_dtype")):
+        raise unsupported(stored, "holds FP4 experts in DeepSeek's packing")
+    parts, block = Parts(stored), _block(stored, quantization)
+    limit = largest_code(quantization.get("hardware"))
+    dynamic = InputQuantization(
+        "group" if block else "token",
+        limit,
+        scale_dtype="e8m0" if quantization.get("scale_fmt") == "ue8m0" else "float32",
+        group_size=(block or BLOCK)[1],
+    )
+    inputs = None if quantization.get("activation_scheme") == "none" else dynamic
+    for module, codes in parts.codes(E4M3):
+        scales = parts.take(*(f"{module}.{name}" for name in _SCALE_NAMES))
+        if quantization.get("activation_scheme") == "static":
+            scale = parts.take_number(*(f"{module}.{name}" for name in _INPUT_SCALE_NAMES))
+            inputs = static_inputs(scale, limit)
+        # Scripts for Gaudi re-encode blocks as channels, and keep the name and the config.
+        if scales.shape == (codes.rows,) and codes.rows > 1:
+            parts.put(codes, fp8_weight(parts, codes, scales, "channel", inputs, limit))
+        else:
+            parts.put(codes, fp8_weight(parts, codes, scales, block or "tensor", inputs, limit))
+    for stack in stored.tensors.values():
+        if block and stack.dtype == E4M3 and len(stack.shape) == 3 and 0 not in stack.shape:
+            parts.put(stack, _stacked_experts(parts, stack, block, dynamic))
+    return parts.joined()
+
+
+def _block(stored: Checkpoint, quantization: Mapping[str, Any]) -> Block | None:
     match quantization.get("weight_block_size"):
+        case None:
+            return None
         case [int(rows), int(cols)] if min(rows, cols) > 0:
-            block = rows, cols
-        case _:
-            raise unsupported(stored, "is FP8 with no `weight_block_size`")
-    encoding = fp8_encoding("block", InputQuantization("group", group_size=cols))
-    tensors = dict(stored.tensors)
-    for name, weight in stored.tensors.items():
-        if is_fp8(weight):
-            scales, grid = tensors.pop(_scale_name(weight), None), grid_shape(weight.shape, block)
-            if scales is None or not scales.is_float or scales.shape != grid:
-                raise inconsistent(stored, f"{name} needs a weight_scale_inv of {grid} floats")
-            tensors[name] = Fp8Tensor(weight, scales, block, encoding)
-    return tensors
+            return rows, cols
+    raise inconsistent(stored, "`weight_block_size` in its config is not two positive numbers")
+
+
+def _stacked_experts(
+    parts: Parts, codes: Tensor, block: Block, inputs: InputQuantization
+) -> Tensor:
+    scales = parts.take(f"{codes.name}_scale_inv")
+    if len(scales.shape) != 3 or scales.shape[0] != codes.shape[0]:
+        raise parts.wrong(scales, f"a grid of scales for each of {codes.shape[0]} experts")
+
+    pairs = zip(matrices_of(codes), matrices_of(scales), strict=True)
+    experts = [fp8_weight(parts, *pair, block, inputs) for pair in pairs]
+    return RowRange(codes.name, codes.shape, Concatenated(codes.name, experts))

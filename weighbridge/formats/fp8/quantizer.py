@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from weighbridge.engine import Stream
-from weighbridge.formats.banded import Slot, codes_and_scales
-from weighbridge.formats.stored import StoredTensor, largest, require_finite
+from weighbridge.formats.banded import Slot, codes_and_scales, group_amax
+from weighbridge.formats.stored import StoredTensor, require_finite
 from weighbridge.tensor import Band, Tensor
 from weighbridge_kernels import floats, fp8
 from weighbridge_kernels.blocks import Block, grid_shape
@@ -67,22 +67,6 @@ def per_channel(
         Slot(scale_name, F32, (weight.rows, 1)),
         lambda stream: quantize,
     )
-
-
-def group_amax(stream: Stream, group: Sequence[Tensor]) -> float:
-    """The largest magnitude in a fused group, searched for once."""
-
-    def band_amax(item: tuple[Tensor, Band]) -> float:
-        weight, band = item
-        amax = largest(weight.read(*band))
-        require_finite(weight, np.array(amax))
-        return amax
-
-    key = ("amax", group[0].name)
-    if key not in stream.scratch:
-        bands = ((weight, band) for weight in group for band in weight.bands())
-        stream.scratch[key] = max(stream.map(band_amax, bands))
-    return float(stream.scratch[key])
 
 
 def per_tensor(

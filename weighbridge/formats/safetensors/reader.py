@@ -2,7 +2,9 @@
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.formats.amx import tensors_reader
+from weighbridge.formats.fp4.swizzled import attach_swizzled
 from weighbridge.formats.layouts import decode_layout
+from weighbridge.formats.modelopt import declared_beside
 from weighbridge.formats.safetensors.shards import INDEX_SUFFIX, SUFFIX, read_shards
 from weighbridge.formats.side_files import read_config, select_side_files
 from weighbridge.storage.snapshot import Snapshot
@@ -24,4 +26,6 @@ def read(snapshot: Snapshot) -> Checkpoint:
     )
     if tensors_reader.recognizes(metadata):
         return tensors_reader.decode(stored, metadata)
-    return decode_layout(stored)
+    checkpoint = decode_layout(stored, declared_beside(snapshot))
+    attach_swizzled(checkpoint, snapshot)
+    return checkpoint

@@ -7,6 +7,7 @@ from typing import Any
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.engine import Segment, WeightFile
 from weighbridge.errors import RequestError
+from weighbridge.families.catalog import is_diffusers
 from weighbridge.formats.documents import json_bytes
 from weighbridge.formats.safetensors.header import header_bytes
 from weighbridge.formats.safetensors.shards import INDEX_SUFFIX, SUFFIX
@@ -68,8 +69,7 @@ def shard_checkpoint(
     metadata: Callable[[Group], Mapping[str, str]] = lambda shard: _METADATA,
 ) -> tuple[list[WeightFile], Documents]:
     """The weight files and the index, under the names that the model's library looks for."""
-    is_diffusers = source.setting("_class_name") or source.setting("_diffusers_version")
-    stem = "diffusion_pytorch_model" if is_diffusers else "model"
+    stem = "diffusion_pytorch_model" if is_diffusers(source) else "model"
     shards = fill_shards(groups, max_shard_size)
     count = len(shards)
     names = [f"{stem}-{n + 1:05}-of-{count:05}{SUFFIX}" for n in range(count)]

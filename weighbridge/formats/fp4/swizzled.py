@@ -1,0 +1,71 @@
+"""NVFP4 block scales in 128 x 4 tiles, for those who call the kernels themselves.
+
+Runtimes swizzle on loading, and would do it twice to scales of the right size. So these have
+names of their own, in files that no `*.safetensors` finds.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.engine import Stream, WeightFile
+from weighbridge.families.roles import module_of
+from weighbridge.formats.banded import QuantizeBand
+from weighbridge.formats.fp4.tensor import Nvfp4Tensor
+from weighbridge.formats.layouts import inconsistent
+from weighbridge.formats.safetensors.header import read_header
+from weighbridge.formats.safetensors.writer import fill_shards, safetensors_file
+from weighbridge.formats.stored import StoredTensor
+from weighbridge.storage.snapshot import Snapshot
+from weighbridge.tensor import Band, Tensor
+from weighbridge_kernels import fp4, swizzle
+from weighbridge_kernels.dtypes import E4M3, Array
+
+_SUFFIX = ".swizzled"
+_TENSOR_SUFFIX = ".weight_scale_swizzled"
+_METADATA = {"layout": "128x4", "fusion": "none", "tp_size": "1", "tp_rank": "0"}
+
+Prepare = Callable[[Tensor, Sequence[Tensor], Stream], QuantizeBand]
+
+
+def swizzled_files(
+    groups: Sequence[Sequence[Tensor]], prepare: Prepare, max_shard_size: int | None
+) -> list[WeightFile]:
+    """Each is a unit of work of its own, so it derives the scales from the weights again."""
+    sizes = {}
+
+    def store(weight: Tensor, group: Sequence[Tensor]) -> StoredTensor:
+        def tiles(quantize: QuantizeBand, band: Band) -> Array:
+            return swizzle.swizzle(quantize(band)[1])
+
+        def write(stream: Stream) -> None:
+            quantize = prepare(weight, group, stream)
+            for band in weight.bands(swizzle.TILE_ROWS):
+                stream.submit(partial(tiles, quantize, band))
+
+        name = module_of(weight.name) + _TENSOR_SUFFIX
+        sizes[name] = f"{weight.rows},{weight.cols}"
+        shape = swizzle.padded_shape(weight.rows, weight.cols // fp4.NVFP4_BLOCK)
+        return StoredTensor(name, E4M3, shape, write)
+
+    shards = fill_shards([[store(w, group) for w in group] for group in groups], max_shard_size)
+    return [
+        safetensors_file(
+            f"scales-{number:05}-of-{len(shards):05}{_SUFFIX}",
+            shard,
+            _METADATA | {tensor.name: sizes[tensor.name] for tensor in shard},
+        )
+        for number, shard in enumerate(shards, 1)
+    ]
+
+
+def attach_swizzled(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
+    """So that weighing a tensor compares them with its linear scales."""
+    for name, file in snapshot.files.items():
+        for tiles in read_header(file)[0] if name.endswith(_SUFFIX) and "/" not in name else ():
+            weight = checkpoint.tensors.get(tiles.name.removesuffix(_TENSOR_SUFFIX) + ".weight")
+            if not isinstance(weight, Nvfp4Tensor) or tiles.shape != swizzle.padded_shape(
+                *weight.scales.shape
+            ):
+                raise inconsistent(checkpoint, f"{tiles.name} in {name} fits no NVFP4 weight")
+            weight.swizzled = tiles
