@@ -8,6 +8,7 @@ set(FAMILIES
   floats
   fp4
   fp8
+  ggml
   int8
 )
 
