@@ -1671,6 +1671,19 @@ components:
           title: Container
           description: '`pt` is one file, `model.pt`, for `torch.load`.'
           default: safetensors
+        packed:
+          type: boolean
+          title: Packed
+          description: Keep a GGUF's blocks, as `qweight` and `qweight_type`.
+          default: false
+        names:
+          type: string
+          enum:
+          - model
+          - stored
+          title: Names
+          description: '`stored` keeps a GGUF''s own names and undoes no transform, whatever its family.'
+          default: model
       additionalProperties: false
       type: object
       required:
@@ -1709,6 +1722,19 @@ components:
           title: Container
           description: '`pt` is one file, `model.pt`, for `torch.load`.'
           default: safetensors
+        packed:
+          type: boolean
+          title: Packed
+          description: Keep a GGUF's blocks, as `qweight` and `qweight_type`.
+          default: false
+        names:
+          type: string
+          enum:
+          - model
+          - stored
+          title: Names
+          description: '`stored` keeps a GGUF''s own names and undoes no transform, whatever its family.'
+          default: model
       additionalProperties: false
       type: object
       required:

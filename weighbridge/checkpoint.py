@@ -1,12 +1,13 @@
 """The one form that every reader gives and every target takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from weighbridge.report import Finding
 from weighbridge.storage.files import File
 from weighbridge.tensor import Tensor
+from weighbridge_kernels.dtypes import DType
 
 CONFIG_NAME = "config.json"
 
@@ -27,6 +28,11 @@ class Checkpoint:
     """The tokenizer, the licence and the like."""
 
     findings: Sequence[Finding] = ()
+    original_dtypes: Mapping[str, DType] = field(default_factory=dict)
+    """Of tensors that the format stores more widely than the model had them."""
+
+    is_diffusers: bool = False
+    """Set by a reader that knows this without a config."""
 
     @property
     def stored_bytes(self) -> int:

@@ -85,10 +85,13 @@ def plan_request(request: JobRequest, allow: Sequence[str] | None = None) -> Pla
 
 
 def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
-    source = read_checkpoint(inputs["source"], inputs.get("config_from"))
+    source = read_checkpoint(
+        inputs["source"], inputs.get("config_from"), request.keeps_stored_names
+    )
     source = reference = as_seen_by(request.target, source)
     if "reference" in inputs:
-        reference = as_seen_by(request.target, read_checkpoint(inputs["reference"]))
+        reference = read_checkpoint(inputs["reference"], None, request.keeps_stored_names)
+        reference = as_seen_by(request.target, reference)
     blueprint = design_output(source, request.target)
     level, notes = _choose_level(request, source, reference)
     if level == "generation":

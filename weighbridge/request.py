@@ -143,6 +143,12 @@ class TorchTarget(_Target):
     container: Literal["safetensors", "pt"] = "safetensors"
     """`pt` is one file, `model.pt`, for `torch.load`."""
 
+    packed: bool = False
+    """Keep a GGUF's blocks, as `qweight` and `qweight_type`."""
+
+    names: Literal["model", "stored"] = "model"
+    """`stored` keeps a GGUF's own names and undoes no transform, whatever its family."""
+
     @model_validator(mode="after")
     def _check_container(self) -> Self:
         if self.container == "pt" and self.max_shard_size:
@@ -244,6 +250,16 @@ class JobRequest(_Options):
         if self.destination and self.destination.startswith("hf://"):
             raise ValueError("destination: the Hub is read-only here; use s3:// or a path")
         return self
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if self.config_from and self.keeps_stored_names:
+            raise ValueError("config_from: no config describes a GGUF's `stored` names; drop one")
+        return self
+
+    @property
+    def keeps_stored_names(self) -> bool:
+        return isinstance(self.target, TorchTarget) and self.target.names == "stored"
 
     def locations(self) -> dict[str, str]:
         """Every location that the request names, by field."""

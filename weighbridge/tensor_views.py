@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from weighbridge.encoding import Encoding
 from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import Array, DType
 
@@ -62,13 +63,12 @@ class Concatenated(Tensor):
     """The rows of several tensors, one after another."""
 
     def __init__(self, name: str, parts: Sequence[Tensor]) -> None:
-        coarsest = min(parts, key=lambda part: part.encoding.tolerance.min_sqnr_db.warn)
         dtypes = {part.dtype for part in parts}
         super().__init__(
             name,
             (sum(part.rows for part in parts), parts[0].cols),
             dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
-            coarsest.encoding,
+            coarsest_encoding(parts),
             sum(part.stored_bytes for part in parts),
             any(part.remote for part in parts),
         )
@@ -83,3 +83,43 @@ class Concatenated(Tensor):
         if len(pieces) == 1:
             return pieces[0]
         return np.concatenate(pieces) if pieces else np.empty((0, self.cols), dtype)
+
+
+def coarsest_encoding(tensors: Sequence[Tensor]) -> Encoding:
+    return min((t.encoding for t in tensors), key=lambda kind: kind.tolerance.min_sqnr_db.warn)
+
+
+class Reshaped(Tensor):
+    """The same elements in the same order, under a new name and shape."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor) -> None:
+        super().__init__(name, shape, whole.dtype, whole.encoding, whole.stored_bytes, whole.remote)
+        if self.rows * self.cols != whole.rows * whole.cols:
+            raise ValueError(f"{whole.name} {whole.shape} cannot take the shape {shape}")
+        self.whole = whole
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        begin, end, cols = start * self.cols, stop * self.cols, max(self.whole.cols, 1)
+        elements = self.whole.read(begin // cols, -(-end // cols), dtype).reshape(-1)
+        return elements[begin % cols :][: end - begin].reshape(stop - start, self.cols)
+
+
+class PickedRows(Tensor):
+    """From each run of `group` rows, those that `picked` lists, in its order."""
+
+    def __init__(self, whole: Tensor, group: int, picked: Array) -> None:
+        shape = (whole.rows // group * len(picked), whole.cols)
+        size = whole.stored_bytes * len(picked) // group
+        super().__init__(whole.name, shape, whole.dtype, whole.encoding, size, whole.remote)
+        self.whole = whole
+        self.group = group
+        self.picked = picked
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        if start == stop:
+            return np.empty((0, self.cols), dtype)
+        groups, places = np.divmod(np.arange(start, stop), len(self.picked))
+        rows = groups * self.group + self.picked[places]
+        first = int(rows.min())
+        values: Array = self.whole.read(first, int(rows.max()) + 1, dtype)[rows - first]
+        return values

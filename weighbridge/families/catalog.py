@@ -51,7 +51,8 @@ REFUSED = {
 
 
 def is_diffusers(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.setting("_class_name") or checkpoint.setting("_diffusers_version"))
+    marks = ("_class_name", "_diffusers_version")
+    return checkpoint.is_diffusers or any(checkpoint.setting(mark) for mark in marks)
 
 
 def family_of(checkpoint: Checkpoint) -> str:

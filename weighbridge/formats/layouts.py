@@ -16,6 +16,7 @@ from weighbridge.report import Finding
 _DECODERS = {
     "compressed-tensors": "weighbridge.formats.compressed_tensors",
     "fp8": "weighbridge.formats.fp8.deepseek",
+    "gguf-blocks": "weighbridge.formats.gguf.packed",
     "modelopt": "weighbridge.formats.modelopt",
     "scale-weight": "weighbridge.formats.fp8.scale_weight",
 }
@@ -23,6 +24,7 @@ _NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
 # Tensors that tell of a method where the config does not, the surest first.
 _TELLTALES = (
     ((".scale_weight",), "scale-weight"),
+    ((".qweight_type",), "gguf-blocks"),
     ((".g_idx",), "gptq"),
     ((".qzeros",), "GPTQ or AWQ"),
     ((".absmax", ".SCB"), "bitsandbytes"),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from importlib import import_module
+from types import ModuleType
 
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import Checkpoint
@@ -17,6 +18,8 @@ _READERS = [
     "weighbridge.formats.safetensors.reader",
     "weighbridge.formats.pytorch.reader",
 ]
+# Its reader rebuilds the model's names and config, and so is told what the request says of them.
+_GGUF = "weighbridge.formats.gguf"
 
 # Each has `design(checkpoint, target) -> Blueprint`.
 _TARGETS = {
@@ -28,9 +31,25 @@ _TARGETS = {
 }
 
 
-def read_checkpoint(snapshot: Snapshot, config_from: Snapshot | None = None) -> Checkpoint:
-    """Reads headers and small files only."""
-    reader = next((r for r in map(import_module, _READERS) if r.recognizes(snapshot)), None)
+def _reader_of(snapshot: Snapshot) -> ModuleType | None:
+    return next((r for r in map(import_module, _READERS) if r.recognizes(snapshot)), None)
+
+
+def is_gguf(snapshot: Snapshot) -> bool:
+    """Beside weights in another format, GGUF files are taken for copies of those."""
+    return not _reader_of(snapshot) and import_module(f"{_GGUF}.parts").holds_gguf(snapshot)
+
+
+def read_checkpoint(
+    snapshot: Snapshot, config_from: Snapshot | None = None, stored_names: bool = False
+) -> Checkpoint:
+    """Reads headers and small files only. `stored_names` leaves a GGUF's tensors as they are."""
+    if is_gguf(snapshot):
+        model: Checkpoint = import_module(f"{_GGUF}.reader").read(
+            snapshot, config_from, stored_names
+        )
+        return model
+    reader = _reader_of(snapshot)
     if reader is None:
         raise _unrecognized(snapshot)
     checkpoint: Checkpoint = reader.read(snapshot)

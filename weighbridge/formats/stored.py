@@ -40,9 +40,11 @@ def model_dtype(checkpoint: Checkpoint) -> DType:
     return FLOAT_DTYPES.get(str(name), BF16)
 
 
-def plain_dtype(tensor: Tensor, checkpoint: Checkpoint) -> DType:
+def plain_dtype(tensor: Tensor, checkpoint: Checkpoint, as_stored: bool = False) -> DType:
     """The dtype in which a tensor is kept when it is not to be quantized."""
-    return model_dtype(checkpoint) if tensor.encoding.quantized else tensor.dtype
+    if tensor.encoding.quantized:
+        return model_dtype(checkpoint)
+    return tensor.dtype if as_stored else checkpoint.original_dtypes.get(tensor.name, tensor.dtype)
 
 
 def fate(tensor: Tensor, action: str, reason: str) -> TensorFate:

@@ -1,18 +1,27 @@
-"""The `torch` target: any checkpoint as plain floating-point weights."""
+"""The `torch` target: any checkpoint as plain floating-point weights, or a GGUF's packed."""
 
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import Checkpoint, Config
+from weighbridge.errors import RequestError
+from weighbridge.formats.gguf import packed
 from weighbridge.formats.pytorch.writer import pt_file
 from weighbridge.formats.safetensors.writer import shard_checkpoint
-from weighbridge.formats.stored import FLOAT_DTYPES, plain_dtype, plain_fate, store_plain
+from weighbridge.formats.stored import FLOAT_DTYPES, fate, plain_dtype, plain_fate, store_plain
 from weighbridge.request import TorchTarget
 
 
 def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
-    groups, fates = [], []
+    _check_source(source, target)
+    types, groups, fates = [], [], []
     for tensor in source.tensors.values():
+        if target.packed and packed.stays_packed(tensor):
+            label, data = packed.store_packed(tensor)
+            types.append(label)
+            groups.append([data])
+            fates.append(fate(tensor, "pack", f"kept as {tensor.type.name}"))
+            continue
         if target.dtype == "auto" or not tensor.is_float:
-            dtype = plain_dtype(tensor, source)
+            dtype = plain_dtype(tensor, source, as_stored=target.packed)
         else:
             dtype = FLOAT_DTYPES[target.dtype]
         groups.append([store_plain(tensor, dtype)])
@@ -20,11 +29,27 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
     config = source.config
     if config is not None and target.dtype != "auto":
         config = with_dtype(config, target.dtype)
+    if types:
+        # A loader must know the type of every part of a fused layer before it takes the first.
+        groups.insert(0, types)
+        config = config and config | {"quantization_config": packed.QUANTIZATION_CONFIG}
     if target.container == "pt":
         file = pt_file("model.pt", [tensor for group in groups for tensor in group])
         return Blueprint([file], config, fates, {}, loads_without_config=True)
     files, documents = shard_checkpoint(source, groups, target.max_shard_size)
-    return Blueprint(files, config, fates, documents)
+    return Blueprint(files, config, fates, documents, loads_without_config=target.packed)
+
+
+def _check_source(source: Checkpoint, target: TorchTarget) -> None:
+    for option, is_set, formats in (
+        ("packed", target.packed, ("gguf", "gguf-blocks")),
+        ("names", target.names == "stored", ("gguf",)),
+    ):
+        if is_set and source.format not in formats:
+            raise RequestError(
+                "invalid_request",
+                f"target.{option}: this is for GGUF, and {source.uri} is {source.format}; drop it",
+            )
 
 
 def with_dtype(config: Config, dtype: str, top: bool = True) -> Config:

@@ -48,7 +48,8 @@ def pair_tensors(
             earlier = None if reference is source else source.tensors.get(name)
             is_lossless = name in rearranged or not stored.encoding.quantized
             must_equal = reference is source and is_lossless
-            pairs[name] = Pair(expected, stored, _tolerance(stored, earlier), must_equal)
+            tolerance = _tolerance(stored, earlier, is_lossless)
+            pairs[name] = Pair(expected, stored, tolerance, must_equal)
     for name in candidate.tensors:
         if name not in reference.tensors and name not in optional:
             fail("extra_tensor", name, "is in the result, but not in the reference")
@@ -57,11 +58,11 @@ def pair_tensors(
     return pairs, findings + [found.model_copy(update={"severity": "fail"}) for found in mismatches]
 
 
-def _tolerance(stored: Tensor, earlier: Tensor | None) -> Tolerance:
+def _tolerance(stored: Tensor, earlier: Tensor | None, is_lossless: bool) -> Tolerance:
     """Against another reference, the source's own rounding counts too."""
     if earlier is None or not earlier.encoding.quantized:
         return stored.encoding.tolerance
-    if not stored.encoding.quantized:
+    if is_lossless:
         return earlier.encoding.tolerance
     return stored.encoding.tolerance.after(earlier.encoding.tolerance)
 

@@ -10,6 +10,7 @@ from weighbridge.torch.fp4 import (
     swizzle_sf,
     unswizzle_sf,
 )
+from weighbridge.torch.loading import iter_weights, load_state_dict
 from weighbridge.torch.qdq import QdqLinear
 
 __all__ = [
@@ -19,6 +20,8 @@ __all__ = [
     "compute_swizzled_sf_shape",
     "fp4_scale_infer_shape",
     "get_fp4_shape",
+    "iter_weights",
+    "load_state_dict",
     "reswizzle_sf",
     "swizzle_sf",
     "unswizzle_sf",

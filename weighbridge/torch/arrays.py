@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from weighbridge.formats.stored import read_finite
 from weighbridge.parallel import Pool
 from weighbridge.tensor import Band, Tensor
 from weighbridge_kernels.dtypes import Array, DType
@@ -29,13 +30,15 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     return raw.view(numpy_dtype(tensor)).reshape(tensor.shape)
 
 
-def load_tensor(tensor: Tensor, dtype: DType, pool: Pool) -> torch.Tensor:
-    """The whole tensor, decoded in parallel. Only floats take `dtype`."""
+def load_tensor(tensor: Tensor, dtype: DType, pool: Pool, finite: bool = False) -> torch.Tensor:
+    """The whole tensor, decoded in parallel. Only floats take `dtype`; `finite` refuses NaN."""
     dtype = dtype if tensor.is_float else tensor.dtype
     values = np.empty((tensor.rows, tensor.cols), dtype)
 
     def fill(band: Band) -> None:
-        values[band[0] : band[1]] = tensor.read(*band, dtype)
+        values[band[0] : band[1]] = (
+            read_finite(tensor, band, dtype) if finite else tensor.read(*band, dtype)
+        )
 
     for _ in pool.map(fill, tensor.bands()):
         pass

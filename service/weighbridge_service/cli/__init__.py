@@ -16,6 +16,7 @@ from weighbridge_service.cli.terminal import ExitStatus, printable
 
 COMMANDS = {
     "convert": "convert a checkpoint, weigh the result and publish it",
+    "inspect": "show a checkpoint's format, family, types and sizes",
     "plan": "show what a conversion would write, and write nothing",
     "run": "run a JSON or YAML job file, with no server",
     "serve": "start the HTTP service",

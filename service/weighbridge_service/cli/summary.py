@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -11,6 +12,9 @@ from rich.text import Text
 from weighbridge.job import Job, Plan
 from weighbridge.report import Finding, GateResult, Generation, Report
 from weighbridge_service.cli.terminal import byte_count, printable
+
+if TYPE_CHECKING:
+    from weighbridge.inspection import Inspection
 
 _MAX_FINDINGS = 10
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red"}
@@ -55,6 +59,34 @@ def print_plan(plan: Plan) -> None:
         table.add_row(*map(_text, (str(len(group)), action, reason, group[0])))
     console.print(table)
     _print_findings(console, plan.findings)
+
+
+def print_inspection(found: "Inspection", with_tensors: bool, with_metadata: bool) -> None:
+    console = _console()
+    _print_fact(console, "Source", _text(found.source))
+    _print_fact(console, "Format", _text(found.format))
+    _print_fact(console, "Family", _text(found.family or "unknown"))
+    size = f"{found.parameters:,} parameters in {len(found.tensors)} tensors"
+    _print_fact(console, "Size", _text(f"{byte_count(found.bytes)}, {size}"))
+    table = _table("Type", "Tensors", "Parameters", "Size", "Bits each")
+    for share in found.types:
+        bits = f"{8 * share.bytes / max(share.parameters, 1):.2f}"
+        counts = (str(share.tensors), f"{share.parameters:,}")
+        table.add_row(*map(_text, (share.type, *counts, byte_count(share.bytes), bits)))
+    console.print(table)
+    if with_tensors:
+        table = _table("Tensor", "Shape", "Type", "Size")
+        for tensor in found.tensors:
+            size = "-" if tensor.bytes is None else byte_count(tensor.bytes)
+            table.add_row(*map(_text, (tensor.name, str(list(tensor.shape)), tensor.type, size)))
+        console.print(table)
+    if with_metadata:
+        table = _table("Key", "Value")
+        for key, value in found.metadata.items():
+            table.add_row(_text(key), _text(str(value)))
+        console.print(table)
+    if found.obstacle:
+        _print_fact(console, "Warn", _text(found.obstacle, _COLOURS["warn"]))
 
 
 def _console() -> Console:

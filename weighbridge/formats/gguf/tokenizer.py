@@ -1,0 +1,160 @@
+"""A GGUF's vocabulary as `tokenizer.json`: byte-level BPE, or SentencePiece's BPE."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import TokenType
+
+from weighbridge.formats.gguf.metadata import Metadata
+from weighbridge.formats.gguf.splitting import Splitting
+
+_SPACE = "\u2581"
+_ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+_BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": True,
+    "use_regex": False,
+}
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[str]
+    types: list[int]
+
+    @classmethod
+    def read(cls, keys: Metadata) -> "Vocabulary":
+        """Less the filler with which the converter pads it to the embedding's rows."""
+        tokens = keys.texts("tokens")
+        types = keys.numbers("token_type", len(tokens), [TokenType.NORMAL] * len(tokens))
+        size = len(tokens)
+        while size and types[size - 1] == TokenType.UNUSED and tokens[size - 1].startswith("[PAD"):
+            size -= 1
+        return cls(tokens[:size], types[:size])
+
+    def ids(self) -> dict[str, int]:
+        """Of two equal tokens, the first counts."""
+        ids: dict[str, int] = {}
+        for index, token in enumerate(self.tokens):
+            ids.setdefault(token, index)
+        return ids
+
+
+def byte_level(keys: Metadata, vocabulary: Vocabulary, splitting: Splitting) -> Document:
+    ids = vocabulary.ids()
+    merges = [merge.split(" ") for merge in keys.texts("merges")]
+    for pair in merges:
+        if len(pair) != 2 or pair[0] not in ids or pair[1] not in ids or "".join(pair) not in ids:
+            raise keys.invalid(
+                "merges", f"holds {' '.join(pair)[:80]!r}, which joins no two tokens"
+            )
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
+    return {
+        "added_tokens": _added_tokens(vocabulary, ids, normalized=False),
+        "normalizer": {"type": "NFC"} if splitting.composes else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
+        "decoder": _BYTE_LEVEL,
+        "model": {
+            "type": "BPE",
+            "ignore_merges": splitting.whole_words,
+            "vocab": ids,
+            "merges": merges,
+        },
+    }
+
+
+def sentencepiece(keys: Metadata, vocabulary: Vocabulary, adds_space: bool) -> Document:
+    if not adds_space:
+        # The converter spells out the spaces of user-defined tokens, such as Gemma's indents.
+        tokens = [token.replace(" ", _SPACE) for token in vocabulary.tokens]
+        vocabulary = Vocabulary(tokens, vocabulary.types)
+    ids = vocabulary.ids()
+    scores = keys.numbers("scores", len(keys.texts("tokens")))
+    unknown = (token for token in ids if vocabulary.types[ids[token]] == TokenType.UNKNOWN)
+    escape = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+    prepend = {"type": "Prepend", "prepend": _SPACE}
+    decoders: list[Document] = [
+        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if adds_space:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "added_tokens": _added_tokens(vocabulary, ids, normalized=not adds_space),
+        "normalizer": {"type": "Sequence", "normalizers": [prepend] * adds_space + [escape]},
+        "pre_tokenizer": None,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {
+            "type": "BPE",
+            "unk_token": next(unknown, None),
+            "fuse_unk": True,
+            "byte_fallback": True,
+            "vocab": ids,
+            "merges": _merges_by_score(vocabulary, ids, scores),
+        },
+    }
+
+
+def _merges_by_score(
+    vocabulary: Vocabulary, ids: dict[str, int], scores: Sequence[float]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever neighbours make the piece of the highest score."""
+    pieces = {token for token, index in ids.items() if vocabulary.types[index] == TokenType.NORMAL}
+    lengths = {len(piece) for piece in pieces}
+    merges = []
+    for piece in sorted(pieces, key=lambda piece: (-scores[ids[piece]], ids[piece])):
+        halves = [
+            (piece[:cut], piece[cut:])
+            for cut in range(len(piece) - 1, 0, -1)
+            if cut in lengths and piece[:cut] in pieces and piece[cut:] in pieces
+        ]
+        merges += halves
+    return merges
+
+
+def _added_tokens(vocabulary: Vocabulary, ids: dict[str, int], normalized: bool) -> list[Document]:
+    """`normalized`: whether user-defined tokens are looked for after the normalizer has run."""
+    return [
+        {
+            "id": index,
+            "content": token,
+            "single_word": False,
+            "lstrip": False,
+            "rstrip": False,
+            "normalized": normalized and kind == TokenType.USER_DEFINED,
+            "special": kind != TokenType.USER_DEFINED,
+        }
+        for token, index in ids.items()
+        if (kind := vocabulary.types[index]) in _ADDED and token
+    ]
+
+
+def framing(document: Document, first: str | None, last: str | None) -> Document:
+    """The post-processor that puts these tokens around each text."""
+    ids = document["model"]["vocab"]
+
+    def framed(text: str, type_id: int) -> list[Document]:
+        before, after = (
+            [{"SpecialToken": {"id": token, "type_id": type_id}}] if token else []
+            for token in (first, last)
+        )
+        return [*before, {"Sequence": {"id": text, "type_id": type_id}}, *after]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": framed("A", 0),
+        "pair": framed("A", 0) + framed("B", 1),
+        "special_tokens": {
+            token: {"id": token, "ids": [ids[token]], "tokens": [token]}
+            for token in (first, last)
+            if token
+        },
+    }

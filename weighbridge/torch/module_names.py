@@ -1,0 +1,64 @@
+"""Which of a checkpoint's names a module takes, including those that its fused layers stand for."""
+
+from collections.abc import Collection
+
+from torch import nn
+
+from weighbridge.errors import RequestError
+
+# vLLM's diffusion models load these under their parts' names, and join them themselves.
+_FUSED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "w13": ("w1", "w3"),
+}
+
+
+def _parts_of(name: str) -> list[str]:
+    """The names in a checkpoint that fill a module's tensor, unless it has that very name."""
+    *parents, layer, parameter = ["", *name.split(".")]
+    if parameter in ("qweight", "qweight_type"):
+        parameter = "weight"
+    layers = _FUSED.get(layer, ("to_out.0",) if layer == "to_out" else (layer,))
+    return [".".join([*parents, part, parameter]).lstrip(".") for part in layers]
+
+
+class ModuleNames:
+    def __init__(self, module: nn.Module, stored: Collection[str]) -> None:
+        self._stored = stored
+        self._parameters = dict(module.named_parameters(remove_duplicate=False))
+        self._sources: dict[str, list[str]] = {}
+        self.yielded: dict[str, str] = {}
+        """For each stored name that the module takes, the name under which it does."""
+
+        self.packed: set[str] = set()
+        """The stored names whose layer has a `qweight`."""
+
+        for name in [*self._parameters, *dict(module.named_buffers(remove_duplicate=False))]:
+            plain = name.removesuffix("_type").removesuffix("qweight") + "weight"
+            plain = plain if name.endswith((".qweight", ".qweight_type")) else name
+            sources = self._sources[name] = [plain] if plain in stored else _parts_of(name)
+            for source in sources:
+                self.yielded[source] = source if len(sources) > 1 else plain
+                if name.endswith(".qweight"):
+                    self.packed.add(source)
+
+    def require_match(self, uri: str) -> None:
+        """A parameter that is tied to another is filled with it."""
+        filled = {
+            id(parameter)
+            for name, parameter in self._parameters.items()
+            if all(source in self._stored for source in self._sources[name])
+        }
+        unfilled = [name for name, value in self._parameters.items() if id(value) not in filled]
+        unused = [name for name in self._stored if name not in self.yielded]
+        for code, names, problem in (
+            ("unused_tensor", unused, "tensors that the module has no place for"),
+            ("missing_tensor", unfilled, "nothing for some of the module's parameters"),
+        ):
+            if names:
+                raise RequestError(
+                    code,
+                    f"{uri} holds {problem} ({len(names)}, such as {names[0]}); check the "
+                    "module's config and `prefix`, or pass `strict=False`",
+                )
