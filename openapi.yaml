@@ -12,6 +12,21 @@ paths:
       summary: Submit Job
       description: Queues a job. What is wrong with its checkpoint shows later, as the job's `error`.
       operationId: submit_job
+      security:
+      - token: []
+      parameters:
+      - name: Idempotency-Key
+        in: header
+        required: false
+        schema:
+          anyOf:
+          - type: string
+            minLength: 1
+            maxLength: 255
+          - type: 'null'
+          description: The same call under the same key returns the job that it made the first time.
+          title: Idempotency-Key
+        description: The same call under the same key returns the job that it made the first time.
       requestBody:
         required: true
         content:
@@ -25,14 +40,20 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Job'
-        '400':
-          description: Bad Request
+        '401':
+          description: Unauthorized
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '400':
+          description: Bad Request
           content:
             application/problem+json:
               schema:
@@ -55,6 +76,12 @@ paths:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
+        '429':
+          description: Too Many Requests
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '503':
           description: Service Unavailable
           content:
@@ -66,6 +93,8 @@ paths:
       - jobs
       summary: List Jobs
       operationId: list_jobs
+      security:
+      - token: []
       parameters:
       - name: status
         in: query
@@ -122,6 +151,18 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/JobPage'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '422':
           description: Unprocessable Content
           content:
@@ -154,14 +195,20 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Plan'
-        '400':
-          description: Bad Request
+        '401':
+          description: Unauthorized
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
         '403':
           description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '400':
+          description: Bad Request
           content:
             application/problem+json:
               schema:
@@ -184,18 +231,28 @@ paths:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
+        '429':
+          description: Too Many Requests
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '503':
           description: Service Unavailable
           content:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
+      security:
+      - token: []
   /jobs/{id}:
     get:
       tags:
       - jobs
       summary: Get Job
       operationId: get_job
+      security:
+      - token: []
       parameters:
       - name: id
         in: path
@@ -221,6 +278,91 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Job'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '404':
+          description: Not Found
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '422':
+          description: Unprocessable Content
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: Service Unavailable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+  /jobs/{id}/events:
+    get:
+      tags:
+      - jobs
+      summary: List Events
+      description: What happened to the job, unit by unit.
+      operationId: list_events
+      security:
+      - token: []
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+          title: Id
+      - name: after
+        in: query
+        required: false
+        schema:
+          type: integer
+          maximum: 1000000000
+          minimum: 0
+          description: The last `number` seen.
+          default: 0
+          title: After
+        description: The last `number` seen.
+      - name: limit
+        in: query
+        required: false
+        schema:
+          type: integer
+          maximum: 1000
+          minimum: 1
+          default: 1000
+          title: Limit
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/EventPage'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '404':
           description: Not Found
           content:
@@ -247,6 +389,8 @@ paths:
       description: A running job shows as `cancelled` once its work has stopped and its destination is
         clear.
       operationId: cancel_job
+      security:
+      - token: []
       parameters:
       - name: id
         in: path
@@ -261,6 +405,18 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Job'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '404':
           description: Not Found
           content:
@@ -285,6 +441,83 @@ paths:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
+  /jobs/{id}/retry:
+    post:
+      tags:
+      - jobs
+      summary: Retry Job
+      description: Queues the same request as a new job, which takes over a failed job's finished shards.
+      operationId: retry_job
+      security:
+      - token: []
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+          title: Id
+      - name: Idempotency-Key
+        in: header
+        required: false
+        schema:
+          anyOf:
+          - type: string
+            minLength: 1
+            maxLength: 255
+          - type: 'null'
+          description: The same call under the same key returns the job that it made the first time.
+          title: Idempotency-Key
+        description: The same call under the same key returns the job that it made the first time.
+      responses:
+        '202':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Job'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '404':
+          description: Not Found
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '409':
+          description: Conflict
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '422':
+          description: Unprocessable Content
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '429':
+          description: Too Many Requests
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: Service Unavailable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
   /jobs/{id}/report:
     get:
       tags:
@@ -292,6 +525,8 @@ paths:
       summary: Get Report
       description: What weighing found. Jobs that succeeded or were rejected have a report.
       operationId: get_report
+      security:
+      - token: []
       parameters:
       - name: id
         in: path
@@ -306,6 +541,18 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Report'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '404':
           description: Not Found
           content:
@@ -336,6 +583,70 @@ paths:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
+  /jobs/{id}/downloads:
+    get:
+      tags:
+      - outputs
+      summary: List Downloads
+      description: A link to each published file, presigned by S3 where the file is there.
+      operationId: list_downloads
+      security:
+      - token: []
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+          title: Id
+      - name: expires_in
+        in: query
+        required: false
+        schema:
+          type: integer
+          maximum: 604800
+          minimum: 1
+          description: Seconds.
+          default: 3600
+          title: Expires In
+        description: Seconds.
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Downloads'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '404':
+          description: Not Found
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '422':
+          description: Unprocessable Content
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: Service Unavailable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
   /jobs/{id}/files/{name}:
     get:
       tags:
@@ -343,6 +654,8 @@ paths:
       summary: Get File
       description: One of the files in the job's `output`. Its `ETag` is its SHA-256 when it was published.
       operationId: get_file
+      security:
+      - token: []
       parameters:
       - name: id
         in: path
@@ -364,6 +677,12 @@ paths:
               schema:
                 type: string
                 format: binary
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '403':
           description: Forbidden
           content:
@@ -394,6 +713,74 @@ paths:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
+  /workers:
+    get:
+      tags:
+      - operations
+      summary: List Workers
+      description: The live workers with their units, and the depth of each queue.
+      operationId: list_workers
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Fleet'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: Service Unavailable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+      security:
+      - token: []
+  /metrics:
+    get:
+      tags:
+      - operations
+      summary: Get Metrics
+      description: For Prometheus. Every API process reports the same figures, those of the whole service.
+      operationId: get_metrics
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            text/plain:
+              schema:
+                type: string
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: Service Unavailable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+      security:
+      - token: []
   /healthz:
     get:
       tags:
@@ -555,6 +942,122 @@ components:
       - format
       title: AmxTarget
       description: Weights packed for SGLang's Intel AMX kernels.
+    Download:
+      properties:
+        name:
+          type: string
+          title: Name
+        size:
+          type: integer
+          title: Size
+        sha256:
+          type: string
+          title: Sha256
+        url:
+          type: string
+          title: Url
+          description: Needs no token. It is relative to the service unless the file is in S3.
+        expires_at:
+          type: string
+          format: date-time
+          title: Expires At
+      type: object
+      required:
+      - name
+      - size
+      - sha256
+      - url
+      - expires_at
+      title: Download
+    Downloads:
+      properties:
+        files:
+          items:
+            $ref: '#/components/schemas/Download'
+          type: array
+          title: Files
+      type: object
+      required:
+      - files
+      title: Downloads
+    Event:
+      properties:
+        number:
+          type: integer
+          title: Number
+          description: Counts from 1 within the job.
+        at:
+          type: string
+          format: date-time
+          title: At
+        type:
+          type: string
+          enum:
+          - submitted
+          - unit_started
+          - unit_finished
+          - unit_reused
+          - unit_failed
+          - unit_stopped
+          - cancel_requested
+          - ended
+          - webhook_delivered
+          - webhook_failed
+          title: Type
+        message:
+          type: string
+          title: Message
+        stage:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Stage
+        unit:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Unit
+          description: Counts from 0 within the stage.
+        attempt:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Attempt
+        worker:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Worker
+        code:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Code
+          description: Of the error, if there was one.
+      type: object
+      required:
+      - number
+      - at
+      - type
+      - message
+      - stage
+      - unit
+      - attempt
+      - worker
+      - code
+      title: Event
+    EventPage:
+      properties:
+        events:
+          items:
+            $ref: '#/components/schemas/Event'
+          type: array
+          title: Events
+          description: The oldest first. A page that is full may be followed by more.
+      type: object
+      required:
+      - events
+      title: EventPage
     Failure:
       properties:
         code:
@@ -595,6 +1098,23 @@ components:
       - tensor
       - message
       title: Finding
+    Fleet:
+      properties:
+        workers:
+          items:
+            $ref: '#/components/schemas/Worker'
+          type: array
+          title: Workers
+        queues:
+          items:
+            $ref: '#/components/schemas/Queue'
+          type: array
+          title: Queues
+      type: object
+      required:
+      - workers
+      - queues
+      title: Fleet
     Fp8Target-Input:
       properties:
         max_shard_size:
@@ -935,8 +1455,18 @@ components:
           title: Verdict
         request:
           $ref: '#/components/schemas/JobRequest-Output'
+        retry_of:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Retry Of
         progress:
           $ref: '#/components/schemas/Progress'
+        waiting_for:
+          anyOf:
+          - $ref: '#/components/schemas/Waiting'
+          - type: 'null'
+          description: Why no worker is on the job just now.
         output:
           anyOf:
           - $ref: '#/components/schemas/Output'
@@ -969,7 +1499,9 @@ components:
       - status
       - verdict
       - request
+      - retry_of
       - progress
+      - waiting_for
       - output
       - error
       - created_at
@@ -1072,6 +1604,10 @@ components:
           maxProperties: 64
           title: Labels
           default: {}
+        webhook:
+          anyOf:
+          - $ref: '#/components/schemas/Webhook'
+          - type: 'null'
       additionalProperties: false
       type: object
       required:
@@ -1156,6 +1692,10 @@ components:
           maxProperties: 64
           title: Labels
           default: {}
+        webhook:
+          anyOf:
+          - $ref: '#/components/schemas/Webhook'
+          - type: 'null'
       additionalProperties: false
       type: object
       required:
@@ -1483,6 +2023,29 @@ components:
       - done_bytes
       - total_bytes
       title: Progress
+    Queue:
+      properties:
+        name:
+          type: string
+          title: Name
+        waiting:
+          type: integer
+          title: Waiting
+          description: Units that could start now, over all jobs.
+        running:
+          type: integer
+          title: Running
+        slots:
+          type: integer
+          title: Slots
+          description: Of the live workers that serve it.
+      type: object
+      required:
+      - name
+      - waiting
+      - running
+      - slots
+      title: Queue
     Report:
       properties:
         schema_version:
@@ -1545,6 +2108,28 @@ components:
       - tensors
       - generation
       title: Report
+    RunningUnit:
+      properties:
+        job_id:
+          type: string
+          title: Job Id
+        stage:
+          type: string
+          title: Stage
+        unit:
+          type: integer
+          title: Unit
+        started_at:
+          type: string
+          format: date-time
+          title: Started At
+      type: object
+      required:
+      - job_id
+      - stage
+      - unit
+      - started_at
+      title: RunningUnit
     Sample:
       properties:
         prompt:
@@ -1797,6 +2382,76 @@ components:
       type: object
       title: Validation
       description: How the stored result is weighed.
+    Waiting:
+      properties:
+        code:
+          type: string
+          enum:
+          - no_worker
+          - free_worker
+          - next_attempt
+          title: Code
+        queue:
+          type: string
+          title: Queue
+        message:
+          type: string
+          title: Message
+      type: object
+      required:
+      - code
+      - queue
+      - message
+      title: Waiting
+    Webhook:
+      properties:
+        url:
+          type: string
+          maxLength: 2048
+          pattern: ^https?://[^/?#@\\\s]+(/[!-~]*)?$
+          title: Url
+      additionalProperties: false
+      type: object
+      required:
+      - url
+      title: Webhook
+      description: Where the service reports the job's end, signed as Standard Webhooks describes.
+    Worker:
+      properties:
+        id:
+          type: string
+          title: Id
+        queues:
+          items:
+            type: string
+          type: array
+          title: Queues
+        slots:
+          type: integer
+          title: Slots
+          description: How many units it runs at once.
+        version:
+          type: string
+          title: Version
+        seen_at:
+          type: string
+          format: date-time
+          title: Seen At
+        running:
+          items:
+            $ref: '#/components/schemas/RunningUnit'
+          type: array
+          title: Running
+          default: []
+      type: object
+      required:
+      - id
+      - queues
+      - slots
+      - version
+      - seen_at
+      - running
+      title: Worker
     Problem:
       properties:
         type:
@@ -1825,3 +2480,8 @@ components:
       - code
       title: Problem
       type: object
+  securitySchemes:
+    token:
+      type: http
+      description: Needed once WEIGHBRIDGE_API_TOKENS is set. A read-only token may only GET.
+      scheme: bearer

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import uuid
 
@@ -6,7 +7,9 @@ import pytest
 
 from tests import servers
 
-SERVICE_SETTINGS = ("WEIGHBRIDGE_REDIS_URL", "WEIGHBRIDGE_STORE", "WEIGHBRIDGE_ALLOW")
+SERVICE_SETTING = re.compile(
+    r"WEIGHBRIDGE_(STORE|ALLOW|MAX_JOBS|LOG_FORMAT|\w+_(URL|TOKENS|SECRETS|DAYS|SECONDS))"
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,7 +17,7 @@ def no_outside_settings():
     """A developer's own cluster and cloud account must stay out of the tests' reach."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith("AWS_") or name in SERVICE_SETTINGS:
+            if name.startswith("AWS_") or SERVICE_SETTING.fullmatch(name):
                 patch.delenv(name)
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)

@@ -32,13 +32,23 @@ class Failure(Document):
     message: str
 
 
+class Waiting(Document):
+    code: Literal["no_worker", "free_worker", "next_attempt"]
+    queue: str
+    message: str
+
+
 class Job(Document):
     schema_version: int = 1
     id: str
     status: Status
     verdict: Verdict | None = None
     request: JobRequest
+    retry_of: str | None = None
     progress: Progress
+    waiting_for: Waiting | None = None
+    """Why no worker is on the job just now."""
+
     output: Output | None = None
     """What was published. Only a job that succeeded has it."""
 
@@ -46,6 +56,77 @@ class Job(Document):
     created_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None
+
+
+EventType = Literal[
+    "submitted",
+    "unit_started",
+    "unit_finished",
+    "unit_reused",
+    "unit_failed",
+    "unit_stopped",
+    "cancel_requested",
+    "ended",
+    "webhook_delivered",
+    "webhook_failed",
+]
+
+
+class Event(Document):
+    number: int
+    """Counts from 1 within the job."""
+
+    at: datetime
+    type: EventType
+    message: str
+    stage: str | None = None
+    unit: int | None = None
+    """Counts from 0 within the stage."""
+
+    attempt: int | None = None
+    worker: str | None = None
+    code: str | None = None
+    """Of the error, if there was one."""
+
+
+class Download(OutputFile):
+    url: str
+    """Needs no token. It is relative to the service unless the file is in S3."""
+
+    expires_at: datetime
+
+
+class RunningUnit(Document):
+    job_id: str
+    stage: str
+    unit: int
+    started_at: datetime
+
+
+class Worker(Document):
+    id: str
+    queues: list[str]
+    slots: int
+    """How many units it runs at once."""
+
+    version: str
+    seen_at: datetime
+    running: list[RunningUnit] = []  # noqa: RUF012 - pydantic copies defaults
+
+
+class Queue(Document):
+    name: str
+    waiting: int
+    """Units that could start now, over all jobs."""
+
+    running: int
+    slots: int
+    """Of the live workers that serve it."""
+
+
+class Fleet(Document):
+    workers: list[Worker]
+    queues: list[Queue]
 
 
 class TensorFate(Document):

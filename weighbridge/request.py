@@ -223,6 +223,12 @@ class Validation(_Options):
     gates: Gates = Gates()
 
 
+class Webhook(_Options):
+    """Where the service reports the job's end, signed as Standard Webhooks describes."""
+
+    url: Annotated[str, Field(max_length=2048, pattern=r"^https?://[^/?#@\\\s]+(/[!-~]*)?$")]
+
+
 class JobRequest(_Options):
     """A checkpoint to convert, weigh and publish."""
 
@@ -244,6 +250,7 @@ class JobRequest(_Options):
     """Where generation runs."""
 
     labels: Annotated[dict[LabelText, LabelText], Field(max_length=64)] = {}
+    webhook: Webhook | None = None
 
     @model_validator(mode="after")
     def _check_destination(self) -> Self:

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weighbridge.errors import RequestError
+from weighbridge.job import Job
 from weighbridge.request import JobRequest
 from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.allow import contains, require_allowed
 from weighbridge.storage.locations import join, with_absolute_paths
 from weighbridge_workers.records import new_job_id
+from weighbridge_workers.transitions import JobStateError
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Admission:
     """Everything that a job may reach, the store included; None allows all."""
 
     ledger_folder: Path | None = None
+    webhook_allow: tuple[str, ...] | None = None
+    """None where there is no service, to call a webhook or to retry a job."""
 
     def check(self, request: JobRequest) -> JobRequest:
         """Returns the request with absolute paths, which mean the same to every process."""
@@ -33,18 +37,40 @@ class Admission:
             for folder in [*private, join(self.store, "results")]:
                 if contains(request.destination, folder):
                     raise _reserved("destination", request.destination)
+        if request.webhook:
+            self._check_webhook(request.webhook.url)
         return request
+
+    def _check_webhook(self, url: str) -> None:
+        if self.webhook_allow is None:
+            message = "webhook: only `weighbridge serve` calls webhooks; submit the job, or drop it"
+            raise RequestError("invalid_request", message)
+        from weighbridge_service import webhooks
+
+        webhooks.require_allowed(url, self.webhook_allow)
 
     def admit(self, request: JobRequest) -> JobContext:
         request = self.check(request)
         job_id = new_job_id()
+        workspace = join(self.store, "jobs", job_id)
         return JobContext(
             id=job_id,
             request=request,
             destination=request.destination or join(self.store, "results", job_id),
-            workspace=join(self.store, "jobs", job_id),
+            workspace=workspace,
             allow=self.allow,
+            receipts=None if self.webhook_allow is None else join(workspace, "shards"),
         )
+
+    def admit_retry(self, job: Job, earlier: JobContext) -> JobContext:
+        if job.finished_at is None:
+            raise JobStateError("job_not_ended", f"the job is {job.status}; cancel it or wait")
+        if job.status == "succeeded":
+            raise JobStateError("job_succeeded", "the job succeeded, so there is nothing to retry")
+        fields: dict[str, str | None] = {"retry_of": job.id}
+        if job.status == "failed":  # Its finished shards are in its destination.
+            fields |= {"destination": earlier.destination, "receipts": earlier.receipts}
+        return self.admit(job.request).model_copy(update=fields)
 
 
 def _reserved(field: str, location: str) -> RequestError:

@@ -1,5 +1,6 @@
 """What stands behind the API: SQLite and local slots, or Redis and Celery."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -8,11 +9,16 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from weighbridge.errors import RequestError, StorageError
+from weighbridge.job import Job
 from weighbridge.storage.locations import join, open_folder
 from weighbridge_service.admission import Admission
+from weighbridge_service.housekeeping import Housekeeper
 from weighbridge_service.settings import Settings
+from weighbridge_workers.archive import Archive
 from weighbridge_workers.ledger import Ledger
+from weighbridge_workers.reaper import Reaper
 from weighbridge_workers.slots import LocalSlots
+from weighbridge_workers.stores.protocol import UnknownJobError
 from weighbridge_workers.stores.sqlite import SqliteStore
 from weighbridge_workers.unit_process import UnitProcess
 
@@ -21,30 +27,45 @@ EMBEDDED_SLOTS = 2
 
 @dataclass(frozen=True)
 class Backend:
+    settings: Settings
     ledger: Ledger
     admission: Admission
+    housekeeper: Housekeeper
+
+    def job(self, job_id: str) -> Job:
+        """From the result store, if the ledger has lost it."""
+        try:
+            return self.ledger.job(job_id)
+        except UnknownJobError:
+            if not self.housekeeper.restore(job_id):
+                raise
+        return self.ledger.job(job_id)
 
     def probe(self) -> None:
         """Raises unless the ledger answers and the store can be written."""
-        self.ledger.probe()
-        open_folder(join(self.admission.store, "jobs")).probe()
+        self.ledger.store.counts()
+        open_folder(join(self.settings.store, "jobs")).probe()
 
 
 @contextmanager
 def open_backend(settings: Settings) -> Iterator[Backend]:
-    admission = Admission(settings.store, (*settings.allow, settings.store), settings.ledger_folder)
+    allow = (*settings.allow, settings.store)
+    admission = Admission(settings.store, allow, settings.ledger_folder, settings.webhook_allow)
     with _open_ledger(settings) as ledger:
-        yield Backend(ledger, admission)
+        housekeeper = Housekeeper(ledger, Archive(join(settings.store, "jobs")), settings)
+        with housekeeper.running():
+            yield Backend(settings, ledger, admission, housekeeper)
 
 
 @contextmanager
 def _open_ledger(settings: Settings) -> Iterator[Ledger]:
     if settings.ledger_folder:
         folder = settings.ledger_folder
+        processes = [UnitProcess() for _ in range(EMBEDDED_SLOTS)]
         with (
             _locked(folder),
             closing(SqliteStore(folder / "ledger.sqlite")) as store,
-            LocalSlots(store, [UnitProcess() for _ in range(EMBEDDED_SLOTS)]) as slots,
+            LocalSlots(store, processes, settings.stall_seconds, archives=True) as slots,
         ):
             yield slots.ledger
     elif settings.redis_url:
@@ -52,7 +73,14 @@ def _open_ledger(settings: Settings) -> Iterator[Ledger]:
         from weighbridge_workers.stores.redis import RedisStore
 
         with closing(RedisStore(settings.redis_url)) as shared_store:
-            yield Ledger(shared_store, CeleryQueues(settings.redis_url))
+            ledger = Ledger(shared_store, CeleryQueues(settings.redis_url), archives=True)
+            # With it, the queues' depths stay true when the last worker has died.
+            stopping = threading.Event()
+            threading.Thread(target=Reaper(ledger).run_until, args=[stopping], daemon=True).start()
+            try:
+                yield ledger
+            finally:
+                stopping.set()
 
 
 @contextmanager

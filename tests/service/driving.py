@@ -31,6 +31,11 @@ def wait_until_running(api, job_id):
     wait_until(lambda: api.get(f"/jobs/{job_id}").json()["status"] == "running", "the job to start")
 
 
+def events(api, job_id, kind=None, stage=None):
+    found = api.get(f"/jobs/{job_id}/events").raise_for_status().json()["events"]
+    return [e for e in found if kind in (None, e["type"]) and stage in (None, e["stage"])]
+
+
 def problem(reply):
     """The status and the code, once the reply has proved to be a problem document."""
     assert reply.headers["content-type"] == "application/problem+json", reply.text

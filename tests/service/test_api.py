@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests import servers
-from tests.service.driving import UNREACHABLE_GATES, finish, fp8, problem, submit
+from tests.service.driving import UNREACHABLE_GATES, events, finish, fp8, problem, submit
 from weighbridge_service.api.app import openapi_yaml
 
 JSON = {"Content-Type": "application/json"}
@@ -77,11 +77,11 @@ def test_a_rejected_job_has_a_report_and_no_files(api, models):
     assert problem(api.get(f"/jobs/{job['id']}/files/config.json")) == (404, "not_published")
 
 
-def test_bad_input_fails_at_the_first_attempt_and_frees_its_destination(api, models, home):
+def test_bad_input_fails_at_the_first_attempt_and_frees_its_destination(api, models):
     job = finish(api, submit(api, fp8(models / "truncated", destination="reused")))
     assert job["status"] == "failed"
     assert "model.safetensors" in job["error"]["message"]
-    assert (home / "serve.log").read_text().count(f"{job['id']}: started plan") == 1
+    assert len(events(api, job["id"], "unit_started", "plan")) == 1
     assert problem(api.get(f"/jobs/{job['id']}/report")) == (404, "no_report")
     again = finish(api, submit(api, fp8(models / "good", destination="reused")))
     assert again["status"] == "succeeded"

@@ -8,6 +8,7 @@ import pytest
 
 from tests import servers
 from tests.service.driving import (
+    events,
     finish,
     fp8,
     freeze_unit_processes,
@@ -72,14 +73,13 @@ def test_a_real_model_goes_from_the_hub_to_s3(api, worker, s3):
     assert api.get(f"/jobs/{job['id']}/files/{weights['name']}").content == stored
 
 
-def test_a_killed_unit_is_retried_and_bad_input_is_not(api, worker, models, tmp_path):
+def test_a_killed_unit_is_retried_and_bad_input_is_not(api, worker, models):
     killed, frozen = start_stuck_job(api, worker, models)
     frozen.kill()
     assert finish(api, killed)["status"] == "succeeded"
     bad = submit(api, fp8(models / "truncated"))
     assert finish(api, bad)["status"] == "failed"
-    logs = worker_logs(tmp_path)
-    assert (logs.count(f"{killed}: started plan"), logs.count(f"{bad}: started plan")) == (2, 1)
+    assert [len(events(api, job, "unit_started", "plan")) for job in (killed, bad)] == [2, 1]
 
 
 def test_cancel_reaches_the_worker(api, worker, models):

@@ -78,7 +78,7 @@ def test_a_job_goes_through_its_stages_and_queues(yard, store):
     job = yard.job
     assert (job.status, job.verdict, job.output.uri) == ("succeeded", "pass", "/out")
     yard.now += 1000
-    assert store.overdue() == []
+    assert store.overdue(10) == []
 
 
 def test_results_come_in_unit_order_and_only_from_earlier_stages(yard):
@@ -184,7 +184,7 @@ def test_a_lost_message_is_sent_again_but_a_backlog_does_not_multiply(yard):
 
 def test_a_lost_record_does_not_stop_the_reaper(yard, store, monkeypatch):
     yard.claim()
-    monkeypatch.setattr(store, "overdue", lambda: ["lost", yard.id])
+    monkeypatch.setattr(store, "overdue", lambda _: ["lost", yard.id])
     yard.reap_after(LEASE_SECONDS + 1)
     assert yard.waiting == ["plan"]
 

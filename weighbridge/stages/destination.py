@@ -13,6 +13,7 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from weighbridge.errors import StorageError
+from weighbridge.stages import receipts
 from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.files import PRIVATE_FOLDER, Folder
 from weighbridge.storage.locations import open_folder
@@ -27,6 +28,7 @@ class _Claim(BaseModel):
     files: list[str]
     seal: str
     ended: bool = False
+    receipts: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,11 @@ class Destination:
         number = earlier.number + 1 if earlier else 1
         # The claim lists the leftovers too, in case this job dies before it has cleared them.
         claim = _Claim(
-            job_id=self._job.id, owner=self._job.owner, files=[*files, *leftovers], seal=seal
+            job_id=self._job.id,
+            owner=self._job.owner,
+            files=list(dict.fromkeys([*files, *leftovers])),
+            seal=seal,
+            receipts=self._job.receipts,
         )
         won = self.folder.create(_claim_name(number), claim.model_dump_json().encode())
         if not won or not self._ours():
@@ -82,7 +88,9 @@ class Destination:
         except StorageError:
             self._drop_claims()
             raise
-        self._clear(leftovers)
+        resumes = self._job.retry_of and earlier and earlier.claim.receipts == self._job.receipts
+        finished = receipts.shard_names(self._job) if resumes else set()
+        self._clear(leftovers, but=finished & {*files, *map(staged_name, files)})
 
     def require_held(self) -> None:
         if not self._ours():
@@ -100,7 +108,18 @@ class Destination:
 
     def abandon(self) -> None:
         if held := self._ours():
-            self._clear([held.claim.seal, *held.claim.files])
+            finished = receipts.shard_names(self._job) if self._job.keeps_shards else set()
+            self._clear([held.claim.seal, *held.claim.files], but=finished)
+            if finished:
+                self.end()
+            else:
+                self._drop_claims()
+
+    def expire(self) -> None:
+        """Clears what an ended job left, unless someone has since made it loadable."""
+        held = self._ours()
+        if held and not self.folder.file(held.claim.seal):
+            self._clear(held.claim.files)
             self._drop_claims()
 
     def _claim_numbers(self) -> list[int]:
@@ -124,12 +143,12 @@ class Destination:
         if earlier is None:
             return []
         claim = earlier.claim
-        if claim.job_id != self._job.id and not claim.ended and not _has_died(claim.owner):
+        is_ours = claim.job_id in (self._job.id, self._job.retry_of)
+        if not is_ours and not claim.ended and not _has_died(claim.owner):
             raise self._busy(f"job {claim.job_id}")
         if self.folder.file(claim.seal):
             raise self._not_empty(claim.seal)
-        # The list was read from the destination, so it is not trusted to stay inside it.
-        return [n for n in claim.files if not n.startswith("/") and ".." not in n.split("/")]
+        return claim.files
 
     def _require_empty(self, but: Collection[str]) -> None:
         known = {*but, *_LITTER, PRIVATE_FOLDER}
@@ -146,10 +165,12 @@ class Destination:
             if name not in known:
                 raise self._not_empty(name)
 
-    def _clear(self, names: Collection[str]) -> None:
+    def _clear(self, names: Collection[str], but: Collection[str] = ()) -> None:
+        # The names were read from the destination, so they are not trusted to stay inside it.
+        names = [name for name in names if not name.startswith("/") and ".." not in name.split("/")]
         if not names:
             return
-        everywhere = [*names, *map(staged_name, names)]
+        everywhere = [name for name in [*names, *map(staged_name, names)] if name not in but]
         self.folder.abort_uploads(set(everywhere))
         subfolders = {name.rpartition("/")[0] for name in everywhere}
         present = {entry.name for folder in subfolders for entry in self.folder.list(folder).files}

@@ -50,7 +50,7 @@ def make_manifest(state: JobState, verdict: Verdict | None, files: list[OutputFi
     return Manifest(
         job_id=state.job.id,
         created_at=datetime.now(UTC),
-        request=conversion.request,
+        request=conversion.request.model_copy(update={"webhook": None}),  # Its URL may be secret.
         source=PinnedSource(uri=snapshot.uri, format=conversion.source.format, files=read),
         versions={library: version(library) for library in libraries},
         verdict=verdict,

@@ -26,6 +26,5 @@ def _stages(conversion: Conversion) -> list[Stage]:
         checking = [sum(tensor.stored_bytes for tensor in share) for share in shares(conversion)]
         stages.append(Stage(name=CHECK, unit_bytes=checking))
     if conversion.level == "generation":
-        needs_gpu = conversion.request.device == "gpu"
-        stages.append(Stage(name=GENERATE, unit_bytes=[source_bytes], needs_gpu=needs_gpu))
+        stages.append(Stage.on(conversion.request.device, GENERATE, [source_bytes]))
     return [*stages, Stage(name=PUBLISH, unit_bytes=[0])]

@@ -16,6 +16,9 @@ from weighbridge.request import JobRequest
 PLAN = "plan"
 PUBLISH = "publish"
 ABANDON = "abandon"
+EXCLUSIVE_STAGES = (PLAN, "store", PUBLISH, ABANDON)
+"""They change what the destination shows, so a scheduler must never let two attempts overlap."""
+
 REPORT_NAME = "weighbridge-report.json"
 MANIFEST_NAME = "weighbridge-manifest.json"
 
@@ -44,6 +47,13 @@ class JobContext(Document):
     owner: str | None = None
     """For a job that dies with one process, `destination.this_process()`: its claim dies too."""
 
+    retry_of: str | None = None
+    receipts: str | None = None
+    """For a job that can be retried, a folder that notes its finished shards. Retries share it."""
+
+    keeps_shards: bool = False
+    """Set once the job has failed, for `abandon` to leave those shards to a retry."""
+
 
 class Stage(Document):
     name: str
@@ -51,6 +61,14 @@ class Stage(Document):
     """Each unit's share of the job's progress."""
 
     needs_gpu: bool = False
+    prefers_gpu: bool = False
+    """It goes to a GPU worker if one is alive."""
+
+    @classmethod
+    def on(cls, device: str, name: str, unit_bytes: list[int]) -> "Stage":
+        """A stage that gains from a GPU, under a request's `device`."""
+        needs, prefers = device == "gpu", device == "auto"
+        return cls(name=name, unit_bytes=unit_bytes, needs_gpu=needs, prefers_gpu=prefers)
 
 
 class Schedule(Document):

@@ -137,6 +137,13 @@ class Folder(ReadableFolder):
     def probe(self) -> None:
         """Raises unless the folder can be reached for writing."""
 
+    def remove_all(self, subfolder: str = "") -> None:
+        listing = self.list(subfolder)
+        for name in listing.folders:
+            self.remove_all(name)
+        for entry in listing.files:
+            self.delete(entry.name)
+
 
 def taken(uri: str) -> StorageError:
     return StorageError(

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -171,6 +172,10 @@ class LocalFolder(Folder):
         with suppress(OSError):
             while (path := path.parent) != self._root:
                 path.rmdir()
+
+    def remove_all(self, subfolder: str = "") -> None:
+        with _explained("delete", self._root / subfolder), suppress(FileNotFoundError):
+            shutil.rmtree(self._root / subfolder)  # It does not follow links.
 
     def probe(self) -> None:
         with self._draft("probe", b""):

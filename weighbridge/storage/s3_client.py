@@ -22,12 +22,21 @@ _NETWORK_ERRORS = (
 )
 
 
-def client() -> "S3Client":
-    return _client(tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
+def client(endpoint: str | None = None) -> "S3Client":
+    settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    return _client(settings, endpoint)
+
+
+def presign(uri: str, seconds: int, endpoint: str | None) -> str:
+    """A signature covers the host's name, so `endpoint` is the server as the reader reaches it."""
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    with explained("sign a link to", uri):
+        place = {"Bucket": bucket, "Key": key}
+        return client(endpoint).generate_presigned_url("get_object", place, seconds)
 
 
 @cache
-def _client(settings: tuple[tuple[str, str], ...]) -> "S3Client":
+def _client(settings: tuple[tuple[str, str], ...], endpoint: str | None) -> "S3Client":
     config = Config(
         signature_version="s3v4",
         # The default checksums use a framing that some S3 servers store as part of the object.
@@ -37,7 +46,7 @@ def _client(settings: tuple[tuple[str, str], ...]) -> "S3Client":
         connect_timeout=10,
         max_pool_connections=64,
     )
-    return boto3.Session().client("s3", config=config)
+    return boto3.Session().client("s3", endpoint_url=endpoint, config=config)
 
 
 def status_of(error: exceptions.ClientError) -> int:

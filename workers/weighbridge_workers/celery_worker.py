@@ -4,15 +4,18 @@ import logging
 import mmap
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from celery import signals
 
+from weighbridge.errors import TransientError
 from weighbridge_workers.celery_queues import TASK_NAME, CeleryQueues
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.reaper import Reaper
 from weighbridge_workers.records import UnitName
-from weighbridge_workers.stores.redis import RedisStore
-from weighbridge_workers.supervisor import Supervisor
+from weighbridge_workers.roster import new_worker
+from weighbridge_workers.stores.redis import TIMEOUT_SECONDS, RedisStore
+from weighbridge_workers.supervisor import Pace, Supervisor
 from weighbridge_workers.unit_process import UnitProcess
 
 _HEARTBEAT_SECONDS = 1.0
@@ -33,23 +36,34 @@ class _SharedFlag:
         return bool(self._byte[0])
 
 
-def run_worker(redis_url: str, queue_names: Sequence[str], concurrency: int) -> int:
+def run_worker(
+    redis_url: str, queue_names: Sequence[str], concurrency: int, stall_seconds: float
+) -> int:
     """Serves until SIGTERM or Ctrl-C, hands running units back, and returns an exit status."""
     queues = CeleryQueues(redis_url)
     stopping = _SharedFlag()
     # The pool's processes each get a copy of these by fork. The main process must not use them.
     process = UnitProcess()
-    ledger = Ledger(RedisStore(redis_url), queues)
-    supervisor = Supervisor(ledger, process, stopping, _HEARTBEAT_SECONDS)
+    ledger = Ledger(RedisStore(redis_url), queues, archives=True)
+    this_worker = new_worker(list(queue_names), concurrency)
+    pace = Pace(_HEARTBEAT_SECONDS, stall_seconds)
+    supervisor = Supervisor(ledger, this_worker.id, process, stopping, pace)
 
     @queues.app.task(name=TASK_NAME, shared=False, lazy=False)
     def run_unit(job_id: str, stage: str, number: int) -> None:
         supervisor.run(UnitName(job_id, stage, number))
 
-    reaper = Reaper(Ledger(RedisStore(redis_url), CeleryQueues(redis_url)))
+    # It does not archive, since the pool may fork while a thread of this process holds a lock.
+    main_ledger = Ledger(RedisStore(redis_url), CeleryQueues(redis_url))
+    has_stopped = threading.Event()
+    reaper = threading.Thread(
+        target=Reaper(main_ledger, this_worker).run_until, args=[has_stopped], daemon=True
+    )
 
     def on_ready(**_: object) -> None:
-        threading.Thread(target=reaper.run_until, args=[threading.Event()], daemon=True).start()
+        with suppress(TransientError):
+            main_ledger.roster.announce(this_worker)
+        reaper.start()
         _log.info("ready for %d units at a time from %s", concurrency, ", ".join(queue_names))
 
     signals.worker_ready.connect(on_ready, weak=False)
@@ -69,4 +83,9 @@ def run_worker(redis_url: str, queue_names: Sequence[str], concurrency: int) -> 
         without_heartbeat=True,
     )
     worker.start()
+    has_stopped.set()
+    if reaper.is_alive():
+        reaper.join(TIMEOUT_SECONDS)
+    with suppress(TransientError):
+        main_ledger.roster.retire(this_worker)
     return int(worker.exitcode or 0)

@@ -8,19 +8,25 @@ from typing import Protocol
 
 from pydantic import ValidationError
 
-from weighbridge.errors import TransientError
-from weighbridge.job import Failure, Job, Status
+from weighbridge.errors import RequestError, TransientError, WeighbridgeError
+from weighbridge.job import Event, Failure, Job, Status
 from weighbridge.stages.protocol import JobContext, Results, UnitResult
-from weighbridge_workers import transitions
+from weighbridge_workers import archive, transitions
 from weighbridge_workers.records import (
     EVERY_JOB_TAG,
+    UNFINISHED_JOBS,
     Change,
+    Idempotency,
+    JobRecord,
     Message,
     UnitName,
     label_tag,
     status_tag,
 )
+from weighbridge_workers.roster import Roster
 from weighbridge_workers.stores.protocol import Store, T, UnknownJobError
+
+_JOBS_PER_SWEEP = 500
 
 _log = logging.getLogger(__name__)
 
@@ -44,21 +50,53 @@ class Claim:
 
 
 class Ledger:
-    def __init__(self, store: Store, queues: Queues) -> None:
-        self._store = store
+    def __init__(self, store: Store, queues: Queues, *, archives: bool = False) -> None:
+        """With `archives`, each job's request and final record also go to its workspace."""
+        self.store = store
+        self.roster = Roster(store)
         self._queues = queues
+        self._archives = archives
 
-    def submit(self, context: JobContext) -> Job:
-        change = transitions.submit(context, self._store.now())
-        self._store.insert(change.record)
-        self._send(change.messages)
-        return change.record.to_job()
+    def submit(
+        self, context: JobContext, key: Idempotency | None = None, limit: float = float("inf")
+    ) -> Job:
+        """The new job, or the one that was first submitted under `key`."""
+        known = self.store.tagged(key.tag, None, 1) if key else []
+        record = known[0] if known else self._insert(context, key, limit)
+        if record.idempotency != key:
+            raise RequestError(
+                "idempotency_key_reused",
+                f"this Idempotency-Key made job {record.context.id} from another request; "
+                "send that request again, or use a new key",
+            )
+        return self._describe([record])[0]
+
+    def _insert(self, context: JobContext, key: Idempotency | None, limit: float) -> JobRecord:
+        if self.store.counts().get(UNFINISHED_JOBS, 0) >= limit:
+            raise TransientError(
+                "too_many_jobs",
+                f"{limit} jobs are queued or running, which is this service's limit "
+                "(WEIGHBRIDGE_MAX_JOBS); submit again when some have ended",
+            )
+        change = transitions.submit(context, self.store.now())
+        change.record.idempotency = key
+        change.counts.update(change.record.load())
+        record = self.store.insert(change)
+        if record.context.id == context.id:
+            _log.info("submitted", extra={"job_id": context.id})
+            self._send(change.messages)
+            self._archive(change.record, change.events)
+        return record
 
     def job(self, job_id: str) -> Job:
-        return self._store.get(job_id).to_job()
+        record = self.store.get(job_id)
+        chore = record.chores.get("archive")
+        if chore and chore.attempts == 0:
+            self.archive_ended(record)  # Whoever has seen a job end can count on its record.
+        return self._describe([record])[0]
 
     def context(self, job_id: str) -> JobContext:
-        return self._store.get(job_id).context
+        return self.store.get(job_id).context
 
     def jobs(
         self,
@@ -68,43 +106,48 @@ class Ledger:
         before: str | None = None,
     ) -> list[Job]:
         """The newest jobs that have the status and every `name=value` label."""
-        tags = [label_tag(label) for label in labels]
-        if status:
-            # The first tag's listing is scanned: few jobs are unfinished, but most have ended.
-            tags.insert(0 if status in ("queued", "running") else len(tags), status_tag(status))
+        tags = [label_tag(label) for label in labels] + ([status_tag(status)] if status else [])
+        if len(tags) > 1:
+            tags = [self.store.rarest(tags), *tags]
         tags.append(EVERY_JOB_TAG)
-        jobs: list[Job] = []
-        while len(jobs) < limit:
-            records = self._store.tagged(tags[0], before, max(limit, 20))
+        found: list[JobRecord] = []
+        while len(found) < limit:
+            records = self.store.tagged(tags[0], before, max(limit, 20))
             if not records:
                 break
-            jobs += [record.to_job() for record in records if record.tags().issuperset(tags)]
+            found += [record for record in records if record.tags().issuperset(tags)]
             before = records[-1].context.id
-        return jobs[:limit]
+        return self._describe(found[:limit])
+
+    def _describe(self, records: Sequence[JobRecord]) -> list[Job]:
+        served = self.roster.served_queues() if any(r.is_waiting for r in records) else ()
+        return [record.to_job(served) for record in records]
 
     def cancel(self, job_id: str) -> Job:
         self._apply(job_id, transitions.cancel)
         return self.job(job_id)
 
-    def claim(self, unit: UnitName) -> Claim | None:
+    def claim(self, unit: UnitName, worker: str | None = None) -> Claim | None:
         token = secrets.token_hex(8)
 
         def step(change: Change) -> Claim | None:
-            attempt = transitions.claim(change, unit, token)
+            attempt = transitions.claim(change, unit, token, worker)
             return Claim(unit, token, attempt, change.record.context) if attempt else None
 
         return self._apply(unit.job_id, step)
 
     def earlier_results(self, unit: UnitName) -> Results:
         results: dict[str, list[UnitResult]] = {}
-        for name, result in sorted(self._store.results(unit.job_id).items()):
+        for name, result in sorted(self.store.results(unit.job_id).items()):
             if name.stage != unit.stage:
                 results.setdefault(name.stage, []).append(result)
         return results
 
     def renew(self, claim: Claim, done_bytes: int) -> bool:
         unit, token = claim.unit, claim.token
-        return self._apply(unit.job_id, lambda c: transitions.renew(c, unit, token, done_bytes))
+        return self.store.update(
+            unit.job_id, lambda c: transitions.renew(c, unit, token, done_bytes)
+        )
 
     def commit(self, claim: Claim, result: UnitResult) -> bool:
         unit, token = claim.unit, claim.token
@@ -120,22 +163,53 @@ class Ledger:
 
     def reap(self, expire_leases: bool) -> None:
         """Restarts units whose worker or message was lost, and those that have rested."""
-        overdue = self._store.overdue()
+        overdue = self.store.overdue(_JOBS_PER_SWEEP)
         empty = self._queues.empty_queues() if overdue else ()
         for job_id in overdue:
             try:
                 self._apply(job_id, lambda change: transitions.reap(change, expire_leases, empty))
             except (UnknownJobError, ValidationError) as error:
                 # One lost or unreadable record must not stop every other job from recovering.
-                _log.error("job %s cannot be read: %s", job_id, error)
+                _log.error("its record cannot be read: %s", error, extra={"job_id": job_id})
 
-    def probe(self) -> None:
-        """Raises unless the store answers."""
-        self._store.tagged(EVERY_JOB_TAG, None, 1)
+    def archive_ended(self, record: JobRecord) -> None:
+        job_id = record.context.id
+
+        def tick_off(change: Change) -> None:
+            if change.record.event_count == record.event_count:
+                change.record.chores.pop("archive", None)
+
+        if self._archives and self._archive(
+            record, self.store.events(job_id, 0, record.event_count)
+        ):
+            self.store.update(job_id, tick_off)
+
+    def _archive(self, record: JobRecord, events: Sequence[Event]) -> bool:
+        try:
+            if self._archives:
+                archive.keep(record, events)
+        except WeighbridgeError as error:
+            _log.warning("not archived yet: %s", error, extra={"job_id": record.context.id})
+            return False
+        return True
 
     def _apply(self, job_id: str, step: Callable[[Change], T]) -> T:
-        answer, messages = self._store.update(job_id, lambda c: (step(c), c.messages))
-        self._send(messages)
+        served = self.roster.served_queues()
+
+        def counted(change: Change) -> tuple[T, Change]:
+            change.served_queues = served
+            before = change.record.load()
+            answer = step(change)
+            after = change.record.load()
+            for name in {*before, *after}:
+                change.counts[name] += after.get(name, 0) - before.get(name, 0)
+            return answer, change
+
+        answer, change = self.store.update(job_id, counted)
+        self._send(change.messages)
+        if change.events and change.events[-1].type == "ended":
+            _log.info("ended as %s", change.record.status, extra={"job_id": job_id})
+            self.archive_ended(change.record)
         return answer
 
     def _send(self, messages: Sequence[Message]) -> None:
@@ -143,4 +217,5 @@ class Ledger:
             if messages:
                 self._queues.send(messages)
         except TransientError as error:
-            _log.warning("job %s waits for the reaper: %s", messages[0].unit.job_id, error)
+            job_id = messages[0].unit.job_id
+            _log.warning("waits for the reaper: %s", error, extra={"job_id": job_id})

@@ -1,10 +1,11 @@
-"""Looks after overdue units. Every worker runs one; they need no leader."""
+"""Looks after overdue units. Every worker and API process runs one; they need no leader."""
 
 import logging
 import threading
 import time
 
 from weighbridge.errors import TransientError
+from weighbridge.job import Worker
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.transitions import LEASE_SECONDS
 
@@ -20,8 +21,10 @@ class Reaper:
     the time to do so before they are taken for dead.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, worker: Worker | None = None) -> None:
+        """Each sweep also says that `worker` is alive."""
         self._ledger = ledger
+        self._worker = worker
         self._watching_since = self._last_sweep = float("-inf")
 
     def run_until(self, stopping: threading.Event) -> None:
@@ -37,5 +40,7 @@ class Reaper:
     def sweep(self, now: float) -> None:
         if now - self._last_sweep > LEASE_SECONDS / 2:
             self._watching_since = now
+        if self._worker:
+            self._ledger.roster.announce(self._worker)
         self._ledger.reap(expire_leases=now - self._watching_since >= LEASE_SECONDS)
         self._last_sweep = now

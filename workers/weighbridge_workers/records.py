@@ -2,24 +2,33 @@
 
 import secrets
 import time
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from weighbridge.job import Failure, Job, Progress, Status
+from weighbridge.job import Event, EventType, Failure, Job, Progress, Status, Waiting
 from weighbridge.stages.protocol import JobContext, Outcome, Stage, UnitResult
 
 CPU_QUEUE = "cpu"
 GPU_QUEUE = "gpu"
 QUEUES = (CPU_QUEUE, GPU_QUEUE)
 EVERY_JOB_TAG = "all"
+UNFINISHED_JOBS = "unfinished_jobs"
+
+ChoreName = Literal["archive", "webhook"]
+
+
+def first_id_at(seconds: float) -> str:
+    return f"{max(0, int(seconds * 1e6)):013x}"
 
 
 def new_job_id() -> str:
     """Ids sort by age, so an id is also a listing's cursor."""
-    return f"{time.time_ns() // 1000:013x}{secrets.token_hex(4)}"
+    return first_id_at(time.time()) + secrets.token_hex(4)
 
 
 def status_tag(status: Status) -> str:
@@ -29,6 +38,14 @@ def status_tag(status: Status) -> str:
 def label_tag(label: str) -> str:
     """`label` is `name=value`."""
     return f"label:{label}"
+
+
+def worker_tag(worker_id: str) -> str:
+    return f"worker:{worker_id}"
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
 
 
 class UnitName(NamedTuple):
@@ -41,11 +58,16 @@ class Unit(BaseModel):
     state: Literal["queued", "running", "resting"] = "queued"
     """A unit rests between a passing fault and its next attempt."""
 
+    queue: str = CPU_QUEUE
+    since: float = 0
+    """When it entered its state."""
+
     due: float
     """When the reaper next looks at it. For a running unit, the end of its lease."""
 
     attempts: int = 0
     token: str | None = None
+    worker: str | None = None
     done_bytes: int = 0
 
 
@@ -57,20 +79,45 @@ class Abort(BaseModel):
     stage: str
 
 
+class Chore(BaseModel):
+    """What remains to be done for a job that has ended."""
+
+    due: float
+    attempts: int = 0
+
+
+class Idempotency(BaseModel):
+    """Hashes, of the caller's key and of what was asked under it."""
+
+    key: str
+    request: str
+
+    @property
+    def tag(self) -> str:
+        return f"key:{self.key}"
+
+
 class JobRecord(BaseModel):
     """Times are in seconds on the store's clock, which all workers share."""
 
     schema_version: int = 1
     context: JobContext
+    idempotency: Idempotency | None = None
     stage: Stage
+    stage_entered_at: float = 0
     units: dict[int, Unit] = {}
-    """The unfinished units of `stage`."""
+    """The unfinished units of `stage`, but for those in `backlog`."""
+
+    backlog: list[int] = []
+    """Units that are not in line yet, so that other jobs get their turns."""
 
     later_stages: list[Stage] = []
     committed_bytes: int = 0
     total_bytes: int = 0
     abort: Abort | None = None
     outcome: Outcome | None = None
+    chores: dict[ChoreName, Chore] = {}
+    event_count: int = 0
     created_at: float
     started_at: float | None = None
     finished_at: float | None = None
@@ -83,41 +130,72 @@ class JobRecord(BaseModel):
         return "queued" if self.started_at is None else "running"
 
     @property
-    def queue(self) -> str:
-        return GPU_QUEUE if self.stage.needs_gpu else CPU_QUEUE
-
-    @property
     def due(self) -> float | None:
-        return min((unit.due for unit in self.units.values()), default=None)
+        """Of its units while it runs, and of its chores once it has ended."""
+        units = [unit.due for unit in self.units.values()]
+        return min(units or [chore.due for chore in self.chores.values()], default=None)
 
     def tags(self) -> set[str]:
         """The listings that hold this job."""
         labels = self.context.request.labels.items()
-        label_tags = {label_tag(f"{name}={value}") for name, value in labels}
-        return {EVERY_JOB_TAG, status_tag(self.status), *label_tags}
+        return {
+            EVERY_JOB_TAG,
+            status_tag(self.status),
+            *(label_tag(f"{name}={value}") for name, value in labels),
+            *(worker_tag(unit.worker) for unit in self.units.values() if unit.worker),
+            *([self.idempotency.tag] if self.idempotency else []),
+        }
 
-    def to_job(self) -> Job:
+    def load(self) -> dict[str, float]:
+        """This job's share of the ledger's counts of unfinished work."""
+        counts: dict[str, float] = defaultdict(float)
+        for unit in self.units.values():
+            counts[f"{'running' if unit.state == 'running' else 'waiting'}/{unit.queue}"] += 1
+        if self.units:
+            newest = max(self.units.values(), key=lambda unit: (unit.state == "queued", unit.since))
+            counts[f"waiting/{newest.queue}"] += len(self.backlog)
+            counts[UNFINISHED_JOBS] = 1
+        return counts
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.units) and all(unit.state != "running" for unit in self.units.values())
+
+    def to_job(self, served_queues: Collection[str] = QUEUES) -> Job:
         ending = (self.outcome or self.abort) if self.finished_at is not None else None
         return Job(
             id=self.context.id,
             status=self.status,
             verdict=self.outcome.verdict if self.outcome else None,
             request=self.context.request,
+            retry_of=self.context.retry_of,
             progress=Progress(
                 stage=ending.stage if isinstance(ending, Abort) else self.stage.name,
                 done_bytes=self.committed_bytes + sum(u.done_bytes for u in self.units.values()),
                 total_bytes=self.total_bytes,
             ),
+            waiting_for=self._waiting_for(served_queues) if self.is_waiting else None,
             output=self.outcome.output if self.outcome else None,
             error=ending.error if ending else None,
-            created_at=datetime.fromtimestamp(self.created_at, UTC),
-            started_at=_moment(self.started_at),
-            finished_at=_moment(self.finished_at),
+            created_at=moment(self.created_at),
+            started_at=None if self.started_at is None else moment(self.started_at),
+            finished_at=None if self.finished_at is None else moment(self.finished_at),
         )
 
-
-def _moment(seconds: float | None) -> datetime | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    def _waiting_for(self, served_queues: Collection[str]) -> Waiting:
+        unit = min(self.units.values(), key=lambda unit: unit.state == "resting")
+        queue = unit.queue
+        if queue not in served_queues:
+            message = (
+                f"no worker serves the {queue} queue; "
+                f"start one with `weighbridge worker --queues {queue}`"
+            )
+            return Waiting(code="no_worker", queue=queue, message=message)
+        if unit.state == "resting":
+            message = f"{self.stage.name} met a passing fault, and is about to be tried again"
+            return Waiting(code="next_attempt", queue=queue, message=message)
+        message = f"{self.stage.name} is in line for a free worker on the {queue} queue"
+        return Waiting(code="free_worker", queue=queue, message=message)
 
 
 class Message(NamedTuple):
@@ -134,8 +212,20 @@ class Change:
 
     record: JobRecord
     now: float
+    served_queues: Collection[str] = ()
     results: dict[UnitName, UnitResult] = field(default_factory=dict)
     """Stored with the record but apart from it, since every heartbeat rewrites the record."""
 
+    events: list[Event] = field(default_factory=list)
+    """Likewise."""
+
+    counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Added to the ledger's counts, which all jobs share."""
+
     messages: list[Message] = field(default_factory=list)
     """Sent once the step is stored."""
+
+    def note(self, kind: EventType, message: str, **fields: Any) -> None:
+        self.record.event_count += 1
+        number, at = self.record.event_count, moment(self.now)
+        self.events.append(Event(number=number, at=at, type=kind, message=message, **fields))

@@ -10,8 +10,9 @@ from weighbridge.job import Job
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.reaper import Reaper
 from weighbridge_workers.records import QUEUES, Message, UnitName
+from weighbridge_workers.roster import new_worker
 from weighbridge_workers.stores.protocol import Store
-from weighbridge_workers.supervisor import Supervisor
+from weighbridge_workers.supervisor import STALL_SECONDS, Pace, Supervisor
 from weighbridge_workers.unit_process import UnitProcess
 
 _HEARTBEAT_SECONDS = 0.25
@@ -22,17 +23,27 @@ _log = logging.getLogger(__name__)
 class LocalSlots:
     """One slot per process, serving every queue. The reaper refills the line after a restart."""
 
-    def __init__(self, store: Store, processes: Sequence[UnitProcess]) -> None:
-        self.ledger = Ledger(store, self)
+    def __init__(
+        self,
+        store: Store,
+        processes: Sequence[UnitProcess],
+        stall_seconds: float = STALL_SECONDS,
+        archives: bool = False,
+    ) -> None:
+        self.ledger = Ledger(store, self, archives=archives)
+        self._worker = new_worker(list(QUEUES), len(processes))
+        self._pace = Pace(_HEARTBEAT_SECONDS, stall_seconds)
         self._line: deque[UnitName] = deque()
         self._changed = threading.Condition()
         self._stopping = threading.Event()
+        reaper = Reaper(self.ledger, self._worker)
         self._threads = [
-            threading.Thread(target=Reaper(self.ledger).run_until, args=[self._stopping]),
+            threading.Thread(target=reaper.run_until, args=[self._stopping]),
             *(threading.Thread(target=self._serve, args=[process]) for process in processes),
         ]
 
     def __enter__(self) -> Self:
+        self.ledger.roster.announce(self._worker)
         for thread in self._threads:
             thread.start()
         return self
@@ -61,13 +72,13 @@ class LocalSlots:
         return self.ledger.job(job_id)
 
     def _serve(self, process: UnitProcess) -> None:
-        supervisor = Supervisor(self.ledger, process, self._stopping, _HEARTBEAT_SECONDS)
+        supervisor = Supervisor(self.ledger, self._worker.id, process, self._stopping, self._pace)
         process.start()
         while unit := self._next_unit():
             try:
                 supervisor.run(unit)
             except Exception:
-                _log.exception("job %s: %s[%d] is left to the reaper", *unit)
+                _log.exception("left to the reaper", extra={"job_id": unit.job_id})
             with self._changed:
                 self._changed.notify_all()
         process.stop()

@@ -1,4 +1,4 @@
-"""Every way in which a job's record can change. A store runs each one atomically.
+"""Every way in which an unfinished job's record can change. A store runs each one atomically.
 
 plan -> the planned stages -> publish -> succeeded or rejected
   |            |                 |
@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from weighbridge.errors import WeighbridgeError
-from weighbridge.job import Failure
+from weighbridge.job import EventType, Failure
 from weighbridge.stages.protocol import (
     ABANDON,
     PLAN,
@@ -20,12 +20,27 @@ from weighbridge.stages.protocol import (
     Stage,
     UnitResult,
 )
-from weighbridge_workers.records import Abort, Change, JobRecord, Message, Unit, UnitName
+from weighbridge_workers.records import (
+    CPU_QUEUE,
+    GPU_QUEUE,
+    Abort,
+    Change,
+    Chore,
+    JobRecord,
+    Message,
+    Unit,
+    UnitName,
+)
 
 LEASE_SECONDS = 15.0
 REMINDER_SECONDS = 5.0
+LONGEST_REMINDER_SECONDS = 300.0
 REST_SECONDS = 2.0
 MAX_ATTEMPTS = 3
+UNITS_IN_LINE = 2
+"""Of one job. Each claim sends the next to the back of the line, so jobs take turns."""
+
+STAGE_SECONDS_BOUNDS = (1, 3, 10, 30, 100, 300, 1000, 3000, 10000, float("inf"))
 
 Retry = Literal["now", "later", "never"]
 
@@ -37,20 +52,25 @@ class JobStateError(WeighbridgeError):
 def submit(context: JobContext, now: float) -> Change:
     stage = Stage(name=PLAN, unit_bytes=[0])
     change = Change(JobRecord(context=context, stage=stage, created_at=now), now)
+    again = f" as a retry of {context.retry_of}" if context.retry_of else ""
+    change.note("submitted", f"submitted{again}")
     _enter(change, stage)
     return change
 
 
-def claim(change: Change, name: UnitName, token: str) -> int | None:
+def claim(change: Change, name: UnitName, token: str, worker: str | None) -> int | None:
     """Returns the attempt's number. It counts now, as a worker that dies can report nothing."""
     record = change.record
     unit = _find(record, name)
     if unit is None or unit.state != "queued":
         return None
-    unit.state, unit.token, unit.due = "running", token, change.now + LEASE_SECONDS
+    unit.state, unit.since, unit.due = "running", change.now, change.now + LEASE_SECONDS
+    unit.token, unit.worker = token, worker
     unit.attempts += 1
     if record.started_at is None:
         record.started_at = change.now
+    _note(change, name.number, "unit_started", "started")
+    _fill_line(change)
     return unit.attempts
 
 
@@ -67,10 +87,18 @@ def renew(change: Change, name: UnitName, token: str, done_bytes: int) -> bool:
 
 def commit(change: Change, name: UnitName, token: str, result: UnitResult) -> bool:
     record = change.record
-    if _held(record, name, token) is None:
+    unit = _held(record, name, token)
+    if unit is None:
         return False
     change.results[name] = result
-    record.committed_bytes += record.stage.unit_bytes[name.number]
+    size = record.stage.unit_bytes[name.number]
+    record.committed_bytes += size
+    if result.get("reused"):
+        _note(change, name.number, "unit_reused", "was taken over from the job that failed")
+    else:
+        _note(change, name.number, "unit_finished", f"finished in {change.now - unit.since:.1f} s")
+        change.counts[f"bytes/{name.stage}"] += size
+        change.counts[f"unit_seconds/{name.stage}"] += change.now - unit.since
     if name.stage == PLAN:
         record.later_stages = list(Schedule.model_validate(result).stages)
         record.total_bytes = sum(sum(stage.unit_bytes) for stage in record.later_stages)
@@ -91,8 +119,10 @@ def hand_back(change: Change, name: UnitName, token: str) -> None:
     if unit is None:
         return
     if _is_draining(change.record):
+        _note(change, name.number, "unit_stopped", "was stopped")
         _remove(change, name.number)
     else:
+        _note(change, name.number, "unit_stopped", "was handed back for another worker")
         unit.attempts -= 1
         _enqueue(change, name.number, urgent=True)
 
@@ -105,6 +135,7 @@ def cancel(change: Change) -> None:
         return
     if record.stage.name == PUBLISH:
         raise JobStateError("job_publishing", "the job is being published; it is too late")
+    change.note("cancel_requested", "cancelling")
     _abort(change, "cancelled", None)
 
 
@@ -119,11 +150,25 @@ def reap(change: Change, expire_leases: bool, empty_queues: Collection[str]) -> 
             if expire_leases:
                 error = Failure(code="worker_lost", message="its worker stopped answering")
                 _end_attempt(change, number, error, "now")
-        elif unit.state == "resting" or record.queue in empty_queues:
+        elif unit.state == "resting" or unit.queue in empty_queues:
             _enqueue(change, number, urgent=True)
+        elif expire_leases and unit.queue == GPU_QUEUE != _queue(change):
+            _enqueue(change, number, urgent=True)  # The last GPU worker has gone.
         else:
-            # Its message may still be in line, and sending another would multiply the backlog.
-            unit.due = change.now + REMINDER_SECONDS
+            _remind(change, number)
+
+
+def _remind(change: Change, number: int) -> None:
+    """The unit's message may still be in line, and sending more would multiply the backlog."""
+    record = change.record
+    unit = record.units[number]
+    waited = change.now - unit.since
+    may_fall_back = unit.queue == GPU_QUEUE and not record.stage.needs_gpu
+    pause = 0 if may_fall_back else min(waited, LONGEST_REMINDER_SECONDS)
+    unit.due = change.now + max(pause, REMINDER_SECONDS)
+    if pause == LONGEST_REMINDER_SECONDS:  # A queue that never empties must not hide a loss.
+        name = UnitName(record.context.id, record.stage.name, number)
+        change.messages.append(Message(name, unit.queue, urgent=False))
 
 
 def _find(record: JobRecord, name: UnitName) -> Unit | None:
@@ -140,30 +185,64 @@ def _is_draining(record: JobRecord) -> bool:
     return record.abort is not None and record.stage.name != ABANDON
 
 
+def _note(change: Change, number: int, kind: EventType, what: str, code: str | None = None) -> None:
+    stage, unit = change.record.stage, change.record.units[number]
+    count = len(stage.unit_bytes)
+    subject = f"{stage.name} {number + 1} of {count}" if count > 1 else stage.name
+    change.note(
+        kind,
+        f"{subject} {what}",
+        stage=stage.name,
+        unit=number,
+        attempt=unit.attempts,
+        worker=unit.worker,
+        code=code,
+    )
+
+
+def _queue(change: Change) -> str:
+    stage = change.record.stage
+    on_gpu = stage.needs_gpu or (stage.prefers_gpu and GPU_QUEUE in change.served_queues)
+    return GPU_QUEUE if on_gpu else CPU_QUEUE
+
+
 def _enter(change: Change, stage: Stage) -> None:
-    change.record.stage = stage
-    change.record.units = {number: Unit(due=change.now) for number in range(len(stage.unit_bytes))}
-    for number in change.record.units:
-        _enqueue(change, number, urgent=stage.name == ABANDON)
+    record = change.record
+    record.stage, record.stage_entered_at = stage, change.now
+    record.backlog = list(range(len(stage.unit_bytes)))
+    _fill_line(change)
+
+
+def _fill_line(change: Change) -> None:
+    record = change.record
+    in_line = sum(unit.state == "queued" for unit in record.units.values())
+    for _ in range(min(UNITS_IN_LINE - in_line, len(record.backlog))):
+        _enqueue(change, record.backlog.pop(0), urgent=record.stage.name == ABANDON)
 
 
 def _enqueue(change: Change, number: int, urgent: bool) -> None:
-    record = change.record
-    attempts = record.units[number].attempts
-    record.units[number] = Unit(due=change.now + REMINDER_SECONDS, attempts=attempts)
+    record, queue = change.record, _queue(change)
+    attempts = record.units[number].attempts if number in record.units else 0
+    due = change.now + REMINDER_SECONDS
+    record.units[number] = Unit(queue=queue, since=change.now, due=due, attempts=attempts)
     name = UnitName(record.context.id, record.stage.name, number)
-    change.messages.append(Message(name, record.queue, urgent))
+    change.messages.append(Message(name, queue, urgent))
 
 
 def _end_attempt(change: Change, number: int, error: Failure, retry: Retry) -> None:
     record = change.record
-    attempts = record.units[number].attempts
+    unit = record.units[number]
+    attempts = unit.attempts
+    _note(change, number, "unit_failed", f"failed: {error.message}", error.code)
+    change.counts[f"failures/{error.code}"] += 1
     if retry != "never" and attempts < MAX_ATTEMPTS and not _is_draining(record):
         if retry == "now":
             _enqueue(change, number, urgent=True)
         else:
             due = change.now + REST_SECONDS * attempts**2
-            record.units[number] = Unit(state="resting", due=due, attempts=attempts)
+            record.units[number] = Unit(
+                state="resting", queue=unit.queue, since=change.now, due=due, attempts=attempts
+            )
     elif record.abort:
         _remove(change, number)  # The first cause stands, even if `abandon` fails too.
     else:
@@ -177,7 +256,10 @@ def _end_attempt(change: Change, number: int, error: Failure, retry: Retry) -> N
 def _abort(change: Change, status: Literal["failed", "cancelled"], error: Failure | None) -> None:
     record = change.record
     record.abort = Abort(status=status, error=error, stage=record.stage.name)
+    if error and error.code != "file_changed":
+        record.context = record.context.model_copy(update={"keeps_shards": True})
     record.units = {n: unit for n, unit in record.units.items() if unit.state == "running"}
+    record.backlog = []
     _advance(change)
 
 
@@ -190,10 +272,34 @@ def _advance(change: Change) -> None:
     record = change.record
     if record.units:
         return
+    if not record.abort:
+        _time_stage(change)
     # A job that never started has nothing to clear, and must not need a worker to be cancelled.
     if record.outcome or record.stage.name == ABANDON or record.started_at is None:
-        record.finished_at = change.now
+        end(change)
     elif record.abort:
         _enter(change, Stage(name=ABANDON, unit_bytes=[0]))
     else:
         _enter(change, record.later_stages.pop(0))
+
+
+def _time_stage(change: Change) -> None:
+    name, seconds = change.record.stage.name, change.now - change.record.stage_entered_at
+    bound = next(bound for bound in STAGE_SECONDS_BOUNDS if seconds <= bound)
+    change.counts[f"stage_seconds/{name}"] += seconds
+    change.counts[f"stages/{name}/{bound}"] += 1
+
+
+def end(change: Change) -> None:
+    record = change.record
+    record.finished_at = change.now
+    record.later_stages = []
+    record.chores["archive"] = Chore(due=change.now + REMINDER_SECONDS)
+    if record.context.request.webhook:
+        record.chores["webhook"] = Chore(due=change.now)
+    job = record.to_job()
+    cause = f": {job.error.message}" if job.error else ""
+    change.note("ended", f"{job.status}{cause}", code=job.error and job.error.code)
+    change.counts[f"jobs/{job.status}/{job.verdict or 'none'}"] += 1
+    if job.output:
+        change.counts["published_bytes"] += sum(file.size for file in job.output.files)

@@ -2,12 +2,16 @@
 
 For each order it sends any number of `{"done_bytes": ...}`, then `{"result": ...}` or
 `{"error": ..., "retry": ...}`. With `"spent": true` it asks to be replaced.
+
+An order may have a `deadline` on the machine's monotonic clock, which a line that holds only a
+number puts off. The kernel ends the process then, so not even one that was frozen outlives it.
 """
 
 import json
 import os
 import pkgutil
 import queue
+import signal
 import socket
 import sys
 import threading
@@ -24,17 +28,34 @@ _PROGRESS_SECONDS = 0.1
 
 class _Parent:
     def __init__(self, channel: socket.socket) -> None:
-        self.orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._channel = channel
+        self._deadline_lock = threading.Lock()
+        self._has_deadline = False
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, message: dict[str, Any]) -> None:
         self._channel.sendall(json.dumps(message).encode() + b"\n")
 
+    def drop_deadline(self) -> None:
+        with self._deadline_lock:
+            self._has_deadline = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _put_off(self, deadline: float) -> None:
+        with self._deadline_lock:
+            if self._has_deadline:
+                signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-6))
+
     def _listen(self) -> None:
-        with suppress(OSError):
-            for line in self._channel.makefile("rb"):
-                self.orders.put(line)
+        with suppress(OSError, ValueError):
+            for message in map(json.loads, self._channel.makefile("rb")):
+                if isinstance(message, dict):
+                    self._has_deadline = "deadline" in message
+                    self._put_off(message.get("deadline", 0))
+                    self.orders.put(message)
+                else:
+                    self._put_off(message)
         # The channel closes however the parent dies. Nobody holds a lease for this work any more.
         os._exit(1)
 
@@ -75,8 +96,8 @@ def _run(function: Callable[..., Any], order: dict[str, Any], parent: _Parent) -
     except MemoryError:
         return _failure("out_of_memory", "memory ran out", "now")
     except Exception as error:
-        traceback.print_exc()
-        return _failure("internal_error", f"{type(error).__name__}: {error}", "now")
+        failure = _failure("internal_error", f"{type(error).__name__}: {error}", "now")
+        return failure | {"traceback": traceback.format_exc()}
     finally:
         meter.close()
 
@@ -92,10 +113,12 @@ def main() -> None:
     function_name, descriptor = sys.argv[1:]
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     parent = _Parent(channel)
     function = pkgutil.resolve_name(function_name)
     while True:
-        reply = _run(function, json.loads(parent.orders.get()), parent)
+        reply = _run(function, parent.orders.get(), parent)
+        parent.drop_deadline()
         sys.stdout.flush()
         parent.send(reply)
 

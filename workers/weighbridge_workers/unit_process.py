@@ -55,6 +55,13 @@ class UnitProcess:
             self.stop()
             raise ProcessDiedError(f"its process did not start: {error}") from error
 
+    def extend(self, deadline: float) -> None:
+        """Puts off the order's `deadline`. A subprocess that does not listen goes without."""
+        if self._child:
+            with suppress(OSError):
+                self._child[1].settimeout(0)
+                self._child[1].send(b"%f\n" % deadline)
+
     def receive(self, seconds: float) -> dict[str, Any] | None:
         """The next message, or None if there is none in time."""
         if self._child is None:
@@ -91,6 +98,8 @@ class UnitProcess:
 def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "its process was killed (SIGKILL), which often means that memory ran out"
+    if status == -signal.SIGALRM:
+        return "its lease could not be renewed in time"
     if status < 0:
         return f"its process died of signal {-status} ({signal.strsignal(-status)})"
     return f"its process exited with status {status}"

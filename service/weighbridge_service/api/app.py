@@ -3,11 +3,12 @@
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
-from weighbridge_service.api import health, jobs, outputs
+from weighbridge_service.api import health, jobs, operations, outputs
+from weighbridge_service.api.access import require_access, require_access_or_link
 from weighbridge_service.api.inputs import BodyLimit
-from weighbridge_service.api.problems import Problem, answer_errors_with_problems
+from weighbridge_service.api.problems import Problem, answer_errors_with_problems, documented
 from weighbridge_service.backend import Backend
 
 
@@ -20,8 +21,16 @@ class _Api(FastAPI):
             redoc_url=None,
             generate_unique_id_function=lambda route: route.name,
         )
-        for routes in (jobs, outputs, health):
-            self.include_router(routes.router)
+        for router, guard in (
+            (jobs.router, require_access),
+            (outputs.router, require_access),
+            (outputs.file_router, require_access_or_link),
+            (operations.router, require_access),
+        ):
+            self.include_router(
+                router, dependencies=[Depends(guard)], responses=documented(401, 403)
+            )
+        self.include_router(health.router)
         self.add_middleware(BodyLimit)
         answer_errors_with_problems(self)
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import Body, Depends, Request
+from fastapi import Body, Depends, Header, Request
 from pydantic import BeforeValidator
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -50,4 +50,13 @@ def _parse(body: Any) -> JobRequest:
 
 TheBackend = Annotated[Backend, Depends(_backend)]
 RequestBody = Annotated[JobRequest, BeforeValidator(_parse), Body()]
-BODY_PROBLEMS = (400, 403, 413, 415, 422, 503)
+IdempotencyKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        min_length=1,
+        max_length=255,
+        description="The same call under the same key returns the job that it made the first time.",
+    ),
+]
+BODY_PROBLEMS = (400, 413, 415, 422, 429, 503)

@@ -1,6 +1,9 @@
-"""Submitting, watching and cancelling jobs, and the dry run."""
+"""Submitting, watching, cancelling and retrying jobs, and the dry run."""
 
 import asyncio
+import hashlib
+import json
+import threading
 import time
 from typing import Annotated
 
@@ -8,13 +11,21 @@ from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from weighbridge.job import Job, Plan, Status
+from weighbridge.errors import TransientError
+from weighbridge.job import Event, Job, Plan, Status
 from weighbridge.report import Document
-from weighbridge_service.api.inputs import BODY_PROBLEMS, RequestBody, TheBackend
+from weighbridge.stages.protocol import JobContext
+from weighbridge_service.api.inputs import BODY_PROBLEMS, IdempotencyKey, RequestBody, TheBackend
 from weighbridge_service.api.problems import documented
+from weighbridge_service.backend import Backend
+from weighbridge_workers.records import Idempotency
 
 MAX_WAIT_SECONDS = 300
+MAX_PLANS_AT_ONCE = 16
 _POLL_SECONDS = 0.2
+_SLOWEST_POLL_SECONDS = 1.0
+
+_planners = threading.BoundedSemaphore(MAX_PLANS_AT_ONCE)
 
 router = APIRouter(tags=["jobs"])
 
@@ -27,12 +38,31 @@ class JobPage(Document):
     """Null on the last page."""
 
 
-@router.post("/jobs", status_code=202, responses=documented(*BODY_PROBLEMS))
-def submit_job(request: RequestBody, backend: TheBackend, response: Response) -> Job:
-    """Queues a job. What is wrong with its checkpoint shows later, as the job's `error`."""
-    job = backend.ledger.submit(backend.admission.admit(request))
+class EventPage(Document):
+    events: list[Event]
+    """The oldest first. A page that is full may be followed by more."""
+
+
+def _submit(
+    backend: Backend, context: JobContext, key: str | None, asked: object, response: Response
+) -> Job:
+    def digest(value: object) -> str:
+        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+    idempotency = Idempotency(key=digest(key), request=digest(asked)) if key else None
+    job = backend.ledger.submit(context, idempotency, backend.settings.max_jobs)
     response.headers["Location"] = f"/jobs/{job.id}"
     return job
+
+
+@router.post("/jobs", status_code=202, responses=documented(*BODY_PROBLEMS))
+def submit_job(
+    request: RequestBody, backend: TheBackend, response: Response, key: IdempotencyKey = None
+) -> Job:
+    """Queues a job. What is wrong with its checkpoint shows later, as the job's `error`."""
+    # Without defaults, a key still matches after an upgrade that adds a field.
+    asked = request.model_dump(mode="json", exclude_defaults=True)
+    return _submit(backend, backend.admission.admit(request), key, asked, response)
 
 
 @router.post("/plans", responses=documented(*BODY_PROBLEMS))
@@ -40,7 +70,15 @@ def plan_job(request: RequestBody, backend: TheBackend) -> Plan:
     """Says what a job would write, from its source's headers. Nothing is stored."""
     from weighbridge.planning import plan_request
 
-    return plan_request(backend.admission.check(request), backend.admission.allow)
+    request = backend.admission.check(request)
+    # Plans can wait long for storage, and must leave threads for everything else.
+    if not _planners.acquire(blocking=False):
+        message = f"{MAX_PLANS_AT_ONCE} plans are being made, which is the limit; try again soon"
+        raise TransientError("too_many_plans", message)
+    try:
+        return plan_request(request, backend.admission.allow)
+    finally:
+        _planners.release()
 
 
 @router.get("/jobs", responses=documented(422, 503))
@@ -71,14 +109,33 @@ async def get_job(
 ) -> Job:
     deadline = time.monotonic() + wait
     while True:
-        job = await run_in_threadpool(backend.ledger.job, id)
+        job = await run_in_threadpool(backend.job, id)
         remaining = deadline - time.monotonic()
         if job.finished_at or remaining <= 0:
             return job
-        await asyncio.sleep(min(remaining, _POLL_SECONDS))
+        pause = max(_POLL_SECONDS, (wait - remaining) / 20)
+        await asyncio.sleep(min(remaining, pause, _SLOWEST_POLL_SECONDS))
+
+
+@router.get("/jobs/{id}/events", responses=documented(404, 422, 503))
+def list_events(
+    id: str,
+    backend: TheBackend,
+    after: Annotated[int, Query(ge=0, le=10**9, description="The last `number` seen.")] = 0,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
+) -> EventPage:
+    """What happened to the job, unit by unit."""
+    return EventPage(events=backend.ledger.store.events(backend.job(id).id, after, limit))
 
 
 @router.post("/jobs/{id}/cancel", responses=documented(404, 409, 422, 503))
 def cancel_job(id: str, backend: TheBackend) -> Job:
     """A running job shows as `cancelled` once its work has stopped and its destination is clear."""
-    return backend.ledger.cancel(id)
+    return backend.ledger.cancel(backend.job(id).id)
+
+
+@router.post("/jobs/{id}/retry", status_code=202, responses=documented(404, 409, 422, 429, 503))
+def retry_job(id: str, backend: TheBackend, response: Response, key: IdempotencyKey = None) -> Job:
+    """Queues the same request as a new job, which takes over a failed job's finished shards."""
+    context = backend.admission.admit_retry(backend.job(id), backend.ledger.context(id))
+    return _submit(backend, context, key, {"retry_of": id}, response)

@@ -1,22 +1,32 @@
 """What an ended job left: its report and its published files."""
 
+import time
+from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
 from weighbridge.errors import RequestError, StorageError
-from weighbridge.report import Report
+from weighbridge.job import Download
+from weighbridge.report import Document, Report
 from weighbridge.stages.protocol import REPORT_NAME
 from weighbridge.storage.allow import require_allowed
-from weighbridge.storage.locations import join, open_folder
+from weighbridge.storage.locations import is_local, join, open_folder
+from weighbridge_service.api.access import sign_link
 from weighbridge_service.api.inputs import TheBackend
 from weighbridge_service.api.problems import documented
+from weighbridge_workers.records import moment
 from weighbridge_workers.transitions import JobStateError
 
 _BYTES = "application/octet-stream"
 
 router = APIRouter(tags=["outputs"])
+file_router = APIRouter(tags=["outputs"])
+
+
+class Downloads(Document):
+    files: list[Download]
 
 
 @router.get(
@@ -24,7 +34,7 @@ router = APIRouter(tags=["outputs"])
 )
 def get_report(id: str, backend: TheBackend) -> Response:
     """What weighing found. Jobs that succeeded or were rejected have a report."""
-    job = backend.ledger.job(id)
+    job = backend.job(id)
     if job.finished_at is None:
         raise JobStateError("job_not_ended", f"the job is {job.status}; it has no report yet")
     if job.status not in ("succeeded", "rejected"):
@@ -35,17 +45,46 @@ def get_report(id: str, backend: TheBackend) -> Response:
     return Response(file.read_all(), media_type="application/json")
 
 
-@router.get(
+@router.get("/jobs/{id}/downloads", responses=documented(404, 422, 503))
+def list_downloads(
+    id: str,
+    backend: TheBackend,
+    expires_in: Annotated[int, Query(ge=1, le=7 * 86_400, description="Seconds.")] = 3600,
+) -> Downloads:
+    """A link to each published file, presigned by S3 where the file is there."""
+    output, settings = backend.job(id).output, backend.settings
+    if output is None:
+        raise RequestError("not_published", "the job has published no files")
+    require_allowed("destination", output.uri, backend.admission.allow)
+    expires = int(time.time()) + expires_in
+
+    def url(name: str) -> str:
+        if is_local(output.uri):
+            link = f"?link={sign_link(settings, id, name, expires)}" if settings.has_tokens else ""
+            return f"/jobs/{id}/files/{quote(name)}{link}"
+        from weighbridge.storage.s3_client import presign
+
+        return presign(join(output.uri, name), expires_in, settings.s3_public_url)
+
+    return Downloads(
+        files=[
+            Download(**file.model_dump(), url=url(file.name), expires_at=moment(expires))
+            for file in output.files
+        ]
+    )
+
+
+@file_router.get(
     "/jobs/{id}/files/{name:path}",
     response_class=StreamingResponse,
     responses={
         200: {"content": {_BYTES: {"schema": {"type": "string", "format": "binary"}}}},
-        **documented(403, 404, 410, 422, 503),
+        **documented(404, 410, 422, 503),
     },
 )
 def get_file(id: str, name: str, backend: TheBackend) -> Response:
     """One of the files in the job's `output`. Its `ETag` is its SHA-256 when it was published."""
-    output = backend.ledger.job(id).output
+    output = backend.job(id).output
     published = next((file for file in output.files if file.name == name), None) if output else None
     if output is None or published is None:
         raise RequestError("not_published", f"the job has published no file {name!r}")

@@ -15,13 +15,25 @@ from weighbridge_workers.transitions import JobStateError
 MEDIA_TYPE = "application/problem+json"
 
 _STATUS_OF_CODE = {
+    "unauthorized": 401,
     "not_allowed": 403,
+    "read_only_token": 403,
+    "cross_origin": 403,
+    "unknown_host": 403,
+    "invalid_link": 403,
     "job_not_found": 404,
     "no_report": 404,
     "not_published": 404,
     "file_gone": 410,
     "unsupported_media_type": 415,
+    "too_many_jobs": 429,
+    "too_many_plans": 429,
     "not_ready": 503,
+}
+_HEADERS_OF_STATUS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "10"},
+    503: {"Retry-After": "2"},
 }
 _CODE_OF_STATUS = {
     400: "invalid_json",
@@ -84,4 +96,5 @@ def _respond(
     # The detail may quote the request, and JSON can spell text that is not Unicode.
     detail = detail.encode(errors="backslashreplace").decode()
     problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, code=code)
+    headers = headers or _HEADERS_OF_STATUS.get(status)
     return Response(problem.model_dump_json(), status, headers, MEDIA_TYPE)

@@ -60,7 +60,7 @@ def _run(context: JobContext, process: UnitProcess) -> Job:
     with (
         _noting_interrupts() as interrupts,
         closing(SqliteStore()) as store,
-        LocalSlots(store, [process]) as slots,
+        LocalSlots(store, [process], settings.stall_seconds()) as slots,
     ):
         slots.ledger.submit(context)
         while not (job := slots.wait(context.id, _REFRESH_SECONDS)).finished_at:

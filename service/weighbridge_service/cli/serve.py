@@ -1,6 +1,7 @@
 """`weighbridge serve`"""
 
 import argparse
+import ipaddress
 import logging
 import signal
 import socket
@@ -8,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from weighbridge.errors import RequestError
-from weighbridge_service.cli.terminal import ExitStatus, log_to_stderr
+from weighbridge_service.cli.terminal import ExitStatus
+from weighbridge_service.logs import log_to_stderr
 from weighbridge_service.settings import DEFAULT_DATA_FOLDER, read_settings
 
 _DRAIN_SECONDS = 5
@@ -25,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_DATA_FOLDER,
         help="holds the ledger and the results in embedded mode; default: %(default)s",
     )
+    parser.add_argument(
+        "--allow-anonymous",
+        action="store_true",
+        help="listen beyond loopback without WEIGHBRIDGE_API_TOKENS",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -34,6 +41,12 @@ def main(arguments: argparse.Namespace) -> int:
     from weighbridge_service.backend import open_backend
 
     settings = read_settings(arguments.data_dir)
+    if not (settings.has_tokens or arguments.allow_anonymous or _is_loopback(arguments.host)):
+        raise RequestError(
+            "tokens_required",
+            f"on {arguments.host or 'every address'}, other machines could run and read jobs; set "
+            "WEIGHBRIDGE_API_TOKENS, or pass --allow-anonymous if something else guards the port",
+        )
     log_to_stderr()
     # uvicorn raises the signal again once it has drained. By default that would end the process
     # before the slots have handed their units back.
@@ -56,6 +69,13 @@ def main(arguments: argparse.Namespace) -> int:
         )
         uvicorn.Server(config).run([listener])
     return ExitStatus.SUCCEEDED
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _listen(host: str, port: int) -> socket.socket:

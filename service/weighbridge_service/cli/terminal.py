@@ -1,6 +1,5 @@
 """What every subcommand's output has in common."""
 
-import logging
 import unicodedata
 from enum import IntEnum
 
@@ -33,9 +32,3 @@ def byte_count(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:.1f} TB"
-
-
-def log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    for name in ("weighbridge_service", "weighbridge_workers"):
-        logging.getLogger(name).setLevel(logging.INFO)

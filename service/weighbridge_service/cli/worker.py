@@ -1,18 +1,19 @@
 """`weighbridge worker`"""
 
 import argparse
+from pathlib import Path
 
 from weighbridge.errors import RequestError
 from weighbridge_service import settings
-from weighbridge_service.cli.terminal import log_to_stderr
-from weighbridge_workers.records import QUEUES
+from weighbridge_service.logs import log_to_stderr
+from weighbridge_workers.records import CPU_QUEUE, QUEUES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--queues",
-        default=",".join(QUEUES),
-        help="the queues to serve, with commas between; default: %(default)s",
+        default=",".join(QUEUES) if Path("/dev/nvidiactl").exists() else CPU_QUEUE,
+        help="the queues to serve, with commas between; default: cpu, and gpu if there is one",
     )
     parser.add_argument(
         "--concurrency",
@@ -38,4 +39,4 @@ def main(arguments: argparse.Namespace) -> int:
     from weighbridge_workers.celery_worker import run_worker
 
     log_to_stderr()
-    return run_worker(redis_url, queues, arguments.concurrency)
+    return run_worker(redis_url, queues, arguments.concurrency, settings.stall_seconds())

@@ -1,9 +1,10 @@
 """What the ledger needs of a database. A store knows nothing of what a change means."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from weighbridge.errors import TransientError, WeighbridgeError
+from weighbridge.job import Event, Worker
 from weighbridge.stages.protocol import UnitResult
 from weighbridge_workers.records import Change, JobRecord, UnitName
 
@@ -25,7 +26,10 @@ class Store(Protocol):
 
     def now(self) -> float: ...
 
-    def insert(self, record: JobRecord) -> None: ...
+    def insert(self, change: Change) -> JobRecord:
+        """Returns the new record, or else the one that has its id or its idempotency key."""
+
+    def delete(self, record: JobRecord) -> None: ...
 
     def get(self, job_id: str) -> JobRecord:
         """Raises `UnknownJobError`, as `update` does."""
@@ -33,12 +37,27 @@ class Store(Protocol):
     def update(self, job_id: str, step: Callable[[Change], T]) -> T:
         """Stores all of what `step` does or, if it raises, none. It may be called again."""
 
-    def results(self, job_id: str) -> dict[UnitName, UnitResult]: ...
+    def results(self, job_id: str) -> dict[UnitName, UnitResult]:
+        """They are dropped when the job ends."""
+
+    def events(self, job_id: str, after: int, limit: int) -> list[Event]: ...
 
     def tagged(self, tag: str, before: str | None, limit: int) -> list[JobRecord]:
         """The newest records with this tag whose ids sort below `before`."""
 
-    def overdue(self) -> list[str]:
-        """The jobs whose `due` has passed."""
+    def rarest(self, tags: Sequence[str]) -> str:
+        """One of the tags that the fewest jobs have."""
+
+    def overdue(self, limit: int, ended: bool = False) -> list[str]:
+        """The unfinished jobs, or the ended ones, whose `due` is longest past."""
+
+    def counts(self) -> dict[str, float]: ...
+
+    def add_counts(self, counts: Mapping[str, float]) -> None: ...
+
+    def put_worker(self, worker: Worker, until: float) -> None: ...
+
+    def workers(self) -> list[Worker]:
+        """Those whose `until` has not passed."""
 
     def close(self) -> None: ...

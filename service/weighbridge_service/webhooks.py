@@ -1,0 +1,101 @@
+"""Tells a pipeline of a job's end, as the Standard Webhooks specification describes."""
+
+import base64
+import hmac
+import json
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import httpx2
+
+from weighbridge.errors import RequestError
+from weighbridge.job import Job
+from weighbridge_service.settings import Settings
+
+TIMEOUT_SECONDS = 15
+PAUSES_SECONDS = (5, 300, 1800, 7200, 18_000, 36_000, 50_400, 72_000, 86_400)
+"""Between attempts: the specification's schedule, about 75 hours in all."""
+
+_MAX_MESSAGE_CHARACTERS = 1000
+
+
+class Attempt(NamedTuple):
+    delivered: bool
+    may_retry: bool
+    account: str
+    """For the event log. It leaves out the URL's path and query, which may be secret."""
+
+
+def _place(url: httpx2.URL) -> list[object]:
+    segments = unquote(url.raw_path.decode().partition("?")[0]).replace("\\", "/").split("/")
+    return [url.scheme, url.host, url.port, *filter(None, segments)]
+
+
+def require_allowed(url: str, roots: Sequence[str]) -> None:
+    """Parses with the client that sends, so that the two cannot disagree about the host."""
+    try:
+        place = _place(httpx2.URL(url))
+    except (httpx2.InvalidURL, ValueError):
+        raise RequestError("invalid_request", "webhook.url: this is not a valid URL") from None
+    allowed = [_place(httpx2.URL(root)) for root in roots]
+    if ".." in place or not any(place[: len(root)] == root for root in allowed):
+        raise RequestError(
+            "not_allowed",
+            f"webhook.url: this address on {place[1]} is not one that this service may call; ask "
+            "its operator to add it to WEIGHBRIDGE_ALLOW",
+        )
+
+
+def _body(job: Job, public_url: str) -> bytes:
+    """A summary: the job itself may list thousands of files."""
+    fields = job.model_dump(mode="json")
+    if job.error:
+        fields["error"]["message"] = job.error.message[:_MAX_MESSAGE_CHARACTERS]
+    job_url = f"{public_url}/jobs/{job.id}"
+    data = {name: fields[name] for name in ("id", "status", "verdict", "retry_of", "error")} | {
+        "labels": job.request.labels,
+        "output_uri": job.output and job.output.uri,
+        "job_url": job_url,
+        "report_url": f"{job_url}/report" if job.status in ("succeeded", "rejected") else None,
+    }
+    event = {"type": f"job.{job.status}", "timestamp": fields["finished_at"], "data": data}
+    return json.dumps(event, separators=(",", ":")).encode()
+
+
+def _headers(message_id: str, body: bytes, keys: Sequence[bytes]) -> dict[str, str]:
+    timestamp = str(int(time.time()))
+    signed = f"{message_id}.{timestamp}.".encode() + body
+    signatures = (base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in keys)
+    return {
+        "content-type": "application/json",
+        "user-agent": f"weighbridge/{version('weighbridge')}",
+        "webhook-id": message_id,
+        "webhook-timestamp": timestamp,
+        "webhook-signature": " ".join(f"v1,{signature}" for signature in signatures),
+    }
+
+
+def send(job: Job, url: str, settings: Settings) -> Attempt:
+    body = _body(job, settings.public_url or "")
+    headers = _headers(f"msg_{job.id}", body, settings.webhook_keys)
+    try:
+        require_allowed(url, settings.webhook_allow)  # The list may have changed since.
+        # Streamed, so that the reply's body is never read.
+        with httpx2.stream(
+            "POST",
+            url,
+            content=body,
+            headers=headers,
+            timeout=TIMEOUT_SECONDS,
+            follow_redirects=False,
+        ) as reply:
+            account = f"{reply.url.host} answered {reply.status_code}"
+            return Attempt(reply.is_success, reply.status_code != 410, account)
+    except RequestError as error:
+        return Attempt(False, False, error.message)
+    except httpx2.HTTPError as error:
+        account = f"{httpx2.URL(url).host} did not answer ({type(error).__name__})"
+        return Attempt(False, True, account)
