@@ -79,13 +79,18 @@ void transpose_part(Rows<const Byte*> source, Rows<Byte*> target, size_t top, si
 template <class Unit>
 void transpose(const Byte* source, Shape shape, Byte* target, const Byte* upcoming) {
   constexpr size_t kUnit = sizeof(Unit), kCacheLine = 64;
-  for (size_t left = 0; left < shape.cols; left += kSide<Unit>) {
+  // Long rows evict each other from the cache, so each line of theirs is finished at once: a wide
+  // source is read a line at a time, and a wide target is written along its rows.
+  const size_t width = shape.cols > shape.rows ? kCacheLine / kUnit : kSide<Unit>;
+  for (size_t strip = 0; strip < shape.cols; strip += width) {
     for (size_t top = 0; top < shape.rows; top += kSide<Unit>) {
-      transpose_part<Unit>({source, shape.cols * kUnit}, {target, shape.rows * kUnit}, top, left,
-                           shape);
-      for (size_t byte = 0; byte < kSide<Unit> * kSide<Unit> * kUnit; byte += kCacheLine) {
-        __builtin_prefetch(upcoming, 0, 2);
-        upcoming += kCacheLine;
+      for (size_t left = strip; left < smaller(strip + width, shape.cols); left += kSide<Unit>) {
+        transpose_part<Unit>({source, shape.cols * kUnit}, {target, shape.rows * kUnit}, top, left,
+                             shape);
+        for (size_t byte = 0; byte < kSide<Unit> * kSide<Unit> * kUnit; byte += kCacheLine) {
+          __builtin_prefetch(upcoming, 0, 2);
+          upcoming += kCacheLine;
+        }
       }
     }
   }

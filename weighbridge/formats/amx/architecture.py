@@ -112,7 +112,8 @@ def _kind_of(checkpoint: Checkpoint, config: dict[str, Any]) -> str:
 
 def _require_room(checkpoint: Checkpoint, model: Architecture) -> None:
     """Planning takes time for each expert of each layer, so their count must not be made up."""
-    matrices = sum(t.shape[0] if len(t.shape) == 3 else 1 for t in checkpoint.tensors.values())
+    shapes = [tensor.shape for tensor in checkpoint.tensors.values() if 0 not in tensor.shape]
+    matrices = sum(shape[0] if len(shape) == 3 else 1 for shape in shapes)
     if model.layers * max(model.experts, 1) > matrices:
         raise CheckpointError(
             "missing_tensor",

@@ -20,10 +20,12 @@ from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, I8, Array, DType
 METADATA_KEY = "weighbridge_amx"
 """Nothing in a packed tensor shows that it is packed, so each file's header says so."""
 
+# The worst of SmolLM2's matrices has 38.6 dB, and its worst row 23.8. A row's one outlier sets
+# its step, which can leave a healthy row of 14336 weights at 11 dB; a lost row scores 0.
 # SGLang rounds an int8 layer's inputs to int8, and leaves those of an FP8 layer as they are.
 INT8_ENCODING = Encoding(
     "int8-channel",
-    Tolerance(min_sqnr_db=Limits(30, 26), min_row_sqnr_db=Limits(20, 14)),
+    Tolerance(min_sqnr_db=Limits(30, 26), min_row_sqnr_db=Limits(18, 8)),
     inputs=InputQuantization("token", int8.INT8_MAX, codes="int8"),
 )
 _FP8_ENCODING = fp8_encoding("block", None)
