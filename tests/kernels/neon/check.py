@@ -17,25 +17,26 @@ from tests.kernels.arrays import (
     hard_inputs,
     ragged_cases,
 )
-from weighbridge_kernels.dtypes import E4M3, F32, FLOATS
-from weighbridge_kernels.reference import floats, fp8
+from weighbridge_kernels.dtypes import BF16, E4M3, F32, FLOATS, I8, U8
+from weighbridge_kernels.reference import amx, floats, fp8, int8
 
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE.parents[2] / "kernels" / "csrc"
 COMPILE = ["aarch64-linux-gnu-g++", "-std=c++20", "-O3", "-ffp-contract=off", f"-I{SOURCES}"]
 
 
-def build_driver(folder):
+def build_drivers(folder):
     objects = []
     for body in SOURCES.glob("*/body.cpp"):
         for name in ("BASELINE", "NEON"):
             objects.append(folder / f"{body.parent.name}-{name}.o")
             command = [*COMPILE, f"-DWEIGHBRIDGE_{name}", "-c", body, "-o", objects[-1]]
             subprocess.run(command, check=True)
-    driver = folder / "driver"
-    sources = [HERE / "driver.cpp", SOURCES / "dispatch.cpp"]
-    subprocess.run([*COMPILE, "-static", *sources, *objects, "-o", driver], check=True)
-    return driver
+    drivers = [folder / "driver", folder / "packing_driver"]
+    for driver in drivers:
+        sources = [HERE / f"{driver.name}.cpp", SOURCES / "dispatch.cpp"]
+        subprocess.run([*COMPILE, "-static", *sources, *objects, "-o", driver], check=True)
+    return drivers
 
 
 def cases():
@@ -77,10 +78,25 @@ def check(driver, values, codes, scales, block):
             assert_same_bits(found, expected)
 
 
+def check_packing(driver, rows, cols):
+    values = np.random.default_rng(0).normal(size=(rows, cols)).astype(F32)
+    codes, scales = int8.quantize_rows(values)
+    expected = [codes, scales, int8.dequantize(codes, scales)]
+    for packed in (
+        amx.pack_scales(codes),
+        *(amx.pack(codes.view(dtype)) for dtype in (E4M3, BF16, I8, U8)),
+    ):
+        expected += [packed, codes]
+    command = ["qemu-aarch64", driver, str(rows), str(cols)]
+    output = subprocess.check_output(command, input=values.tobytes())
+    assert output == b"".join(array.tobytes() for array in expected)
+
+
 def main():
     all_cases = list(cases())
     with tempfile.TemporaryDirectory() as folder:
-        driver = build_driver(Path(folder))
+        driver, packing_driver = build_drivers(Path(folder))
+        check_packing(packing_driver, 96, 192)
         for case in all_cases:
             check(driver, *case)
     print(f"NEON equals the references on {len(all_cases)} matrices")

@@ -2,7 +2,6 @@
 //
 // Arguments: format rows cols block_rows block_cols grid_rows grid_cols.
 // Standard input: values, codes, scales. Standard output: the results, in the order below.
-#include <cstdio>
 #include <cstdlib>
 #include <vector>
 
@@ -10,25 +9,13 @@
 #include "errors/table.h"
 #include "floats/table.h"
 #include "fp8/table.h"
+#include "streams.h"
 
 using namespace weighbridge;
 
 namespace {
 
 size_t width_of(FloatFormat format) { return format == FloatFormat::f32 ? 4 : 2; }
-
-std::vector<Byte> receive(size_t size) {
-  std::vector<Byte> bytes(size);
-  if (std::fread(bytes.data(), 1, size, stdin) != size) std::exit(EXIT_FAILURE);
-  return bytes;
-}
-
-template <class Fill>
-void send(size_t size, Fill fill) {
-  std::vector<Byte> bytes(size);
-  fill(bytes.data());
-  std::fwrite(bytes.data(), 1, size, stdout);
-}
 
 }  // namespace
 
