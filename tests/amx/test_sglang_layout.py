@@ -83,13 +83,14 @@ def test_a_rank_holds_its_share_padded_then_fused_then_packed(tmp_path):
     assert_same_tensors({name: rank[name] for name in expected}, expected)
 
 
-def stack_experts(tensors):
+def stack_experts(tensors, end=""):
     for module in (f"model.layers.{layer}.mlp.experts" for layer in range(2)):
         gate, up, down = (
-            torch.stack([tensors.pop(f"{module}.{n}.{part}_proj.weight") for n in range(4)])
+            torch.stack([tensors.pop(f"{module}.{n}.{part}_proj.weight{end}") for n in range(4)])
             for part in ("gate", "up", "down")
         )
-        tensors |= {f"{module}.gate_up_proj": torch.cat([gate, up], 1), f"{module}.down_proj": down}
+        tensors[f"{module}.gate_up_proj{end}"] = torch.cat([gate, up], 1)
+        tensors[f"{module}.down_proj{end}"] = down
 
 
 @pytest.mark.parametrize(
@@ -152,6 +153,22 @@ def test_block_fp8_keeps_its_codes_and_equals_fp8_made_on_the_way(tmp_path, fami
     assert_same_tensors(restored(tmp_path / "kept"), restored(tmp_path / "fp8"))
 
 
+@pytest.mark.parametrize("layout", ["sglang", "tensors"])
+def test_stacked_fp8_experts_keep_their_codes(tmp_path, layout):
+    source = save_model(tmp_path / "in", "qwen3_moe", **WHOLE_BLOCKS, moe_intermediate_size=128)
+    weighbridge.convert(source, {"format": "fp8", "layout": "deepseek"}, tmp_path / "fp8")
+
+    def stack_with_scales(tensors):
+        stack_experts(tensors)
+        stack_experts(tensors, "_scale_inv")
+
+    edit(tmp_path / "fp8/model.safetensors", stack_with_scales)
+    (tmp_path / "fp8/model.safetensors.index.json").unlink()
+    report = pack(tmp_path / "fp8", tmp_path / "out", layout=layout)
+    experts = [tensor for tensor in report.tensors if ".experts." in tensor.name]
+    assert {(tensor.encoding, tensor.exact) for tensor in experts} == {("fp8-block", True)}
+
+
 def test_the_stored_ranks_generate_and_int8_inputs_are_rounded(tmp_path):
     source = write_llama(tmp_path / "in", tokenizer=True)
     quick = {"tokens": 64, "max_new_tokens": 2}
@@ -176,3 +193,11 @@ def test_the_manifest_says_how_to_launch_and_other_loaders_stop(tmp_path):
     assert "--device cpu --load-format sharded_state --tp 2" in layout["launch_command"]
     with pytest.raises(OSError, match="load-format=sharded_state"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+
+
+@pytest.mark.parametrize("options", [{"tp": 2}, {"layout": "tensors"}])
+def test_both_layouts_go_to_s3_and_back(tmp_path, s3_prefix, options):
+    source = write_llama(tmp_path / "in")
+    pack(source, s3_prefix, **options)
+    weighbridge.convert(s3_prefix, "torch", tmp_path / "back")
+    assert_same_tensors(tensors_in(tmp_path / "back"), tensors_in(source))

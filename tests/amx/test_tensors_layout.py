@@ -122,6 +122,14 @@ def test_a_block_fp8_deepseek_keeps_its_codes(tmp_path):
     assert found[f"{ATTENTION}.w_kc"].dtype == torch.bfloat16
 
 
+def test_skip_and_the_head_choose_what_is_quantized(tmp_path):
+    options = {"quantize": "int8", "skip": ["*.o_proj"], "quantize_lm_head": True}
+    pack(write_llama(tmp_path / "in"), tmp_path / "out", layout="tensors", **options)
+    found = tensors_in(tmp_path / "out")
+    assert found["lm_head.weight"].dtype == found[f"{ATTENTION}.q_proj.weight"].dtype == torch.int8
+    assert found[f"{ATTENTION}.o_proj.weight"].dtype == torch.bfloat16
+
+
 def test_float32_weights_are_cast_and_the_report_says_so(tmp_path):
     source = write_checkpoint(tmp_path / "in", llama_tensors(dtype="float32"), None)
     report = pack(source, tmp_path / "out", layout="tensors")

@@ -29,7 +29,7 @@ def select_weights(
     chosen = {Role.LINEAR, Role.HEAD} if with_head else {Role.LINEAR}
     roles = roles_of(source)
     kept = {name: role.value for name, role in roles.items() if role not in chosen}
-    kept = _skipped(source, skip) | kept
+    kept = skipped_tensors(source, skip) | kept
     _require_whole_groups(source, [name for name, role in roles.items() if role in chosen], kept)
     if len(kept) == len(roles):
         raise RequestError(
@@ -50,7 +50,7 @@ def _require_quantizable(source: Checkpoint) -> None:
     require_unstacked(source)
 
 
-def _skipped(source: Checkpoint, patterns: Sequence[str]) -> dict[str, str]:
+def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, str]:
     skipped: dict[str, str] = {}
     for pattern in patterns:
         if pattern.startswith("re:"):

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, field
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.catalog import CONV1D_FAMILIES
+from weighbridge.families.catalog import CONV1D_FAMILIES, family_of
+from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import Role, module_of, role_of
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import Transposed, matrices_of
 
-_EXPERT = re.compile(r"(?P<layer>(.*\.)?experts)\.\d+\..*")
 _STACKED = re.compile(r"(?P<layer>.*)\.(?P<part>gate_up_proj|w13_weight)(?P<end>(\.weight)?)")
 _DOWN_NAMES = {"gate_up_proj": "down_proj", "w13_weight": "w2_weight"}
 _PACKED_ROLES = (Role.LINEAR, Role.HEAD, Role.ROUTER)
@@ -41,21 +41,19 @@ class Module:
     """Its weights are packed all together or not at all. A layer's experts are one module."""
 
     name: str
-    role: Role
     weights: list[Weight] = field(default_factory=list)
 
 
 def find_modules(source: Checkpoint) -> list[Module]:
     modules: dict[str, Module] = {}
-    has_conv1d = source.setting("model_type") in CONV1D_FAMILIES
+    has_conv1d = family_of(source) in CONV1D_FAMILIES
     for tensor in source.tensors.values():
         if module := _stacked_experts(source, tensor):
             modules[module.name] = module
         elif (role := role_of(tensor)) in _PACKED_ROLES and len(tensor.shape) == 2:
-            expert = _EXPERT.fullmatch(tensor.name)
-            name = expert["layer"] if expert else module_of(tensor.name)
+            name = expert_stack_of(tensor.name) or module_of(tensor.name)
             weight = Weight(tensor, has_conv1d and role is Role.LINEAR)
-            modules.setdefault(name, Module(name, role)).weights.append(weight)
+            modules.setdefault(name, Module(name)).weights.append(weight)
     return list(modules.values())
 
 
@@ -71,5 +69,5 @@ def _stacked_experts(source: Checkpoint, gate_up: Tensor) -> Module | None:
         weights = [Weight(gate_up, is_transposed), Weight(down, is_transposed)]
         experts, hidden, intermediate = weights[1].shape
         if weights[0].shape == (experts, 2 * intermediate, hidden):
-            return Module(name["layer"], Role.LINEAR, weights)
+            return Module(name["layer"], weights)
     return None

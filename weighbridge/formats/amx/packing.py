@@ -4,14 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
-import numpy as np
-
 from weighbridge.engine import Stream
-from weighbridge.formats.amx.views import View
 from weighbridge.formats.banded import Slot, codes_and_scales
 from weighbridge.formats.fp8.quantizer import BLOCK, quantize_blocks
-from weighbridge.formats.fp8.tensor import Fp8Tensor
-from weighbridge.formats.stored import StoredTensor, non_finite, require_finite
+from weighbridge.formats.stored import StoredTensor, require_finite
 from weighbridge.tensor import Band, Tensor
 from weighbridge_kernels import amx, fp8, int8
 from weighbridge_kernels.blocks import grid_shape
@@ -78,39 +74,3 @@ def store_quantized(
         return write_experts
 
     return [StoredTensor(*codes, write(0)), StoredTensor(*scales, write(1))]
-
-
-def has_amx_blocks(tensor: Tensor) -> bool:
-    """Whether it is FP8 whose codes and scales the AMX kernels take as they are."""
-    return isinstance(tensor, Fp8Tensor) and tensor.block == BLOCK
-
-
-def _block_fp8(tensor: Tensor) -> Fp8Tensor:
-    if not isinstance(tensor, Fp8Tensor):
-        raise TypeError(f"{tensor.name} has no FP8 codes")
-    return tensor
-
-
-class KeptCodes(View):
-    """The codes of a block FP8 weight, none of which may be NaN."""
-
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__(_block_fp8(weight).codes, weight.shape)
-
-    def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        codes = self.whole.read(start, stop)
-        if (codes.view(np.uint8) & 0x7F).max(initial=0) == 0x7F:
-            raise non_finite(self)
-        return codes
-
-
-class KeptScales(View):
-    """Its scales in float32, whichever dtype stores them."""
-
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__(_block_fp8(weight).scales, grid_shape(weight.shape, BLOCK), F32)
-
-    def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        scales = self.whole.read().astype(F32).reshape(self.shape)[start:stop]
-        require_finite(self, scales)
-        return scales

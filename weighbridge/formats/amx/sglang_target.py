@@ -9,8 +9,10 @@ from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.errors import RequestError
 from weighbridge.families.roles import module_of
+from weighbridge.families.selection import skipped_tensors
 from weighbridge.formats.amx import packing
 from weighbridge.formats.amx.architecture import Architecture, architecture_of
+from weighbridge.formats.amx.kept_blocks import KeptCodes, KeptScales
 from weighbridge.formats.amx.members import Members, find_members
 from weighbridge.formats.amx.parameters import (
     SGLANG_VERSION,
@@ -27,9 +29,9 @@ from weighbridge.formats.amx.treatment import (
     choose_treatment,
     describe,
     half_dtype,
+    nothing_to_quantize,
     packed_dtype,
     rounding_findings,
-    skipped_weights,
 )
 from weighbridge.formats.amx.views import Finite, SideBySide, Window, stacked
 from weighbridge.formats.fp8.deepseek import block_config
@@ -100,32 +102,30 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
 def _treatments(
     source: Checkpoint, target: AmxTarget, parameters: Sequence[Parameter], members: Members
 ) -> dict[str, Treatment]:
-    skipped = skipped_weights(source, target)
-    # SGLang has one method for all experts of a layer.
-    layers: dict[str, list[Tensor]] = {}
+    """One for each of SGLang's layers, and so one for all experts of a block."""
+    skipped = skipped_tensors(source, target.skip)
+    layers: dict[str, list[Parameter]] = {}
     for parameter in parameters:
-        weights = [members.tensors[member.name] for member in parameter.members]
-        layers.setdefault(_layer_of(parameter), []).extend(
-            weights if parameter.kind is Kind.LINEAR else ()
-        )
-    treatments: dict[str, Treatment] = {}
-    for parameter in parameters:
-        layer = _layer_of(parameter)
-        weights = layers[layer] if parameter.kind is Kind.LINEAR else []
-        left_out = [weight.name in skipped for weight in weights]
-        if (
-            any(left_out)
-            and parameter.has_experts
-            and (target.quantize == "int8" or not all(left_out))
-        ):
+        if parameter.kind is Kind.LINEAR:
+            layers.setdefault(_layer_of(parameter), []).append(parameter)
+    treatments: dict[str, Treatment] = {parameter.name: "floats" for parameter in parameters}
+    for layer, own in layers.items():
+        weights = [members.tensors[member.name] for p in own for member in p.members]
+        left_out = [weight.name for weight in weights if weight.name in skipped]
+        if 0 < len(left_out) < len(weights):
             raise RequestError(
                 "invalid_request",
-                f"target.skip: SGLang cannot leave {'' if all(left_out) else 'a part of '}{layer} "
-                f"out of {target.quantize}; do not skip experts",
+                f"target.skip: SGLang fuses {left_out[0]} into {layer}; skip all of that or none",
             )
-        treatments[parameter.name] = choose_treatment(
-            weights, target, bool(weights) and not any(left_out)
-        )
+        if left_out and own[0].has_experts and target.quantize == "int8":
+            raise RequestError(
+                "invalid_request",
+                f"target.skip: SGLang cannot leave {layer} out of int8; do not skip experts",
+            )
+        treatment = choose_treatment(weights, target, may_quantize=not left_out)
+        treatments |= {parameter.name: treatment for parameter in own}
+    if target.quantize != "none" and set(treatments.values()) == {"floats"}:
+        raise nothing_to_quantize(source)
     return treatments
 
 
@@ -143,9 +143,9 @@ class _RankState:
         name, shape = parameter.name, parameter.shape
         if treatment == "kept":
             slot = packing.scale_slot(name, shape, E4M3)
-            scales = self._fuse(parameter, packing.KeptScales, BLOCK)
+            scales = self._fuse(parameter, KeptScales, BLOCK)
             return [
-                packing.store_packed(name, shape, E4M3, self._fuse(parameter, packing.KeptCodes)),
+                packing.store_packed(name, shape, E4M3, self._fuse(parameter, KeptCodes)),
                 store_plain(stacked(slot.name, slot.shape, scales), F32),
             ]
         if treatment != "floats":

@@ -6,8 +6,10 @@ from typing import Any
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import RequestError
-from weighbridge.families.roles import Role, role_of
+from weighbridge.families.roles import Role, has_tied_head, role_of, roles_of
+from weighbridge.families.selection import skipped_tensors
 from weighbridge.formats.amx import packing
+from weighbridge.formats.amx.kept_blocks import KeptCodes, KeptScales
 from weighbridge.formats.amx.latent_attention import KV_B_PROJ, derive, derived_names
 from weighbridge.formats.amx.modules import Module, Weight, find_modules
 from weighbridge.formats.amx.tensors_reader import FileRecord, TensorRecord
@@ -16,19 +18,19 @@ from weighbridge.formats.amx.treatment import (
     choose_treatment,
     describe,
     half_dtype,
+    nothing_to_quantize,
     packed_dtype,
     rounding_findings,
-    skipped_weights,
 )
 from weighbridge.formats.amx.unpacking import file_metadata
-from weighbridge.formats.amx.views import Finite
+from weighbridge.formats.amx.views import Finite, stacked
 from weighbridge.formats.safetensors.writer import shard_checkpoint
 from weighbridge.formats.stored import StoredTensor, fate, plain_dtype, plain_fate, store_plain
 from weighbridge.job import TensorFate
 from weighbridge.report import Finding
 from weighbridge.request import AmxTarget
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import RowRange
+from weighbridge.tensor_views import matrices_of
 from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, DType
 
@@ -38,6 +40,11 @@ _GUARD = {"quantization_config": {"layout": "amx-tensors"}}
 
 
 def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
+    if target.quantize_lm_head and has_tied_head(source):
+        raise RequestError(
+            "invalid_request",
+            "target.quantize_lm_head: this model's head is its embedding; leave the option out",
+        )
     output = _Output(source, target)
     for module in find_modules(source):
         output.add_module(module)
@@ -47,6 +54,8 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
             "nothing_to_pack",
             f"{source.uri} has no linear layer that AMX can take{example}; use the `torch` target",
         )
+    if target.quantize != "none" and output.treatments == {"floats"}:
+        raise nothing_to_quantize(source)
     for tensor in source.tensors.values():
         if tensor.name not in output.fates:
             output.add_plain(tensor, role_of(tensor).value)
@@ -74,7 +83,9 @@ class _Output:
     def __init__(self, source: Checkpoint, target: AmxTarget) -> None:
         self.source, self.target = source, target
         self.dtype = half_dtype(source)
-        self.skipped = skipped_weights(source, target)
+        self.skipped = skipped_tensors(source, target.skip)
+        self.roles = roles_of(source)
+        self.treatments: set[Treatment] = set()
         self.fates: dict[str, TensorFate] = {}
         self.groups: dict[str, list[StoredTensor]] = {}
         self.records: dict[str, TensorRecord] = {}
@@ -93,6 +104,7 @@ class _Output:
             self._leave(module, f"not packed: {obstacle}")
             return
         treatment, aside = self._treatment(module)
+        self.treatments.add(treatment)
         own_dtypes = {plain_dtype(weight.tensor, self.source) for weight in weights}
         dtype = own_dtypes.pop() if own_dtypes in ({BF16}, {F16}) else self.dtype
         action, reason = describe(treatment, dtype)
@@ -125,18 +137,20 @@ class _Output:
     def _treatment(self, module: Module) -> tuple[Treatment, str]:
         """And why it is not the one that was asked for, if it is not."""
         tensors = [weight.tensor for weight in module.weights]
-        is_chosen = module.role is Role.LINEAR or (
-            module.role is Role.HEAD and bool(self.target.quantize_lm_head)
+        if any(tensor.name in self.skipped for tensor in tensors):
+            return "floats", ", as `skip` names it"
+        role = self.roles[tensors[0].name] if len(tensors[0].shape) == 2 else Role.LINEAR
+        is_chosen = role in (Role.LINEAR, Role.STEM) or (
+            role is Role.HEAD and bool(self.target.quantize_lm_head)
         )
-        is_skipped = any(tensor.name in self.skipped for tensor in tensors)
-        treatment = choose_treatment(tensors, self.target, is_chosen and not is_skipped)
+        treatment = choose_treatment(tensors, self.target, is_chosen)
         if treatment == "kept" and module.weights[0].is_transposed:
             return "floats", ""
         if treatment in ("int8", "fp8") and tensors[0].name.endswith(KV_B_PROJ):
             return "floats", ", like the w_kc and w_vc that come from it"
         if obstacle := _obstacle(module.weights, packed_dtype(treatment, BF16)):
             return "floats", f", not as {treatment}: {obstacle}"
-        return treatment, ", as `skip` names it" if is_chosen and is_skipped else ""
+        return treatment, "" if is_chosen or self.target.quantize == "none" else f": {role.value}"
 
     def _add_bias(self, bias: Tensor | None) -> None:
         if bias is None or not bias.is_float:
@@ -183,8 +197,8 @@ def _store(weight: Weight, treatment: Treatment, dtype: DType) -> list[StoredTen
         return [packing.store_packed(name, shape, dtype, weight.matrices(Finite(tensor, dtype)))]
     if treatment != "kept":
         return packing.store_quantized(name, shape, treatment, weight.matrices(tensor))
-    slot = packing.scale_slot(name, shape, E4M3)
+    slot, matrices = packing.scale_slot(name, shape, E4M3), matrices_of(tensor)
     return [
-        packing.store_packed(name, shape, E4M3, [packing.KeptCodes(tensor)]),
-        store_plain(RowRange(slot.name, slot.shape, packing.KeptScales(tensor)), F32),
+        packing.store_packed(name, shape, E4M3, [KeptCodes(matrix) for matrix in matrices]),
+        store_plain(stacked(slot.name, slot.shape, [KeptScales(m) for m in matrices]), F32),
     ]

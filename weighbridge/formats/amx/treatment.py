@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.selection import select_weights
-from weighbridge.formats.amx.packing import CODE_DTYPES, has_amx_blocks
+from weighbridge.errors import RequestError
+from weighbridge.formats.amx.kept_blocks import has_amx_blocks
+from weighbridge.formats.amx.packing import CODE_DTYPES
 from weighbridge.formats.stored import plain_dtype
 from weighbridge.report import Finding
 from weighbridge.request import AmxTarget
@@ -49,11 +50,12 @@ def half_dtype(source: Checkpoint) -> DType:
     return F16 if sizes.most_common(1)[0][0] == F16 else BF16
 
 
-def skipped_weights(source: Checkpoint, target: AmxTarget) -> set[str]:
-    """Those that `skip` keeps from being quantized, with some that never are."""
-    if not (target.skip or target.quantize_lm_head):
-        return set()
-    return set(select_weights(source, target.skip, target.quantize_lm_head, False))
+def nothing_to_quantize(source: Checkpoint) -> RequestError:
+    return RequestError(
+        "nothing_to_quantize",
+        f"{source.uri} has no linear layer left to quantize; check `target.skip`, or leave "
+        "`quantize` out",
+    )
 
 
 def rounding_findings(cast: Iterable[Tensor], dtype: DType) -> list[Finding]:
