@@ -1091,12 +1091,19 @@ components:
         message:
           type: string
           title: Message
+        cause:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Cause
+          description: What the numbers suggest went wrong with the tensor, such as `scale_inverted`.
       type: object
       required:
       - severity
       - code
       - tensor
       - message
+      - cause
       title: Finding
     Fleet:
       properties:
@@ -1375,12 +1382,30 @@ components:
         tokens:
           type: integer
           title: Tokens
+        streamed:
+          type: boolean
+          title: Streamed
+          description: Whether the weights were read as they were needed, for want of memory.
         kl_mean:
           anyOf:
           - type: number
           - type: 'null'
           title: Kl Mean
           description: Mean KL(reference || candidate) per token, in nats.
+        kl_standard_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Kl Standard Error
+        kl_percentiles:
+          additionalProperties:
+            anyOf:
+            - type: number
+            - type: 'null'
+          type: object
+          title: Kl Percentiles
+          description: '`p50`, `p90`, `p99` and `max`.'
+          default: {}
         reference_perplexity:
           anyOf:
           - type: number
@@ -1396,9 +1421,26 @@ components:
           - type: number
           - type: 'null'
           title: Perplexity Ratio
+        perplexity_ratio_standard_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Perplexity Ratio Standard Error
         top1_agreement:
-          type: number
+          anyOf:
+          - type: number
+          - type: 'null'
           title: Top1 Agreement
+        top1_standard_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Top1 Standard Error
+        drift:
+          items:
+            $ref: '#/components/schemas/LayerDrift'
+          type: array
+          title: Drift
         samples:
           items:
             $ref: '#/components/schemas/Sample'
@@ -1407,13 +1449,20 @@ components:
       type: object
       required:
       - tokens
+      - streamed
       - kl_mean
+      - kl_standard_error
+      - kl_percentiles
       - reference_perplexity
       - candidate_perplexity
       - perplexity_ratio
+      - perplexity_ratio_standard_error
       - top1_agreement
+      - top1_standard_error
+      - drift
       - samples
       title: Generation
+      description: With no reference, only `tokens`, `candidate_perplexity` and `samples` have values.
     Health:
       properties:
         status:
@@ -1471,7 +1520,7 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Output'
           - type: 'null'
-          description: What was published. Only a job that succeeded has it.
+          description: What was published. Only a job with a target that succeeded has it.
         error:
           anyOf:
           - $ref: '#/components/schemas/Failure'
@@ -1537,21 +1586,24 @@ components:
           description: '`hf://org/name[@revision][/path]`, `s3://bucket/prefix` or a path: a folder or
             one file.'
         target:
-          oneOf:
-          - $ref: '#/components/schemas/Fp8Target-Input'
-          - $ref: '#/components/schemas/Nvfp4Target-Input'
-          - $ref: '#/components/schemas/Mxfp4Target-Input'
-          - $ref: '#/components/schemas/TorchTarget-Input'
-          - $ref: '#/components/schemas/AmxTarget-Input'
+          anyOf:
+          - oneOf:
+            - $ref: '#/components/schemas/Fp8Target-Input'
+            - $ref: '#/components/schemas/Nvfp4Target-Input'
+            - $ref: '#/components/schemas/Mxfp4Target-Input'
+            - $ref: '#/components/schemas/TorchTarget-Input'
+            - $ref: '#/components/schemas/AmxTarget-Input'
+            discriminator:
+              propertyName: format
+              mapping:
+                amx: '#/components/schemas/AmxTarget-Input'
+                fp8: '#/components/schemas/Fp8Target-Input'
+                mxfp4: '#/components/schemas/Mxfp4Target-Input'
+                nvfp4: '#/components/schemas/Nvfp4Target-Input'
+                torch: '#/components/schemas/TorchTarget-Input'
+          - type: 'null'
           title: Target
-          discriminator:
-            propertyName: format
-            mapping:
-              amx: '#/components/schemas/AmxTarget-Input'
-              fp8: '#/components/schemas/Fp8Target-Input'
-              mxfp4: '#/components/schemas/Mxfp4Target-Input'
-              nvfp4: '#/components/schemas/Nvfp4Target-Input'
-              torch: '#/components/schemas/TorchTarget-Input'
+          description: Without it, the job only validates `source`, and writes nothing.
         reference:
           anyOf:
           - type: string
@@ -1559,7 +1611,8 @@ components:
             minLength: 1
           - type: 'null'
           title: Reference
-          description: 'What quality is measured against. Default: the source.'
+          description: 'What quality is measured against. Default: the source, or none if there is no
+            `target`.'
         destination:
           anyOf:
           - type: string
@@ -1612,9 +1665,8 @@ components:
       type: object
       required:
       - source
-      - target
       title: JobRequest
-      description: A checkpoint to convert, weigh and publish.
+      description: A checkpoint to convert, weigh and publish, or only to weigh.
     JobRequest-Output:
       properties:
         source:
@@ -1625,21 +1677,24 @@ components:
           description: '`hf://org/name[@revision][/path]`, `s3://bucket/prefix` or a path: a folder or
             one file.'
         target:
-          oneOf:
-          - $ref: '#/components/schemas/Fp8Target-Output'
-          - $ref: '#/components/schemas/Nvfp4Target-Output'
-          - $ref: '#/components/schemas/Mxfp4Target-Output'
-          - $ref: '#/components/schemas/TorchTarget-Output'
-          - $ref: '#/components/schemas/AmxTarget-Output'
+          anyOf:
+          - oneOf:
+            - $ref: '#/components/schemas/Fp8Target-Output'
+            - $ref: '#/components/schemas/Nvfp4Target-Output'
+            - $ref: '#/components/schemas/Mxfp4Target-Output'
+            - $ref: '#/components/schemas/TorchTarget-Output'
+            - $ref: '#/components/schemas/AmxTarget-Output'
+            discriminator:
+              propertyName: format
+              mapping:
+                amx: '#/components/schemas/AmxTarget-Output'
+                fp8: '#/components/schemas/Fp8Target-Output'
+                mxfp4: '#/components/schemas/Mxfp4Target-Output'
+                nvfp4: '#/components/schemas/Nvfp4Target-Output'
+                torch: '#/components/schemas/TorchTarget-Output'
+          - type: 'null'
           title: Target
-          discriminator:
-            propertyName: format
-            mapping:
-              amx: '#/components/schemas/AmxTarget-Output'
-              fp8: '#/components/schemas/Fp8Target-Output'
-              mxfp4: '#/components/schemas/Mxfp4Target-Output'
-              nvfp4: '#/components/schemas/Nvfp4Target-Output'
-              torch: '#/components/schemas/TorchTarget-Output'
+          description: Without it, the job only validates `source`, and writes nothing.
         reference:
           anyOf:
           - type: string
@@ -1647,7 +1702,8 @@ components:
             minLength: 1
           - type: 'null'
           title: Reference
-          description: 'What quality is measured against. Default: the source.'
+          description: 'What quality is measured against. Default: the source, or none if there is no
+            `target`.'
         destination:
           anyOf:
           - type: string
@@ -1700,9 +1756,25 @@ components:
       type: object
       required:
       - source
-      - target
       title: JobRequest
-      description: A checkpoint to convert, weigh and publish.
+      description: A checkpoint to convert, weigh and publish, or only to weigh.
+    LayerDrift:
+      properties:
+        layer:
+          type: integer
+          title: Layer
+        relative_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Relative Error
+          description: '|candidate - reference| / |reference| of the layer''s output, as a mean over some
+            tokens.'
+      type: object
+      required:
+      - layer
+      - relative_error
+      title: LayerDrift
     Mxfp4Target-Input:
       properties:
         max_shard_size:
@@ -1944,8 +2016,11 @@ components:
           type: integer
           title: Source Bytes
         output_bytes:
-          type: integer
+          anyOf:
+          - type: integer
+          - type: 'null'
           title: Output Bytes
+          description: Null for a job that only validates.
         quantized_share:
           type: number
           title: Quantized Share
@@ -2070,12 +2145,20 @@ components:
           - none
           title: Level
           description: The level that ran.
+        scope:
+          type: string
+          title: Scope
+          default: This vouches for the files, run through transformers' modules with the format's rounding.
+            It does not vouch for any runtime's loader or kernels.
         source_bytes:
           type: integer
           title: Source Bytes
         output_bytes:
-          type: integer
+          anyOf:
+          - type: integer
+          - type: 'null'
           title: Output Bytes
+          description: Null for a job that only validates.
         findings:
           items:
             $ref: '#/components/schemas/Finding'
@@ -2087,6 +2170,12 @@ components:
             $ref: '#/components/schemas/GateResult'
           type: array
           title: Gates
+        worst_tensors:
+          items:
+            type: string
+          type: array
+          title: Worst Tensors
+          description: The names of those with the lowest SQNR.
         tensors:
           items:
             $ref: '#/components/schemas/TensorQuality'
@@ -2101,10 +2190,12 @@ components:
       - schema_version
       - verdict
       - level
+      - scope
       - source_bytes
       - output_bytes
       - findings
       - gates
+      - worst_tensors
       - tensors
       - generation
       title: Report
@@ -2136,7 +2227,9 @@ components:
           type: string
           title: Prompt
         reference:
-          type: string
+          anyOf:
+          - type: string
+          - type: 'null'
           title: Reference
         candidate:
           type: string
@@ -2345,7 +2438,8 @@ components:
             minLength: 1
           - type: 'null'
           title: Text Uri
-          description: A UTF-8 text file to score in place of the built-in text.
+          description: A text file, or JSON Lines of `text` or `messages`, to score in place of our own
+            text.
         tokens:
           type: integer
           maximum: 65536.0
@@ -2363,7 +2457,7 @@ components:
             maxItems: 64
           - type: 'null'
           title: Prompts
-          description: Prompts that both models continue greedily, for people to read.
+          description: 'For both models to continue, and people to read. Default: four, unless streaming.'
         max_new_tokens:
           type: integer
           maximum: 1024.0

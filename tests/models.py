@@ -40,7 +40,7 @@ def llama_config(tied=False):
     }
 
 
-def llama_tensors(tied=False, dtype=ml_dtypes.bfloat16, seed=0):
+def llama_tensors(tied=False, dtype=ml_dtypes.bfloat16, seed=0, layers=LAYERS):
     shapes = {"model.embed_tokens": (VOCABULARY, HIDDEN), "model.norm": (HIDDEN,)}
     if not tied:
         shapes["lm_head"] = (VOCABULARY, HIDDEN)
@@ -55,7 +55,7 @@ def llama_tensors(tied=False, dtype=ml_dtypes.bfloat16, seed=0):
         "mlp.up_proj": (INTERMEDIATE, HIDDEN),
         "mlp.down_proj": (HIDDEN, INTERMEDIATE),
     }
-    for index in range(LAYERS):
+    for index in range(layers):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     random = np.random.default_rng(seed)
     return {

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from weighbridge.errors import RejectedError, WeighbridgeError
 
 if TYPE_CHECKING:
-    from weighbridge.in_process import convert, open_checkpoint, plan
+    from weighbridge.in_process import convert, open_checkpoint, plan, validate
 
-__all__ = ["RejectedError", "WeighbridgeError", "convert", "open_checkpoint", "plan"]
+__all__ = ["RejectedError", "WeighbridgeError", "convert", "open_checkpoint", "plan", "validate"]
 
 
 def __getattr__(name: str) -> Any:

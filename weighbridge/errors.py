@@ -27,6 +27,8 @@ class RequestError(WeighbridgeError):
 class CheckpointError(WeighbridgeError):
     """A checkpoint's files are missing, damaged or of a kind that cannot be read."""
 
+    tensor: str | None = None
+
 
 class StorageError(WeighbridgeError):
     """A location does not exist, refuses access, is taken, or changed under the job."""

@@ -57,30 +57,45 @@ def convert(
 
     `target` is a format's name or a request's `target`, and `fields` are its other fields.
     """
-    request = _request(source, target, fields | {"destination": destination})
-    with tempfile.TemporaryDirectory(prefix="weighbridge-") as workspace:
-        job = JobContext(
-            id=uuid.uuid4().hex,
-            request=request,
-            destination=str(request.destination),
-            workspace=workspace,
-            owner=this_process(),
-        )
-        outcome = _run(job)
-        report = Report.model_validate_json(Path(workspace, REPORT_NAME).read_bytes())
+    outcome, report = _run_job(_request(source, target, fields | {"destination": destination}))
     if outcome.output is None:
         raise RejectedError(outcome.error.message if outcome.error else "", report)
     return Result(outcome.output, report)
 
 
+def validate(source: Location, reference: Location | None = None, **fields: Any) -> Report:
+    """Weighs anybody's checkpoint. The answer is the report's `verdict`; `fail` does not raise."""
+    return _run_job(_request(source, None, fields | {"reference": reference}))[1]
+
+
 def _request(source: Location, target: Any, fields: Mapping[str, Any]) -> JobRequest:
-    target = {"format": target} if isinstance(target, str) else dict(target)
-    given = {"source": source, "target": target, **fields}
-    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
-    return with_absolute_paths(parse_request(plain))
+    target = {"format": target} if isinstance(target, str) else target
+    return with_absolute_paths(
+        parse_request(_plain({"source": source, "target": target, **fields}))
+    )
 
 
-def _run(job: JobContext) -> Outcome:
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _run_job(request: JobRequest) -> tuple[Outcome, Report]:
+    with tempfile.TemporaryDirectory(prefix="weighbridge-") as workspace:
+        job = JobContext(
+            id=uuid.uuid4().hex,
+            request=request,
+            destination=request.destination or workspace,
+            workspace=workspace,
+            owner=this_process(),
+        )
+        return _run_units(job), Report.model_validate_json(
+            Path(workspace, REPORT_NAME).read_bytes()
+        )
+
+
+def _run_units(job: JobContext) -> Outcome:
     results: dict[str, list[UnitResult]] = {}
 
     def run(stage: str, units: int) -> None:

@@ -50,7 +50,7 @@ class Job(Document):
     """Why no worker is on the job just now."""
 
     output: Output | None = None
-    """What was published. Only a job that succeeded has it."""
+    """What was published. Only a job with a target that succeeded has it."""
 
     error: Failure | None = None
     created_at: datetime
@@ -149,7 +149,9 @@ class Plan(Document):
 
     source_format: str
     source_bytes: int
-    output_bytes: int
+    output_bytes: int | None
+    """Null for a job that only validates."""
+
     quantized_share: float
     """The share of the source's bytes that lies in tensors that will be quantized."""
 

@@ -7,18 +7,22 @@ from typing import Literal
 
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
-from weighbridge.errors import RequestError
+from weighbridge.errors import CheckpointError, RequestError
 from weighbridge.formats.registry import as_seen_by, design_output, read_checkpoint
 from weighbridge.formats.side_files import has_tokenizer
 from weighbridge.inputs import Inputs, pin_inputs
 from weighbridge.job import Plan, PlannedFile
-from weighbridge.quality.evaluation_text import read_text
+from weighbridge.quality.texts import Document, calibration_text, evaluation_text, read_documents
 from weighbridge.report import Finding
 from weighbridge.request import JobRequest
 from weighbridge.stages.protocol import MANIFEST_NAME, REPORT_NAME
 from weighbridge.storage.files import File
 
 Level = Literal["generation", "weights", "none"]
+
+_CHECK_UNIT_BYTES = 1_000_000_000
+_MAX_CHECK_UNITS = 500
+_NOTHING = Blueprint(files=[], config=None, fates=[], documents={})
 
 
 @dataclass(frozen=True)
@@ -28,19 +32,34 @@ class Conversion:
     request: JobRequest
     inputs: Inputs
     source: Checkpoint
-    reference: Checkpoint
+    reference: Checkpoint | None
     blueprint: Blueprint
+    """Empty for a job that only validates."""
+
     level: Level
     findings: Sequence[Finding]
 
     @property
     def side_files(self) -> dict[str, File]:
+        if self.request.target is None:
+            return {}
         ours = {*self.blueprint.documents, *(file.name for file in self.blueprint.files)}
         return {name: file for name, file in self.source.side_files.items() if name not in ours}
 
     @property
     def output_bytes(self) -> int:
         return sum(file.size for file in self.blueprint.files)
+
+    @property
+    def check_units(self) -> int:
+        by_size = min(_MAX_CHECK_UNITS, 1 + self.source.stored_bytes // _CHECK_UNIT_BYTES)
+        return len(self.blueprint.files) or by_size
+
+    def documents(self, field: str) -> list[Document]:
+        """The text that `field` names, or else our own."""
+        if field in self.inputs:
+            return read_documents(field, self.inputs[field])
+        return [evaluation_text() if field == "validation.text_uri" else calibration_text()]
 
     @property
     def is_staged(self) -> bool:
@@ -70,7 +89,7 @@ class Conversion:
             source=self.source.uri,
             source_format=self.source.format,
             source_bytes=self.source.stored_bytes,
-            output_bytes=self.output_bytes,
+            output_bytes=self.output_bytes if self.request.target else None,
             quantized_share=round(taken / max(self.source.stored_bytes, 1), 4),
             tensor_parallel_sizes=self.blueprint.tensor_parallel_sizes,
             files=[PlannedFile(name=file.name, size=file.size) for file in self.blueprint.files],
@@ -85,19 +104,33 @@ def plan_request(request: JobRequest, allow: Sequence[str] | None = None) -> Pla
 
 
 def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
-    source = read_checkpoint(
-        inputs["source"], inputs.get("config_from"), request.keeps_stored_names
-    )
-    source = reference = as_seen_by(request.target, source)
+    reference, as_stored = None, request.keeps_stored_names
     if "reference" in inputs:
-        reference = read_checkpoint(inputs["reference"], None, request.keeps_stored_names)
-        reference = as_seen_by(request.target, reference)
-    blueprint = design_output(source, request.target)
-    level, notes = _choose_level(request, source, reference)
-    if level == "generation":
-        read_text(inputs.get("validation.text_uri"))
+        reference = read_checkpoint(inputs["reference"], None, as_stored)
+    try:
+        source = read_checkpoint(inputs["source"], inputs.get("config_from"), as_stored)
+    except CheckpointError as error:
+        if request.target or error.code != "inconsistent_checkpoint":
+            raise
+        return _found_wanting(request, inputs, error)
+    blueprint = _NOTHING
+    if request.target:
+        source = as_seen_by(request.target, source)
+        reference = as_seen_by(request.target, reference) if reference else source
+        blueprint = design_output(source, request.target)
+    level, notes = _choose_level(request, source, reference or source)
+    for field in inputs:
+        if field.endswith("text_uri"):
+            read_documents(field, inputs[field])
     findings = [*source.findings, *blueprint.findings, *notes]
     return Conversion(request, inputs, source, reference, blueprint, level, findings)
+
+
+def _found_wanting(request: JobRequest, inputs: Inputs, error: CheckpointError) -> Conversion:
+    """To a job that only validates, a checkpoint that contradicts itself is an answer."""
+    finding = Finding(severity="fail", code=error.code, tensor=error.tensor, message=error.message)
+    unread = Checkpoint(inputs["source"].uri, "unreadable", None, {}, {})
+    return Conversion(request, inputs, unread, None, _NOTHING, "weights", [finding])
 
 
 def _choose_level(
@@ -118,7 +151,7 @@ def _generation_obstacle(source: Checkpoint, reference: Checkpoint) -> str | Non
         classes = str(checkpoint.setting("architectures") or checkpoint.setting("_class_name", ""))
         if classes and not any(end in classes for end in ("CausalLM", "LMHead", "Generation")):
             return f"{checkpoint.uri} is not a causal language model"
-    if not has_tokenizer(source.side_files):
+    if not any(has_tokenizer(checkpoint.side_files) for checkpoint in (source, reference)):
         return f"{source.uri} has no tokenizer"
     return None
 

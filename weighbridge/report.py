@@ -23,6 +23,8 @@ class Finding(Document):
     code: str
     tensor: str | None = None
     message: str
+    cause: str | None = None
+    """What the numbers suggest went wrong with the tensor, such as `scale_inverted`."""
 
 
 class TensorQuality(Document):
@@ -53,21 +55,39 @@ class GateResult(Document):
 
 class Sample(Document):
     prompt: str
-    reference: str
+    reference: str | None
     candidate: str
     first_divergence: int | None
     """The index of the first generated token that differs; null if none does."""
 
 
+class LayerDrift(Document):
+    layer: int
+    relative_error: float | None
+    """|candidate - reference| / |reference| of the layer's output, as a mean over some tokens."""
+
+
 class Generation(Document):
+    """With no reference, only `tokens`, `candidate_perplexity` and `samples` have values."""
+
     tokens: int
-    kl_mean: float | None
+    streamed: bool
+    """Whether the weights were read as they were needed, for want of memory."""
+
+    kl_mean: float | None = None
     """Mean KL(reference || candidate) per token, in nats."""
 
-    reference_perplexity: float | None
+    kl_standard_error: float | None = None
+    kl_percentiles: dict[str, float | None] = {}
+    """`p50`, `p90`, `p99` and `max`."""
+
+    reference_perplexity: float | None = None
     candidate_perplexity: float | None
-    perplexity_ratio: float | None
-    top1_agreement: float
+    perplexity_ratio: float | None = None
+    perplexity_ratio_standard_error: float | None = None
+    top1_agreement: float | None = None
+    top1_standard_error: float | None = None
+    drift: list[LayerDrift]
     samples: list[Sample]
 
 
@@ -79,11 +99,20 @@ class Report(Document):
     level: Literal["generation", "weights", "none"]
     """The level that ran."""
 
+    scope: str = (
+        "This vouches for the files, run through transformers' modules with the format's rounding. "
+        "It does not vouch for any runtime's loader or kernels."
+    )
     source_bytes: int
-    output_bytes: int
+    output_bytes: int | None
+    """Null for a job that only validates."""
+
     findings: list[Finding]
     """The gravest first."""
 
     gates: list[GateResult]
+    worst_tensors: list[str]
+    """The names of those with the lowest SQNR."""
+
     tensors: list[TensorQuality]
     generation: Generation | None

@@ -203,7 +203,7 @@ class Validation(_Options):
     """`auto` is `generation` where the model can run, else `weights`."""
 
     text_uri: Location | None = None
-    """A UTF-8 text file to score in place of the built-in text."""
+    """A text file, or JSON Lines of `text` or `messages`, to score in place of our own text."""
 
     tokens: Annotated[int, Field(ge=16, le=65536)] = 2048
     """How many tokens of the text are scored."""
@@ -214,7 +214,7 @@ class Validation(_Options):
         ]
         | None
     ) = None
-    """Prompts that both models continue greedily, for people to read."""
+    """For both models to continue, and people to read. Default: four, unless streaming."""
 
     max_new_tokens: Annotated[int, Field(ge=1, le=1024)] = 24
     enforce: bool = True
@@ -230,14 +230,16 @@ class Webhook(_Options):
 
 
 class JobRequest(_Options):
-    """A checkpoint to convert, weigh and publish."""
+    """A checkpoint to convert, weigh and publish, or only to weigh."""
 
     source: Location
     """`hf://org/name[@revision][/path]`, `s3://bucket/prefix` or a path: a folder or one file."""
 
-    target: Target
+    target: Target | None = None
+    """Without it, the job only validates `source`, and writes nothing."""
+
     reference: Location | None = None
-    """What quality is measured against. Default: the source."""
+    """What quality is measured against. Default: the source, or none if there is no `target`."""
 
     destination: Location | None = None
     """A new or empty folder or S3 prefix. Default: the result store, under the job's id."""
@@ -256,6 +258,10 @@ class JobRequest(_Options):
     def _check_destination(self) -> Self:
         if self.destination and self.destination.startswith("hf://"):
             raise ValueError("destination: the Hub is read-only here; use s3:// or a path")
+        if self.target is None and self.destination:
+            raise ValueError("a job with a `destination` needs a `target`")
+        if self.target is None and self.validation.level == "none":
+            raise ValueError("a job with no `target` only validates, so its level cannot be `none`")
         return self
 
     @model_validator(mode="after")

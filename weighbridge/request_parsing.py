@@ -14,7 +14,7 @@ MAX_JOB_FILE_BYTES = 1 << 20
 
 def parse_request(fields: Any) -> JobRequest:
     if not isinstance(fields, dict):
-        raise RequestError("invalid_request", "a job is a mapping with `source` and `target`")
+        raise RequestError("invalid_request", "a job is a mapping with a `source`")
     try:
         return JobRequest.model_validate(fields)
     except ValidationError as error:

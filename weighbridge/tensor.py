@@ -102,5 +102,5 @@ class PlainTensor(Tensor):
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         row_bytes = self.cols * self.dtype.itemsize
-        data = self.file.read(self.offset + start * row_bytes, self.offset + stop * row_bytes)
+        data = self.file.read_data(self.offset + start * row_bytes, self.offset + stop * row_bytes)
         return np.frombuffer(data, self.dtype).reshape(stop - start, self.cols)

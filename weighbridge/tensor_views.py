@@ -123,3 +123,17 @@ class PickedRows(Tensor):
         first = int(rows.min())
         values: Array = self.whole.read(first, int(rows.max()) + 1, dtype)[rows - first]
         return values
+
+
+class ColumnRange(Tensor):
+    """The columns from `first` on, under a new name and shape. The number of rows stays."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor, first: int = 0) -> None:
+        size = whole.stored_bytes * shape[-1] // max(whole.cols, 1)
+        super().__init__(name, shape, whole.dtype, whole.encoding, size, whole.remote)
+        self.whole = whole
+        self.first = first
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        rows = self.whole.read(start, stop, dtype)
+        return np.ascontiguousarray(rows[:, self.first : self.first + self.cols])

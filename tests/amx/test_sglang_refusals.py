@@ -111,7 +111,7 @@ def test_damaged_ranks_are_refused(tmp_path, intact, damage, text):
 
 
 @pytest.mark.parametrize(
-    ("quantize", "code"), [("none", "not_equal"), ("int8", "unreadable_output")]
+    ("quantize", "code"), [("none", "not_equal"), ("int8", "inconsistent_checkpoint")]
 )
 def test_a_faulty_packer_is_caught_before_publishing(tmp_path, monkeypatch, quantize, code):
     real = amx.pack

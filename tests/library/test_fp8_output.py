@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 import weighbridge
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama
 from weighbridge.quality.models import load_model
-from weighbridge.torch import QdqLinear
 from weighbridge.torch.arrays import to_torch
 
 SCALE_WEIGHT = {"format": "fp8", "layout": "scale-weight"}
@@ -63,8 +62,6 @@ def test_transformers_gives_the_logits_of_our_qdq_model(tmp_path, tied, options)
     with torch.no_grad():
         stock_logits, our_logits, plain_logits = (m(tokens).logits for m in (stock, ours, plain))
     assert (our_logits - stock_logits).norm() < 0.02 * (our_logits - plain_logits).norm()
-    rounds_inputs = any(isinstance(module, QdqLinear) for module in ours.modules())
-    assert rounds_inputs == (options.get("activations") != "none")
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])

@@ -7,7 +7,7 @@ import transformers
 import weighbridge
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama, write_tokenizer
 from weighbridge.errors import RequestError
-from weighbridge.quality.evaluation_text import read_text
+from weighbridge.quality.texts import evaluation_text
 
 QUICK = {"tokens": 200, "max_new_tokens": 6}
 
@@ -90,4 +90,4 @@ def test_a_text_that_is_none_is_refused_when_planning(tmp_path, content):
 
 def test_the_default_text_is_long_enough():
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert len(tokenizer.encode(read_text(None))) >= 4096
+    assert len(tokenizer.encode(evaluation_text())) >= 4096

@@ -50,8 +50,9 @@ def test_a_wrong_scale_fails_the_gain_gate(tmp_path):
     damaged = llama_tensors(dtype=np.float32)
     damaged[WEIGHT] *= 1.05
     report = weigh(tmp_path, damaged, llama_tensors(dtype=np.float32))
-    assert failures(report) == {(WEIGHT, "gain_error"), (WEIGHT, "sqnr_db")}
-    assert {gate.name: gate.tensor for gate in report.gates}["max_gain_error"] == WEIGHT
+    assert failures(report) == {(WEIGHT, "sqnr_db")}
+    gain = next(gate for gate in report.gates if gate.name == "max_gain_error")
+    assert (gain.verdict, gain.tensor) == ("fail", WEIGHT)
 
 
 def test_nan_in_the_reference_fails_and_stays_out_of_the_json(tmp_path):

@@ -27,7 +27,10 @@ def test_text_from_a_checkpoint_stays_text(capsys):
         findings=[{"severity": "warn", "code": "code", "tensor": HOSTILE, "message": "low"}],
         gates=[gate | {"tensor": HOSTILE}],
         tensors=[],
-        generation=dict.fromkeys(figures) | {"tokens": 9, "top1_agreement": 1, "samples": [sample]},
+        worst_tensors=[],
+        generation=dict.fromkeys(figures)
+        | {"streamed": False, "drift": []}
+        | {"tokens": 9, "top1_agreement": 1, "samples": [sample]},
     )
     print_job(job, report)
     out = capsys.readouterr().out

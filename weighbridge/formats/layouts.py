@@ -158,7 +158,11 @@ def unsupported(stored: Checkpoint, what: str) -> CheckpointError:
 
 
 def inconsistent(stored: Checkpoint, problem: str) -> CheckpointError:
-    return CheckpointError(
+    """`problem` starts with the name of the tensor at fault, if one is."""
+    error = CheckpointError(
         "inconsistent_checkpoint",
         f"{stored.uri}: {problem}; export it again, or start from the unquantized weights",
     )
+    subject = problem.partition(" ")[0]
+    error.tensor = subject if subject in stored.tensors else None
+    return error

@@ -37,6 +37,11 @@ def is_tokenizer_file(name: str) -> bool:
     return "/" not in name and bool(_TOKENIZER.fullmatch(name))
 
 
+def is_part_of_model(name: str) -> bool:
+    """As against a model card, a licence or a report."""
+    return name.endswith(CONFIG_NAME) or bool(_WEIGHTS.fullmatch(name)) or is_tokenizer_file(name)
+
+
 def has_tokenizer(side_files: Mapping[str, File]) -> bool:
     return any(_VOCABULARIES.fullmatch(name) for name in side_files)
 

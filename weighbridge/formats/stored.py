@@ -74,15 +74,18 @@ def largest(values: Array) -> float:
     return float(floats.amax(values.reshape(1, -1), (1, max(values.size, 1))).max(initial=0))
 
 
+def is_sound(tensor: Tensor, rows: Array) -> bool:
+    """Nothing may be NaN, and only masks and lone bounds may be infinite."""
+    if not tensor.is_float or math.isfinite(peak := largest(rows)):
+        return True
+    return not math.isnan(peak) and bool(not tensor.shape or _MASK.fullmatch(tensor.name))
+
+
 def read_finite(tensor: Tensor, band: Band, dtype: DType) -> Array:
-    """Rows as `dtype`. Only masks and lone bounds may be infinite."""
     values = tensor.read(*band, dtype)
-    if not tensor.is_float or math.isfinite(largest(values)):
+    if is_sound(tensor, values):
         return values
-    peak = largest(tensor.read(*band))
-    if not math.isnan(peak) and (not tensor.shape or _MASK.fullmatch(tensor.name)):
-        return values
-    if not math.isfinite(peak):
+    if not math.isfinite(peak := largest(tensor.read(*band))):
         raise non_finite(tensor)
     raise CheckpointError(
         "overflow", f"{tensor.name} holds {peak:.6g}, too large for {dtype}; use a wider dtype"

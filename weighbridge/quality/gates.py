@@ -1,7 +1,7 @@
 """Holds a figure against its limits."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from weighbridge.encoding import Limits, Tolerance
 from weighbridge.report import Finding, GateResult, Verdict
@@ -41,23 +41,20 @@ def judge(
     )
 
 
-def findings_of(gates: Iterable[GateResult]) -> list[Finding]:
-    findings = []
-    for gate in gates:
-        if gate.verdict == "pass":
-            continue
-        limit = gate.fail_at if gate.verdict == "fail" else gate.warn_at
-        figure = "a figure is not finite" if gate.value is None else _FIGURES[gate.name]
-        message = f"{figure.format(gate.value)}; {gate.name} is {limit}"
-        findings.append(
-            Finding(
-                severity=gate.verdict,
-                code=gate.name[4:],
-                tensor=gate.tensor,
-                message=f"{gate.tensor}: {message}" if gate.tensor else message,
-            )
-        )
-    return findings
+def finding_of(gates: Iterable[GateResult]) -> Finding | None:
+    """Of the first of the gravest gates, unless all pass."""
+    gate = max(gates, key=lambda gate: _GRAVITY[gate.verdict])
+    if gate.verdict == "pass":
+        return None
+    limit = gate.fail_at if gate.verdict == "fail" else gate.warn_at
+    figure = "a figure is not finite" if gate.value is None else _FIGURES[gate.name]
+    message = f"{figure.format(gate.value)}; {gate.name} is {limit}"
+    return Finding(
+        severity=gate.verdict,
+        code=gate.name[4:],
+        tensor=gate.tensor,
+        message=f"{gate.tensor}: {message}" if gate.tensor else message,
+    )
 
 
 def worst_gates(gates: Iterable[GateResult]) -> list[GateResult]:
@@ -75,8 +72,15 @@ def worst_gates(gates: Iterable[GateResult]) -> list[GateResult]:
     return list(worst.values())
 
 
-def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(dict.fromkeys(findings), key=lambda finding: -_GRAVITY[finding.severity])
+def gravest_first(findings: Iterable[Finding], sqnrs: Mapping[str, float]) -> list[Finding]:
+    """Among equals: faults of structure, then the worst tensors, then the model's figures."""
+
+    def rank(finding: Finding) -> tuple[int, float]:
+        is_gate = finding.code in ("weights_moved", *(name[4:] for name in _FIGURES))
+        place = sqnrs.get(finding.tensor, -math.inf) if finding.tensor else math.inf
+        return -_GRAVITY[finding.severity], place if is_gate else -math.inf
+
+    return sorted(dict.fromkeys(findings), key=rank)
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:

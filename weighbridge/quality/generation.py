@@ -1,195 +1,160 @@
-"""Scores the stored model against the reference on a text, and lets both continue some prompts."""
+"""Scores a model against its reference on a text, and lets both continue some prompts."""
 
-import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
-import transformers
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import RequestError
-from weighbridge.quality.evaluation_text import DEFAULT_PROMPTS
-from weighbridge.quality.memory import available_bytes
+from weighbridge.quality.memory import fits_in_memory
 from weighbridge.quality.models import (
     CannotRun,
+    Model,
     attempt,
+    choose_device,
     load_config,
     load_model,
     load_tokenizer,
     quiet_transformers,
 )
+from weighbridge.quality.scoring import Scores, layer_drift
+from weighbridge.quality.texts import DEFAULT_PROMPTS, Document
 from weighbridge.report import Finding, Generation, Sample
 from weighbridge.request import JobRequest
-from weighbridge_kernels.cpu import thread_count
+from weighbridge.runner.forward import Tokens, batches, log_probabilities, run_body
+from weighbridge.runner.sampling import continue_prompts
+from weighbridge.runner.windows import context_length, make_windows
 
-_WINDOW_TOKENS = 512
 _STEADY_TOKENS = 512
+_CHUNK_LOGITS = 1 << 24
 # A model that has learned nothing has a perplexity near the size of its vocabulary.
 _NEAR_CHANCE = 0.1
 
-Tokens = list[int]
+
+class _CandidateFails(Exception):
+    pass
+
+
+@contextmanager
+def _as_candidate(is_alone: bool) -> Iterator[None]:
+    """What fails where the reference ran is the candidate's fault. Alone, it may be ours."""
+    try:
+        with attempt("it does not run"):
+            yield
+    except CannotRun as obstacle:
+        if is_alone:
+            raise
+        raise _CandidateFails(str(obstacle)) from obstacle
 
 
 @dataclass(frozen=True)
 class _Trial:
-    windows: list[Tokens]
-    prompts: list[Tokens]
-    max_new_tokens: int
-    device: torch.device
+    reference: Model | None
+    candidate: Model
+    vocabulary: int
     on_step: Callable[[], None]
 
-    def log_probabilities(self, model: Any) -> Iterator[torch.Tensor]:
-        """For each window, those of every token but its first."""
-        for window in self.windows:
-            inputs = torch.tensor([window[:-1]], device=self.device)
-            yield model(inputs, use_cache=False).logits[0].float().log_softmax(-1).cpu()
+    def score(self, windows: list[Tokens]) -> dict[str, Any]:
+        scores, drift = Scores(), None
+        chunk = max(16, _CHUNK_LOGITS // self.vocabulary)
+        for batch in batches(windows):
+            inputs = [window[:-1] for window in batch]
+            expected: Iterator[torch.Tensor | None] = repeat(None)
+            if self.reference:
+                with attempt("it does not run"):
+                    theirs = run_body(self.reference, inputs)
+                expected = log_probabilities(self.reference, theirs, chunk)
             self.on_step()
+            with _as_candidate(not self.reference):
+                ours = run_body(self.candidate, inputs)
+            self.on_step()
+            actual = log_probabilities(self.candidate, ours, chunk)
+            for targets in torch.tensor([window[1:] for window in batch]).flatten().split(chunk):
+                with attempt("it does not run"):
+                    their_chunk = next(expected)
+                with _as_candidate(not self.reference):
+                    scores.add(targets, next(actual), their_chunk)
+            if drift is None:
+                drift = layer_drift(ours.probes, theirs.probes) if self.reference else []
+        return scores.figures() | {"drift": drift}
 
-    def continuations(self, model: Any) -> list[Tokens]:
-        stops = model.generation_config.eos_token_id
-        model.generation_config = transformers.GenerationConfig(
-            do_sample=False, max_new_tokens=self.max_new_tokens, eos_token_id=stops
-        )
-        continued = []
-        for prompt in self.prompts:
-            inputs = torch.tensor([prompt], device=self.device)
-            output = model.generate(inputs, attention_mask=torch.ones_like(inputs))
-            continued.append(output[0, len(prompt) :].tolist())
-            self.on_step()
-        return continued
+    def sample(
+        self, tokenizer: Any, prompts: Sequence[str], context: int, new_tokens: int
+    ) -> list[Sample]:
+        encoded = [tokenizer.encode(prompt) or [0] for prompt in prompts]
+        new_tokens = min(new_tokens, context - max(map(len, encoded), default=0))
+        if new_tokens < 1:
+            raise RequestError(
+                "invalid_request",
+                f"validation.prompts: a prompt fills the model's {context} positions; shorten it",
+            )
+        expected: Sequence[Tokens | None] = [None] * len(prompts)
+        if self.reference:
+            with attempt("it does not generate"):
+                expected = continue_prompts(self.reference, encoded, new_tokens)
+        with _as_candidate(not self.reference):
+            actual = continue_prompts(self.candidate, encoded, new_tokens)
+        self.on_step()
+        return [_sample(tokenizer, *one) for one in zip(prompts, expected, actual, strict=True)]
 
 
 @torch.no_grad()
 def compare_generation(
-    reference: Checkpoint,
+    reference: Checkpoint | None,
     candidate: Checkpoint,
-    text: str,
+    documents: Sequence[Document],
     request: JobRequest,
     on_progress: Callable[[float], None],
 ) -> tuple[Generation | None, list[Finding]]:
-    """Raises `CannotRun` if the reference cannot. A candidate that then cannot run has failed."""
-    torch.set_num_threads(thread_count())
-    prompts = DEFAULT_PROMPTS if request.validation.prompts is None else request.validation.prompts
+    """Raises `CannotRun` if the reference cannot, or a candidate that has none."""
+    validation, device = request.validation, choose_device(request.device)
+    checkpoints = [candidate] if reference is None else [reference, candidate]
+    resident = fits_in_memory(checkpoints, _free_on(device))
+    prompts = DEFAULT_PROMPTS * resident if validation.prompts is None else validation.prompts
     with quiet_transformers():
-        config = load_config(reference).get_text_config()
-        tokenizer = load_tokenizer(candidate)
-        trial = _prepare(config, tokenizer, text, prompts, request, on_progress)
-        _require_memory(reference, trial, config.vocab_size)
-
-        # One model at a time, so that the largest that can be weighed is twice as large.
-        model = load_model(reference, trial.device)
-        if any(finding.severity == "fail" for finding in model.findings):
-            return None, model.findings
-        with attempt("it does not run"):
-            expected = list(trial.log_probabilities(model.module))
-            expected_texts = trial.continuations(model.module)
-        del model
-        gc.collect()
+        config = load_config(checkpoints[0])
+        context, vocabulary = context_length(config), config.get_text_config().vocab_size
+        tokenizer = load_tokenizer(*reversed(checkpoints))
+        windows = make_windows(
+            tokenizer, documents, validation.tokens, context, "validation.text_uri"
+        )
+        steps = 2 * len(batches(windows)) + 1
+        theirs = load_model(reference, device, resident) if reference else None
         try:
-            model = load_model(candidate, trial.device)
-            with attempt("it does not run"):
-                scores = _score(trial, expected, trial.log_probabilities(model.module))
-                texts = trial.continuations(model.module)
-        except CannotRun as obstacle:
-            message = f"The reference runs, but the result fails, as {obstacle}."
+            with _as_candidate(reference is None):
+                ours = load_model(candidate, device, resident)
+            for model in (ours, theirs):
+                if model and any(finding.severity == "fail" for finding in model.findings):
+                    return None, model.findings
+            trial = _Trial(theirs, ours, vocabulary, lambda: on_progress(1 / steps))
+            figures = trial.score(windows)
+            samples = trial.sample(tokenizer, prompts, context, validation.max_new_tokens)
+        except _CandidateFails as obstacle:
+            message = f"The reference runs, but the candidate fails, as {obstacle}."
             return None, [Finding(severity="fail", code="does_not_run", message=message)]
-    samples = [
-        _sample(tokenizer, *both) for both in zip(prompts, expected_texts, texts, strict=True)
-    ]
-    generation = Generation(samples=samples, **scores)
-    return generation, model.findings + _doubts(generation, config.vocab_size)
+    generation = Generation(samples=samples, streamed=not resident, **figures)
+    return generation, [*ours.findings, *ours.unrounded_inputs(), *_doubts(generation, vocabulary)]
 
 
-def _prepare(
-    config: Any,
-    tokenizer: Any,
-    text: str,
-    prompts: Sequence[str],
-    request: JobRequest,
-    on_progress: Callable[[float], None],
-) -> _Trial:
-    validation = request.validation
-    context = getattr(config, "max_position_embeddings", None) or 1 << 20
-    # Some families, Gemma among them, predict badly in a window that lacks their first token.
-    first = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
-    tokens = tokenizer.encode(text, add_special_tokens=False)[: validation.tokens + 1]
-    if len(tokens) < 2:
-        raise RequestError("invalid_request", "validation.text_uri: the text is too short to score")
-    step = min(_WINDOW_TOKENS, context)
-    if first:
-        tokens = tokens[: validation.tokens]
-        windows = [first + tokens[i : i + step] for i in range(0, len(tokens), step)]
-    else:
-        windows = [tokens[i : i + step + 1] for i in range(0, len(tokens) - 1, step)]
-    encoded = [tokenizer.encode(prompt) or tokens[:1] for prompt in prompts]
-    room = context - max(map(len, encoded), default=0)
-    if room < 1:
-        raise RequestError(
-            "invalid_request",
-            f"validation.prompts: a prompt fills the model's {context} positions; shorten it",
-        )
-    steps = 2 * (len(windows) + len(prompts))
-    new_tokens = min(validation.max_new_tokens, room)
-    return _Trial(windows, encoded, new_tokens, _device(request), lambda: on_progress(1 / steps))
+def _free_on(device: torch.device) -> int | None:
+    return torch.cuda.mem_get_info()[0] if device.type == "cuda" else None
 
 
-def _device(request: JobRequest) -> torch.device:
-    if request.device != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda")
-    if request.device == "gpu":
-        raise RequestError("no_gpu", "device: torch finds no GPU here; use `auto` or `cpu`")
-    return torch.device("cpu")
-
-
-def _require_memory(reference: Checkpoint, trial: _Trial, vocabulary: int) -> None:
-    weights = sum(tensor.rows * tensor.cols for tensor in reference.tensors.values())
-    logits = (sum(map(len, trial.windows)) + 4 * _WINDOW_TOKENS) * vocabulary
-    # transformers copies the experts of a layer when it stacks them.
-    needed, free = 4 * (1.25 * weights + logits), available_bytes()
-    if needed > free:
-        raise CannotRun(
-            f"running it takes {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free"
-        )
-
-
-def _score(
-    trial: _Trial, expected: list[torch.Tensor], actual: Iterator[torch.Tensor]
-) -> dict[str, Any]:
-    count = agreed = 0
-    divergence = reference_loss = candidate_loss = 0.0
-    # `actual` comes first, so that it runs to its end and reports its last step.
-    for ours, theirs, window in zip(actual, expected, trial.windows, strict=True):
-        targets = torch.tensor(window[1:]).unsqueeze(1)
-        count += len(targets)
-        agreed += int((ours.argmax(-1) == theirs.argmax(-1)).sum())
-        reference_loss -= float(theirs.gather(1, targets).sum())
-        candidate_loss -= float(ours.gather(1, targets).sum())
-        terms = theirs.exp() * (theirs - ours)
-        divergence += float(terms.masked_fill_(theirs == -math.inf, 0).sum(-1).sum())
-
-    def perplexity(loss: float) -> float:
-        return float(torch.tensor(loss / count, dtype=torch.float64).exp())
-
-    return {
-        "tokens": count,
-        "kl_mean": divergence / count,
-        "reference_perplexity": perplexity(reference_loss),
-        "candidate_perplexity": perplexity(candidate_loss),
-        "perplexity_ratio": perplexity(candidate_loss - reference_loss),
-        "top1_agreement": agreed / count,
-    }
-
-
-def _sample(tokenizer: Any, prompt: str, expected: Tokens, actual: Tokens) -> Sample:
-    same = next((i for i, (a, b) in enumerate(zip(expected, actual, strict=False)) if a != b), None)
-    if same is None and len(expected) != len(actual):
-        same = min(len(expected), len(actual))
+def _sample(tokenizer: Any, prompt: str, expected: Tokens | None, actual: Tokens) -> Sample:
+    same = None
+    if expected is not None and expected != actual:
+        pairs = enumerate(zip(expected, actual, strict=False))
+        same = next((i for i, (a, b) in pairs if a != b), min(len(expected), len(actual)))
     return Sample(
         prompt=prompt,
-        reference=tokenizer.decode(expected, skip_special_tokens=True),
+        reference=None
+        if expected is None
+        else tokenizer.decode(expected, skip_special_tokens=True),
         candidate=tokenizer.decode(actual, skip_special_tokens=True),
         first_divergence=same,
     )
@@ -197,13 +162,29 @@ def _sample(tokenizer: Any, prompt: str, expected: Tokens, actual: Tokens) -> Sa
 
 def _doubts(generation: Generation, vocabulary: int) -> list[Finding]:
     findings = []
-    if (generation.reference_perplexity or 0) > _NEAR_CHANCE * vocabulary:
+    is_alone = generation.reference_perplexity is None
+    perplexity = generation.candidate_perplexity if is_alone else generation.reference_perplexity
+    if is_alone and not math.isfinite(perplexity or math.nan):
+        message = "The model's predictions hold NaN or Inf."
+        findings.append(Finding(severity="fail", code="does_not_run", message=message))
+    elif (perplexity or 0) > _NEAR_CHANCE * vocabulary:
+        whose, so = (
+            ("model", "it may be broken")
+            if is_alone
+            else ("reference", "agreeing with it proves little")
+        )
         message = (
-            f"The reference's perplexity, {generation.reference_perplexity:.0f}, is near chance "
-            f"for {vocabulary} tokens, so agreeing with it proves little."
+            f"The {whose}'s perplexity, {perplexity:.0f}, is near chance for {vocabulary} tokens, "
+            f"so {so}."
         )
         findings.append(Finding(severity="warn", code="near_chance", message=message))
     if generation.tokens < _STEADY_TOKENS:
         message = f"Only {generation.tokens} tokens were scored, so the figures are rough."
         findings.append(Finding(severity="info", code="few_tokens", message=message))
+    if generation.streamed and not generation.samples:
+        message = (
+            "The model was streamed, and is read again for each new token, so it continued no "
+            "prompts. Set `validation.prompts` to have it do so."
+        )
+        findings.append(Finding(severity="info", code="no_samples", message=message))
     return findings

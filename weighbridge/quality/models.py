@@ -10,18 +10,16 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
-from weighbridge.errors import WeighbridgeError
+from weighbridge.errors import RequestError, WeighbridgeError
 from weighbridge.families.experts import tensors_for_transformers
 from weighbridge.families.roles import module_of
-from weighbridge.formats.side_files import is_tokenizer_file
+from weighbridge.formats.side_files import has_tokenizer, is_tokenizer_file
 from weighbridge.parallel import Pool
 from weighbridge.report import Finding
-from weighbridge.torch.arrays import load_tensor
-from weighbridge.torch.qdq import QdqLinear
-from weighbridge_kernels.dtypes import F32
+from weighbridge.runner.lazy_weights import Loader, lazy_weight
+from weighbridge_kernels.cpu import thread_count
 
 
 class CannotRun(Exception):
@@ -31,8 +29,19 @@ class CannotRun(Exception):
 @dataclass(frozen=True)
 class Model:
     module: Any
+    loader: Loader
     findings: list[Finding]
     """One that fails means that the weights do not fill the model."""
+
+    def unrounded_inputs(self) -> list[Finding]:
+        """Known only once the model has run."""
+        if not (names := sorted(self.loader.unrounded)):
+            return []
+        message = (
+            f"{len(names)} layers, such as {module_of(names[0])}, ran on their stored weights but "
+            "on unrounded inputs: transformers does not run them as linear layers."
+        )
+        return [Finding(severity="info", code="inputs_not_rounded", message=message)]
 
 
 @contextmanager
@@ -93,7 +102,9 @@ def load_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
+def load_tokenizer(*checkpoints: Checkpoint) -> Any:
+    """That of the first checkpoint that has one."""
+    checkpoint = next((c for c in checkpoints if has_tokenizer(c.side_files)), checkpoints[0])
     with attempt("its tokenizer does not load"), _config_folder(checkpoint) as folder:
         for name, file in checkpoint.side_files.items():
             if is_tokenizer_file(name):
@@ -101,12 +112,21 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def load_model(checkpoint: Checkpoint, device: torch.device) -> Model:
-    """In float32, so that the arithmetic adds no rounding of its own."""
+def choose_device(wish: str) -> torch.device:
+    torch.set_num_threads(thread_count())
+    if wish != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda")
+    if wish == "gpu":
+        raise RequestError("no_gpu", "device: torch finds no GPU here; use `auto` or `cpu`")
+    return torch.device("cpu")
+
+
+def load_model(checkpoint: Checkpoint, device: torch.device, resident: bool = True) -> Model:
+    """In float32, so that the arithmetic adds no rounding of its own. No matrix is read yet."""
     config = load_config(checkpoint)
     tensors = tensors_for_transformers(checkpoint)
-    with Pool(any(tensor.remote for tensor in tensors.values())) as pool:
-        state = {name: load_tensor(tensor, F32, pool) for name, tensor in tensors.items()}
+    loader = Loader(Pool(any(tensor.remote for tensor in tensors.values())), device, resident)
+    state = {name: lazy_weight(tensor, loader) for name, tensor in tensors.items()}
     with attempt("transformers cannot build it"):
         model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if model_class.config_class is config.sub_configs.get("text_config"):
@@ -116,11 +136,12 @@ def load_model(checkpoint: Checkpoint, device: torch.device) -> Model:
             config=config,
             state_dict=state,
             dtype=torch.float32,
+            device_map=None if device.type == "cpu" else {"": device},
+            experts_implementation="eager",  # the one that asks for each expert by itself
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-        findings = _unfilled(checkpoint, loading) + _round_inputs(module, checkpoint)
-        return Model(module.to(device).eval(), findings)
+    return Model(module.eval(), loader, _unfilled(checkpoint, loading))
 
 
 def _unfilled(checkpoint: Checkpoint, loading: dict[str, Any]) -> list[Finding]:
@@ -142,24 +163,3 @@ def _unfilled(checkpoint: Checkpoint, loading: dict[str, Any]) -> list[Finding]:
         message = f"The model does not use {len(unused)} tensors, such as {unused[0]}."
         findings.append(Finding(severity="info", code="unused_tensors", message=message))
     return findings
-
-
-def _round_inputs(model: Any, checkpoint: Checkpoint) -> list[Finding]:
-    modules = dict(model.named_modules())
-    unmatched = []
-    for name, tensor in checkpoint.tensors.items():
-        if tensor.encoding.inputs is None:
-            continue
-        paths = (module_of(name), f"{model.base_model_prefix}.{module_of(name)}")
-        path = next((path for path in paths if type(modules.get(path)) is nn.Linear), None)
-        if path:
-            model.set_submodule(path, QdqLinear(modules[path], tensor.encoding.inputs))
-        else:
-            unmatched.append(name)
-    if not unmatched:
-        return []
-    message = (
-        f"{len(unmatched)} layers, such as {module_of(unmatched[0])}, ran on their stored weights "
-        "but on unrounded inputs: transformers does not keep them as linear layers."
-    )
-    return [Finding(severity="info", code="inputs_not_rounded", message=message)]

@@ -1,18 +1,24 @@
-"""Matches a stored checkpoint's tensors with the reference's, and says what each may cost."""
+"""Pairs a checkpoint's tensors with the reference's, and says what each may cost."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.encoding import Tolerance
-from weighbridge.formats.layouts import CONFIG_MISMATCH
+from weighbridge.quality.matching import match_tensors
 from weighbridge.report import Finding
 from weighbridge.tensor import Tensor
 
+# Models rebuild these, so exporters keep or drop them as they like.
+_REBUILT = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.attn\.bias|\.masked_bias)")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Pair:
     reference: Tensor
+    """The candidate itself, where there is no reference."""
+
     candidate: Tensor
     tolerance: Tolerance
     must_equal: bool
@@ -20,42 +26,52 @@ class Pair:
 
 
 def pair_tensors(
-    reference: Checkpoint,
-    source: Checkpoint,
-    candidate: Checkpoint,
-    dropped: Collection[str],
-    rearranged: Collection[str] = (),
-) -> tuple[dict[str, Pair], list[Finding]]:
-    """Tensors that were only `rearranged` may lose nothing, even if they are quantized."""
-    pairs, findings = {}, []
+    reference: Checkpoint, source: Checkpoint, candidate: Checkpoint, actions: Mapping[str, str]
+) -> tuple[list[Pair], list[Finding]]:
+    """`actions` says what the job did to each of the source's tensors."""
+    matching = match_tensors(reference.tensors, candidate.tensors)
+    is_own = reference is source
+    may_tie = any(c.setting("tie_word_embeddings", True) for c in (reference, candidate))
 
-    def fail(code: str, name: str, problem: str) -> None:
-        findings.append(
-            Finding(severity="fail", code=code, tensor=name, message=f"{name} {problem}")
-        )
+    def is_optional(name: str, other: Checkpoint) -> bool:
+        if is_own:
+            return actions.get(name) == "drop"
+        # Some exporters store a tied head and some do not. An untied one must be there.
+        is_tied_head = name == "lm_head.weight" and other.setting("tie_word_embeddings", may_tie)
+        return bool(is_tied_head or _REBUILT.fullmatch(name) or actions.get(name) == "drop")
 
-    optional = set(dropped)
-    if reference is not source and reference.setting("tie_word_embeddings", True):
-        optional.add("lm_head.weight")  # some exporters store a tied head, and some do not
-    for name, expected in reference.tensors.items():
-        stored = candidate.tensors.get(name)
-        if stored is None:
-            if name not in optional:
-                fail("missing_tensor", name, "is in the reference, but not in the result")
-        elif stored.shape != expected.shape:
-            fail("wrong_shape", name, f"is {stored.shape}, but {expected.shape} in the reference")
-        else:
-            earlier = None if reference is source else source.tensors.get(name)
-            is_lossless = name in rearranged or not stored.encoding.quantized
-            must_equal = reference is source and is_lossless
-            tolerance = _tolerance(stored, earlier, is_lossless)
-            pairs[name] = Pair(expected, stored, tolerance, must_equal)
-    for name in candidate.tensors:
-        if name not in reference.tensors and name not in optional:
-            fail("extra_tensor", name, "is in the result, but not in the reference")
-    # A runtime goes by the config, so a result's has to agree with its tensors.
-    mismatches = (finding for finding in candidate.findings if finding.code == CONFIG_MISMATCH)
-    return pairs, findings + [found.model_copy(update={"severity": "fail"}) for found in mismatches]
+    findings = [
+        _failure("missing_tensor", tensor, "is in the reference, but not in the candidate")
+        for tensor in matching.missing
+        if not is_optional(tensor.name, candidate)
+    ]
+    findings += [
+        _failure("extra_tensor", tensor, "is in the candidate, but not in the reference")
+        for tensor in matching.extra
+        if not is_optional(tensor.name, reference)
+    ]
+    pairs = []
+    for expected, stored in matching.pairs:
+        if stored.shape != expected.shape:
+            findings.append(_wrong_shape(expected, stored))
+            continue
+        earlier = None if is_own or source is candidate else source.tensors.get(stored.name)
+        is_lossless = actions.get(stored.name) == "pack" or not stored.encoding.quantized
+        tolerance = _tolerance(stored, earlier, is_lossless)
+        pairs.append(Pair(expected, stored, tolerance, is_own and is_lossless))
+    return pairs, findings
+
+
+def _failure(code: str, tensor: Tensor, problem: str, cause: str | None = None) -> Finding:
+    message = f"{tensor.name} {problem}"
+    return Finding(severity="fail", code=code, tensor=tensor.name, message=message, cause=cause)
+
+
+def _wrong_shape(expected: Tensor, stored: Tensor) -> Finding:
+    problem = f"is {stored.shape}, but {expected.shape} in the reference"
+    if stored.shape == expected.shape[:-2] + expected.shape[:-3:-1]:
+        return _failure("wrong_shape", stored, f"{problem}: it is transposed", "transposed")
+    return _failure("wrong_shape", stored, problem)
 
 
 def _tolerance(stored: Tensor, earlier: Tensor | None, is_lossless: bool) -> Tolerance:
@@ -72,3 +88,13 @@ def model_tolerance(pairs: Collection[Pair]) -> Tolerance:
     tolerances = [pair.tolerance for pair in pairs]
     tolerances += [p.reference.encoding.tolerance for p in pairs if p.reference.encoding.inputs]
     return max(tolerances, key=lambda tolerance: tolerance.max_kl_mean.warn)
+
+
+def share_of(pairs: Sequence[Pair], index: int, count: int) -> list[Pair]:
+    """One of `count` parts of about equal size. Not by file: a tensor may be split over several."""
+    total, before, share = sum(pair.reference.stored_bytes for pair in pairs) + 1, 0, []
+    for pair in pairs:
+        if before * count // total == index:
+            share.append(pair)
+        before += pair.reference.stored_bytes
+    return share

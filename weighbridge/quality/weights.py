@@ -1,47 +1,73 @@
 """Compares stored weights with the reference's, row by row, in native code."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 
+from weighbridge.errors import CheckpointError
+from weighbridge.formats.stored import is_sound
 from weighbridge.parallel import Pool
-from weighbridge.quality.gates import findings_of, judge
+from weighbridge.quality.diagnosis import Cause, diagnose, find_twin
+from weighbridge.quality.gates import finding_of, judge
 from weighbridge.quality.pairing import Pair
 from weighbridge.report import Finding, GateResult, TensorQuality
 from weighbridge.request import Gates
-from weighbridge.tensor import Band
+from weighbridge.tensor import Band, Tensor
 from weighbridge_kernels import floats
 from weighbridge_kernels.dtypes import Array
 from weighbridge_kernels.errors import row_errors
 
+_MAX_TWIN_SEARCHES = 16
+_UNRELATED_DB = 3
+_PROBLEMS = {
+    "non_finite": "holds NaN or Inf",
+    "not_equal": "should hold the reference's values, and does not",
+}
+
 
 @dataclass(frozen=True)
 class Weighed:
-    quality: TensorQuality
+    quality: TensorQuality | None
+    """None where there is no reference."""
+
     gates: list[GateResult]
-    findings: list[Finding]
+    finding: Finding | None
 
 
 @dataclass(frozen=True)
 class _Compared:
     pair: Pair
     band: Band
-    sums: Array | None
+    sums: Array | None = None
     """Per row: sum r^2, sum (r - c)^2, sum r c. None if the bits are equal."""
 
-    as_demanded: bool = True
+    fault: Finding | None = None
 
 
 def weigh_tensors(
-    pairs: Sequence[Pair], overrides: Gates, on_progress: Callable[[int], None]
+    pairs: Sequence[Pair],
+    references: Collection[Tensor],
+    overrides: Gates,
+    on_progress: Callable[[int], None],
 ) -> Iterator[Weighed]:
+    """`references` are all that a misplaced tensor could be."""
+    searches = 0
+
+    def explain(pair: Pair, sums: Array, sqnr: float) -> Cause | None:
+        nonlocal searches
+        cause = diagnose(pair, sums)
+        if cause is None and sqnr < _UNRELATED_DB and searches < _MAX_TWIN_SEARCHES:
+            searches += 1
+            return find_twin(pair, references)
+        return cause
+
     remote = any(pair.reference.remote or pair.candidate.remote for pair in pairs)
     work = ((pair, band) for pair in pairs for band in _bands(pair))
     with Pool(remote) as pool:
         for pair, bands in groupby(pool.map(_compare, work), key=lambda band: band.pair):
-            yield _judge(pair, list(bands), overrides)
+            yield _judge(pair, list(bands), overrides, explain)
             on_progress(pair.reference.stored_bytes)
 
 
@@ -53,22 +79,40 @@ def _same_bits(first: Array, second: Array) -> bool:
     return first.dtype == second.dtype and first.tobytes() == second.tobytes()
 
 
+def _fault(pair: Pair, code: str, message: str) -> Finding:
+    cause = None if code == "not_equal" else code
+    name = pair.candidate.name
+    return Finding(severity="fail", code=code, tensor=name, message=message, cause=cause)
+
+
 def _compare(work: tuple[Pair, Band]) -> _Compared:
     pair, band = work
     if band == (0, 0):
-        return _Compared(pair, band, None)
-    expected = pair.reference.read(*band)
+        return _Compared(pair, band)
+    try:
+        sums, problem = _measure(pair, band)
+    except CheckpointError as error:  # a format's own rule, such as a code that is out of range
+        return _Compared(pair, band, fault=_fault(pair, error.code, error.message))
+    fault = problem and _fault(pair, problem, f"{pair.candidate.name} {_PROBLEMS[problem]}")
+    return _Compared(pair, band, sums, fault or None)
+
+
+def _measure(pair: Pair, band: Band) -> tuple[Array | None, str | None]:
+    expected, is_alone = pair.reference.read(*band), pair.candidate is pair.reference
     if pair.candidate.encoding.quantized and pair.reference.is_float:
         sums = pair.candidate.row_errors(expected, *band)
-        return _Compared(pair, band, sums, as_demanded=not (pair.must_equal and sums[:, 1].any()))
-    stored = pair.candidate.read(*band)
-    if _same_bits(expected, stored):
-        return _Compared(pair, band, None)
+        if is_alone:
+            return None, None if np.isfinite(sums).all() else "non_finite"
+        return sums, "not_equal" if pair.must_equal and sums[:, 1].any() else None
+    stored = expected if is_alone else pair.candidate.read(*band)
+    if not is_sound(pair.candidate, stored):
+        return None, "non_finite"
+    if is_alone or _same_bits(expected, stored):
+        return None, None
     if not (pair.reference.is_float and pair.candidate.is_float):
-        return _Compared(pair, band, None, as_demanded=False)
-    is_rounded = _same_bits(floats.cast(expected, stored.dtype), stored)
-    sums = _row_sums(expected, stored)
-    return _Compared(pair, band, sums, as_demanded=is_rounded or not pair.must_equal)
+        return None, None if np.array_equal(expected, stored) else "not_equal"
+    is_wrong = pair.must_equal and not _same_bits(floats.cast(expected, stored.dtype), stored)
+    return _row_sums(expected, stored), "not_equal" if is_wrong else None
 
 
 def _row_sums(expected: Array, stored: Array) -> Array:
@@ -110,26 +154,33 @@ def _figures(pair: Pair, sums: Array) -> tuple[float, float, float]:
     return _decibels(total, error.sum(axis=1)), _decibels(row_signal, error), gain
 
 
-def _judge(pair: Pair, bands: list[_Compared], overrides: Gates) -> Weighed:
-    stored = pair.candidate
-    findings = []
-    if not all(band.as_demanded for band in bands):
-        message = f"{stored.name} should hold the reference's values, and does not"
-        findings.append(
-            Finding(severity="fail", code="not_equal", tensor=stored.name, message=message)
-        )
+def _judge(
+    pair: Pair,
+    bands: list[_Compared],
+    overrides: Gates,
+    explain: Callable[[Pair, Array, float], Cause | None],
+) -> Weighed:
+    stored, name = pair.candidate, pair.candidate.name
+    faults = [band.fault for band in bands if band.fault]
+    finding = min(faults, key=lambda fault: fault.cause is None, default=None)
+    if stored is pair.reference:
+        return Weighed(None, [], finding)
     quality = TensorQuality(
-        name=stored.name, shape=stored.shape, encoding=stored.encoding.name, exact=not findings
+        name=name, shape=stored.shape, encoding=stored.encoding.name, exact=not faults
     )
-    if all(band.sums is None or not band.sums[:, 1].any() for band in bands):
-        return Weighed(quality, [], findings)
-    sqnr, row_sqnr, gain = _figures(pair, _all_sums(pair, bands))
+    if (finding and finding.cause) or all(b.sums is None or not b.sums[:, 1].any() for b in bands):
+        return Weighed(quality, [], finding)
+    sums = _all_sums(pair, bands)
+    sqnr, row_sqnr, gain = _figures(pair, sums)
     figures = {"min_sqnr_db": sqnr, "min_row_sqnr_db": row_sqnr, "max_gain_error": abs(gain - 1)}
-    gates = [judge(n, v, pair.tolerance, overrides, stored.name) for n, v in figures.items()]
+    gates = [judge(gate, value, pair.tolerance, overrides, name) for gate, value in figures.items()]
+    finding = finding or finding_of(gates)
+    if finding and (likely := explain(pair, sums, sqnr)):
+        message = f"{finding.message}. Likely cause: {likely.explanation}"
+        finding = finding.model_copy(update={"cause": likely.code, "message": message})
     measured = {
         "sqnr_db": round(sqnr, 3),
         "row_sqnr_db": round(row_sqnr, 3),
         "gain": round(gain, 6),
     }
-    quality = quality.model_copy(update={"exact": False, **measured})
-    return Weighed(quality, gates, findings + findings_of(gates))
+    return Weighed(quality.model_copy(update={"exact": False, **measured}), gates, finding)

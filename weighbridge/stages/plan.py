@@ -3,7 +3,6 @@
 from weighbridge.inputs import inputs_to_json, pin_inputs
 from weighbridge.planning import Conversion, plan_conversion
 from weighbridge.stages import workspace
-from weighbridge.stages.check import shares
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.protocol import PUBLISH, JobContext, Schedule, Stage, UnitResult
 from weighbridge.stages.state import CHECK, CONVERT, GENERATE, STORE, JobState
@@ -12,7 +11,8 @@ from weighbridge.stages.state import CHECK, CONVERT, GENERATE, STORE, JobState
 def plan(job: JobContext) -> tuple[JobState, UnitResult]:
     inputs = pin_inputs(job.request, job.allow)
     conversion = plan_conversion(job.request, inputs)
-    Destination(job).claim(conversion.output_names(), conversion.seal)
+    if job.request.target:
+        Destination(job).claim(conversion.output_names(), conversion.seal)
     pinned = {"inputs": inputs_to_json(inputs), "fingerprint": conversion.fingerprint()}
     schedule = Schedule(stages=_stages(conversion))
     return JobState(job, conversion), workspace.save(job, pinned) | schedule.model_dump()
@@ -20,11 +20,14 @@ def plan(job: JobContext) -> tuple[JobState, UnitResult]:
 
 def _stages(conversion: Conversion) -> list[Stage]:
     source_bytes, output_bytes = conversion.source.stored_bytes, conversion.output_bytes
-    converting = [file.size * source_bytes // output_bytes for file in conversion.blueprint.files]
-    stages = [Stage(name=CONVERT, unit_bytes=converting), Stage(name=STORE, unit_bytes=[0])]
+    stages = []
+    if files := conversion.blueprint.files:
+        converting = [file.size * source_bytes // output_bytes for file in files]
+        stages += [Stage(name=CONVERT, unit_bytes=converting), Stage(name=STORE, unit_bytes=[0])]
     if conversion.level != "none":
-        checking = [sum(tensor.stored_bytes for tensor in share) for share in shares(conversion)]
-        stages.append(Stage(name=CHECK, unit_bytes=checking))
+        units = conversion.check_units
+        share = (conversion.reference or conversion.source).stored_bytes // units
+        stages.append(Stage(name=CHECK, unit_bytes=[share] * units))
     if conversion.level == "generation":
         stages.append(Stage.on(conversion.request.device, GENERATE, [source_bytes]))
     return [*stages, Stage(name=PUBLISH, unit_bytes=[0])]

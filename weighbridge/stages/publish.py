@@ -26,19 +26,27 @@ _NEVER_WAIVED = {"damaged_in_storage", "unreadable_output"}
 
 
 def publish(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
+    if state.job.request.target is None:
+        return _conclude(state, results)[1].model_dump(mode="json")
     destination = Destination(state.job)
     if not _is_published(state):
         destination.require_held()
-        report = make_report(state, results)
+        report, outcome = _conclude(state, results)
         report_file = _put(state.folder, REPORT_NAME, report.model_dump_json(indent=1).encode())
-        open_folder(state.job.workspace).put(REPORT_NAME, report.model_dump_json().encode())
-        if error := _rejection(state, report):
+        if outcome.status == "rejected":
             destination.end()
-            rejected = Outcome(status="rejected", verdict="fail", output=None, error=error)
-            return rejected.model_dump(mode="json")
+            return outcome.model_dump(mode="json")
         _write_all(state, results, report, report_file)
     destination.release()
     return _success(state).model_dump(mode="json")
+
+
+def _conclude(state: JobState, results: Results) -> tuple[Report, Outcome]:
+    report = make_report(state, results)
+    open_folder(state.job.workspace).put(REPORT_NAME, report.model_dump_json().encode())
+    if error := _rejection(state, report):
+        return report, Outcome(status="rejected", verdict="fail", output=None, error=error)
+    return report, Outcome(status="succeeded", verdict=report.verdict, output=None, error=None)
 
 
 def _rejection(state: JobState, report: Report) -> Failure | None:

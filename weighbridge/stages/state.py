@@ -24,7 +24,7 @@ CONVERT, STORE, CHECK, GENERATE = "convert", "store", "check", "generate"
 @dataclass(frozen=True)
 class StoredOutput:
     checkpoint: Checkpoint
-    pairs: dict[str, Pair]
+    pairs: list[Pair]
     findings: list[Finding]
 
 
@@ -55,6 +55,8 @@ class JobState:
 
     def weight_files(self) -> dict[str, File]:
         """Those that are in the destination now, by their final names."""
+        if not self.conversion.blueprint.files:
+            return {}
         listing = self.folder.list(PRIVATE_FOLDER if self.conversion.is_staged else "")
         entries = {entry.name: entry for entry in listing.files}
         return {
@@ -80,12 +82,13 @@ class JobState:
         """Opens the output as its consumer will, with the pending files laid over it."""
         versions = [file.entry for file in weight_files.values()]
         if self._output is None or self._output[0] != versions:
-            conversion = self.conversion
-            pending = {n: MemoryFile(n, data) for n, data in self.documents(results).items()}
-            files = conversion.side_files | weight_files | pending
-            stored = read_checkpoint(Snapshot(self.folder.uri, files))
-            dropped = {fate.name for fate in conversion.blueprint.fates if fate.action == "drop"}
-            packed = {fate.name for fate in conversion.blueprint.fates if fate.action == "pack"}
-            paired = pair_tensors(conversion.reference, conversion.source, stored, dropped, packed)
+            conversion, stored = self.conversion, self.conversion.source
+            if conversion.request.target:
+                pending = {n: MemoryFile(n, data) for n, data in self.documents(results).items()}
+                files = conversion.side_files | weight_files | pending
+                stored = read_checkpoint(Snapshot(self.folder.uri, files))
+            actions = {fate.name: fate.action for fate in conversion.blueprint.fates}
+            reference = conversion.reference or stored
+            paired = pair_tensors(reference, conversion.source, stored, actions)
             self._output = versions, StoredOutput(stored, *paired)
         return self._output[1]

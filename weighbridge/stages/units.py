@@ -28,7 +28,8 @@ def run_unit(
     global _latest
     if stage == ABANDON:
         _latest = None
-        Destination(job).abandon()
+        if job.request.target:
+            Destination(job).abandon()
         return {}
     if stage == PLAN:
         state, result = plan(job)

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from weighbridge.errors import StorageError
+from weighbridge.storage.block_cache import BLOCK_BYTES, cached_block
 
 CHUNK_BYTES = 8 << 20
 PRIVATE_FOLDER = ".weighbridge"
@@ -47,6 +49,17 @@ class File(ABC):
         if len(data) != stop - start:
             raise self._changed()
         return data
+
+    def read_data(self, start: int, stop: int) -> bytes:
+        """As `read`, for a reader that will soon want the bytes around these too."""
+        if not self.remote or not 0 < stop - start < BLOCK_BYTES:
+            return self.read(start, stop)
+        pieces = []
+        for first in range(start - start % BLOCK_BYTES, stop, BLOCK_BYTES):
+            fetch = partial(self.read, first, min(first + BLOCK_BYTES, self.size))
+            block = memoryview(cached_block((self.uri, self.version, first), fetch))
+            pieces.append(block[max(start - first, 0) : stop - first])
+        return b"".join(pieces)
 
     def read_all(self) -> bytes:
         return self.read(0, self.size)

@@ -5,6 +5,7 @@ module imports little, so that a command can start the subprocess before its own
 """
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -15,6 +16,11 @@ from typing import Any
 UNIT_FUNCTION = "weighbridge.stages.units:run_unit"
 _STDERR = 2
 _SEND_SECONDS = 10
+# By default glibc hands each band's memory back to the kernel, and the next band faults it in anew.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+}
 
 
 class ProcessDiedError(Exception):
@@ -38,6 +44,7 @@ class UnitProcess:
         with theirs:
             process = subprocess.Popen(
                 [*command, self._function, str(theirs.fileno())],
+                env=_KEEP_FREED_MEMORY | dict(os.environ),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,  # A library's prints must not land in the parent's `--json`.

@@ -17,6 +17,7 @@ from weighbridge_service.cli.terminal import ExitStatus, printable
 COMMANDS = {
     "convert": "convert a checkpoint, weigh the result and publish it",
     "inspect": "show a checkpoint's format, family, types and sizes",
+    "validate": "weigh a checkpoint that any tool made, against its original or alone",
     "plan": "show what a conversion would write, and write nothing",
     "run": "run a JSON or YAML job file, with no server",
     "serve": "start the HTTP service",

@@ -29,6 +29,17 @@ def add_request_flags(parser: argparse.ArgumentParser) -> None:
     _add_flags(parser, parser, _ROOT, fields, models)
 
 
+def add_validation_flags(parser: argparse.ArgumentParser) -> None:
+    schema = JobRequest.model_json_schema()
+    fields = schema["properties"]
+    parser.usage = "%(prog)s CANDIDATE [--reference ORIGINAL] [options]"
+    parser.add_argument(
+        f"{_ROOT}.source", metavar="CANDIDATE", help=fields["source"]["description"]
+    )
+    chosen = {name: fields[name] for name in ("reference", "config_from", "validation", "device")}
+    _add_flags(parser, parser, _ROOT, chosen, schema["$defs"])
+
+
 def request_from_flags(arguments: argparse.Namespace) -> JobRequest:
     fields: dict[str, Any] = {}
     for path, value in vars(arguments).items():

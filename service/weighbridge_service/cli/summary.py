@@ -35,7 +35,9 @@ def print_job(job: Job, report: Report) -> None:
     if report.generation and report.generation.samples:
         console.print(_samples(report.generation))
     _print_findings(console, report.findings)
-    _print_fact(console, "Result", _text(job.output.uri if job.output else "nothing was published"))
+    if job.request.target:
+        result = job.output.uri if job.output else "nothing was published"
+        _print_fact(console, "Result", _text(result))
 
 
 def print_plan(plan: Plan) -> None:
@@ -118,12 +120,17 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
 
 
-def _sizes(source_bytes: int, output_bytes: int) -> Text:
+def _sizes(source_bytes: int, output_bytes: int | None) -> Text:
+    if output_bytes is None:
+        return _text(byte_count(source_bytes))
     share = output_bytes / max(source_bytes, 1)
     return _text(f"{byte_count(source_bytes)} -> {byte_count(output_bytes)} ({share:.0%})")
 
 
 def _quality(generation: Generation) -> Text:
+    if generation.top1_agreement is None:
+        perplexity = _figure(generation.candidate_perplexity)
+        return _text(f"perplexity {perplexity} on {generation.tokens} tokens")
     return _text(
         f"KL {_figure(generation.kl_mean)}, perplexity {_figure(generation.reference_perplexity)}"
         f" -> {_figure(generation.candidate_perplexity)},"
@@ -144,11 +151,12 @@ def _gates(gates: Sequence[GateResult]) -> Table:
 
 
 def _samples(generation: Generation) -> Table:
-    table = _table("Prompt", "Reference", "Converted", "Differs at")
+    table = _table("Prompt", "Reference", "Candidate", "Differs at")
     table.leading = 1
     for sample in generation.samples:
         divergence = "-" if sample.first_divergence is None else f"token {sample.first_divergence}"
-        table.add_row(*map(_text, (sample.prompt, sample.reference, sample.candidate, divergence)))
+        cells = (sample.prompt, sample.reference or "-", sample.candidate, divergence)
+        table.add_row(*map(_text, cells))
     return table
 
 

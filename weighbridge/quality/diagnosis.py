@@ -1,0 +1,152 @@
+"""Names the likely cause of a tensor's error. Each cause is tried: does it explain the numbers?"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from weighbridge.quality.pairing import Pair
+from weighbridge.tensor import Tensor
+from weighbridge_kernels.dtypes import F32, Array
+
+ROWS_RESCALED, COLUMNS_RESCALED = "rows_rescaled", "columns_rescaled"
+_SAMPLE_ELEMENTS = 1 << 18
+_MAX_HEAD_SIZE = 512
+# The square root of an inverted scale's factor, times the weight's largest value, is the format's
+# largest code: from 224 for FP8 with backoff up to 2688 for NVFP4. A sample's maximum falls short.
+_LARGEST_CODES = (25, 3000)
+
+
+class Cause(NamedTuple):
+    code: str
+    explanation: str
+
+
+def kind_of(name: str) -> str:
+    """The same for a tensor's peers in other layers and experts."""
+    return re.sub(r"(?<![a-zA-Z\d])\d+", "*", name)
+
+
+def diagnose(pair: Pair, sums: Array) -> Cause | None:
+    """`sums` has each row's sum r^2, sum (r - c)^2 and sum r c. A few rows are read again."""
+    energy, error, product = sums.T
+    if not np.isfinite(energy).all():
+        return Cause("non_finite", "the reference's tensor holds NaN or Inf")
+    if not np.isfinite(error).all():
+        return Cause("non_finite", "its codes or scales hold NaN or Inf")
+    if zeroed := _zeroed_rows(pair, (product == 0) & (energy > 0.01 * energy.mean()), sums):
+        return zeroed
+    count = max(16, _SAMPLE_ELEMENTS // pair.reference.cols)
+    start = min(int(error.argmax()) // count * count, max(0, len(sums) - count))
+    expected, stored = (_rows(t, start, count) for t in (pair.reference, pair.candidate))
+    # A cause must leave no more error than rounding does, and clearly less than there is.
+    best, least = None, 0.9 * _energy(expected - stored)
+    with np.errstate(all="ignore"):
+        for cause, wanted, got in _suspects(expected, stored):
+            left = _energy(wanted - got) * _energy(expected) / _energy(wanted)
+            if left < least and _explains(pair, wanted, got):
+                best, least = cause, 0.8 * left  # a later suspect has more freedom to fit
+    return best or _permuted(pair) or _transposed(pair)
+
+
+def find_twin(pair: Pair, references: Iterable[Tensor]) -> Cause | None:
+    """Looks through all the reference's tensors of the same shape, so it is for a few only."""
+    stored = _rows(pair.candidate, 0, 8)
+    for other in references:
+        is_rival = other.shape == pair.reference.shape and other is not pair.reference
+        if is_rival and other.is_float and _explains(pair, _rows(other, 0, 8), stored):
+            if _explains(pair, _rows(pair.reference, 0, 8), stored):
+                return None
+            return Cause("misplaced", f"it holds the weights of {other.name}")
+    return None
+
+
+def _rows(tensor: Tensor, start: int, count: int) -> Array:
+    return tensor.read(start, min(start + count, tensor.rows), F32).astype(np.float64)
+
+
+def _energy(values: Array) -> np.float64:
+    return np.float64(np.square(values).sum())
+
+
+def _explains(pair: Pair, wanted: Array, got: Array) -> bool:
+    limit = pair.tolerance.min_sqnr_db.fail or 0
+    return bool(_energy(wanted - got) * 10 ** (limit / 10) < _energy(wanted))
+
+
+def _zeroed_rows(pair: Pair, suspect: Array, sums: Array) -> Cause | None:
+    rows = np.flatnonzero(suspect)
+    if not len(rows) or _rows(pair.candidate, int(rows[0]), 1).any():
+        return None
+    shape, is_expert = pair.reference.shape, "expert" in pair.reference.name
+    by_expert = sums[:, 2].reshape(shape[0] if is_expert and len(shape) == 3 else 1, -1)
+    if not by_expert.any():
+        return Cause("zeroed_expert" if is_expert else "zeroed", "it is all zeros")
+    if len(empty := np.flatnonzero(~by_expert.any(axis=1))):
+        return Cause("zeroed_expert", f"expert {empty[0]} is all zeros")
+    return Cause("zeroed_rows", f"{len(rows)} of its rows, from row {rows[0]}, are all zeros")
+
+
+def _suspects(expected: Array, stored: Array) -> Iterator[tuple[Cause, Array, Array]]:
+    """Each cause, with two arrays that agree if it is the one."""
+    dead = np.flatnonzero(~stored.any(axis=0) & expected.any(axis=0))
+    if len(dead) and len(stored) >= 8:
+        message = f"{len(dead)} of its columns, from column {dead[0]}, are zeros"
+        yield Cause("zeroed_columns", message), expected * stored.any(axis=0), stored
+    peaks = np.abs(stored).max(axis=1, keepdims=True)
+    share = (np.abs(expected) > 1.1 * peaks).mean()
+    if 0 < share < 0.5:
+        message = f"it is saturated: {share:.1%} of the weights in its worst rows are clipped"
+        yield Cause("saturated", message), expected.clip(-peaks, peaks), stored
+    amax = np.abs(expected).max()
+    factor = (expected * stored).sum() / _energy(expected)
+    message = f"its scale is off by a factor of {factor:.3g}"
+    yield _inverted(factor, amax) or Cause("scale_factor", message), expected, stored / factor
+    if min(expected.shape) < 8:
+        return
+    for axis, code, what in ((1, ROWS_RESCALED, "rows"), (0, COLUMNS_RESCALED, "columns")):
+        factors = (expected * stored).sum(axis, keepdims=True) / np.square(expected).sum(
+            axis, keepdims=True
+        )
+        factors = np.where(np.isfinite(factors) & (factors != 0), factors, 1)
+        message = (
+            f"its {what} are scaled by factors from {factors.min():.3g} to {factors.max():.3g}"
+        )
+        typical = float(np.median(factors)), float(np.median(np.abs(expected).max(axis)))
+        yield _inverted(*typical) or Cause(code, message), expected, stored / factors
+
+
+def _inverted(factor: float, amax: float) -> Cause | None:
+    size = max(factor, 1 / factor) if factor > 0 else 0
+    if size > 1000 and _LARGEST_CODES[0] < np.sqrt(size) * amax < _LARGEST_CODES[1]:
+        message = f"its scale is inverted, which makes its values about {factor:.3g} times theirs"
+        return Cause("scale_inverted", message)
+    return None
+
+
+def _permuted(pair: Pair) -> Cause | None:
+    """llama.cpp interleaves the two halves of each head of q and k, for its rotary embedding."""
+    rows = pair.reference.rows
+    expected, stored = (
+        _rows(t, 0, _MAX_HEAD_SIZE)[:, :256] for t in (pair.reference, pair.candidate)
+    )
+    for size in range(4, min(rows, _MAX_HEAD_SIZE) + 1, 2):
+        if rows % size or _explains(pair, expected[:size], stored[:size]):
+            continue
+        order = np.arange(size).reshape(2, -1).T.flatten()
+        if _explains(pair, expected[order], stored[:size]) or _explains(
+            pair, expected[:size], stored[order]
+        ):
+            return Cause("permuted", f"its rows are permuted as in GGUF, in heads of {size}")
+    return None
+
+
+def _transposed(pair: Pair) -> Cause | None:
+    if len(pair.reference.shape) < 2 or pair.reference.shape[-2] != pair.reference.cols:
+        return None
+    size = min(64, pair.reference.cols)
+    expected, stored = (_rows(t, 0, size)[:, :size] for t in (pair.reference, pair.candidate))
+    if _explains(pair, expected.T, stored) and not _explains(pair, expected, stored):
+        return Cause("transposed", "it is transposed")
+    return None

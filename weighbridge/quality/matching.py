@@ -1,0 +1,95 @@
+"""Finds each tensor's counterpart in a checkpoint that another tool named, fused or stacked."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import ColumnRange, RowRange
+
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^((module|_orig_mod|model|transformer|language_model)\.)+", ""),
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
+        (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
+        (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
+        (r"LayerNorm\.gamma$", "LayerNorm.weight"),
+        (r"LayerNorm\.beta$", "LayerNorm.bias"),
+    )
+]
+_FUSIONS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "down_proj": ("down_proj",),
+    "to_qkv": ("to_q", "to_k", "to_v"),
+}
+_FUSED_NAME = re.compile(rf"(.*?)\b({'|'.join(_FUSIONS)})(\.weight|\.bias)?")
+
+
+@dataclass(frozen=True)
+class Matching:
+    pairs: list[tuple[Tensor, Tensor]]
+    """The reference's and the candidate's. Their shapes may differ."""
+
+    missing: list[Tensor]
+    extra: list[Tensor]
+
+
+def match_tensors(reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor]) -> Matching:
+    same = [(tensor, candidate[name]) for name, tensor in reference.items() if name in candidate]
+    theirs = _by_plain_name({n: t for n, t in reference.items() if n not in candidate})
+    ours = _by_plain_name({n: t for n, t in candidate.items() if n not in reference})
+    theirs, ours = _unfused(theirs, like=ours), _unfused(ours, like=theirs)
+    return Matching(
+        pairs=same + [(tensor, ours[name]) for name, tensor in theirs.items() if name in ours],
+        missing=[tensor for name, tensor in theirs.items() if name not in ours],
+        extra=[tensor for name, tensor in ours.items() if name not in theirs],
+    )
+
+
+def _by_plain_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    plain: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        for pattern, replacement in _SPELLINGS:
+            name = pattern.sub(replacement, name)
+        plain[f"{tensor.name} " if name in plain else name] = tensor  # a twin stays unmatched
+    return plain
+
+
+def _unfused(tensors: dict[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    split: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        parts = {} if name in like else {part: like.get(part) for part in _part_names(name, tensor)}
+        split |= _split(tensor, parts) or {name: tensor}
+    return split
+
+
+def _part_names(name: str, tensor: Tensor) -> Iterator[str]:
+    if fused := _FUSED_NAME.fullmatch(name):
+        prefix, layer, suffix = fused.groups()
+        experts = [f"{n}." for n in range(tensor.shape[0])] if len(tensor.shape) == 3 else [""]
+        for expert in experts:
+            yield from (f"{prefix}{expert}{part}{suffix or '.weight'}" for part in _FUSIONS[layer])
+
+
+def _split(whole: Tensor, parts: Mapping[str, Tensor | None]) -> dict[str, Tensor] | None:
+    """Views of `whole` in the shapes of `parts`, if they are all there and add up to it."""
+    found = {name: part for name, part in parts.items() if part and part.shape}
+    is_vector = len(whole.shape) == 1
+    fit = all(len(p.shape) == 1 if is_vector else p.cols == whole.cols for p in found.values())
+    sizes = [part.cols if is_vector else part.rows for part in found.values()]
+    if (
+        len(found) < len(parts)
+        or not fit
+        or sum(sizes) != (whole.cols if is_vector else whole.rows)
+    ):
+        return None
+    views: dict[str, Tensor] = {}
+    first = 0
+    for (name, part), size in zip(found.items(), sizes, strict=True):
+        label = f"{whole.name} ({part.name})"
+        views[name] = (ColumnRange if is_vector else RowRange)(label, part.shape, whole, first)
+        first += size
+    return views

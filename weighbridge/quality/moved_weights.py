@@ -1,0 +1,80 @@
+"""Tells weights that were moved on purpose from damaged ones.
+
+Smoothing, GPTQ and rotations change a kind of tensor in every layer alike, and keep the model's
+function. Damage stands out from its peers, or has a cause that no method has a use for.
+"""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from weighbridge.quality.diagnosis import COLUMNS_RESCALED, ROWS_RESCALED, kind_of
+from weighbridge.report import Finding, GateResult, TensorQuality
+
+_GATE_CODES = ("sqnr_db", "row_sqnr_db", "gain_error")
+_RESCALED = (ROWS_RESCALED, COLUMNS_RESCALED)
+_USUAL_SHARE = 0.75
+_STANDS_OUT_DB = 6
+_NO_RESEMBLANCE_DB = 3
+
+
+@dataclass(frozen=True)
+class Drift:
+    names: set[str]
+    median_sqnr_db: float
+
+    def finding(self, was_run: bool, may_publish: bool) -> Finding:
+        seen = (
+            f"{len(self.names)} tensors differ from the reference's alike in every layer (median "
+            f"SQNR {self.median_sqnr_db:.1f} dB), as after smoothing, GPTQ or a rotation."
+        )
+        if was_run:
+            message = f"{seen} The model's own figures decide."
+            return Finding(severity="info", code="weights_moved", message=message)
+        # Another model altogether looks the same as a rotated one.
+        is_blind = may_publish or self.median_sqnr_db < _NO_RESEMBLANCE_DB
+        message = f"{seen} Only running the model can tell whether it is sound, and it was not run."
+        return Finding(
+            severity="fail" if is_blind else "warn", code="weights_moved", message=message
+        )
+
+
+def find_drift(tensors: Sequence[TensorQuality], findings: Sequence[Finding]) -> Drift | None:
+    causes = {f.tensor: f.cause for f in findings if f.code in _GATE_CODES}
+    movers: dict[str, dict[str, float]] = {}
+    peers: dict[str, int] = {}
+    for tensor in tensors:
+        kind = kind_of(tensor.name)
+        peers[kind] = peers.get(kind, 0) + 1
+        if causes.get(tensor.name, "none") in (None, *_RESCALED) and tensor.sqnr_db is not None:
+            movers.setdefault(kind, {})[tensor.name] = tensor.sqnr_db
+    drifting = [k for k, moved in movers.items() if len(moved) >= max(2, _USUAL_SHARE * peers[k])]
+    if len(drifting) < 2:
+        return None
+    vectors = {tensor.name for tensor in tensors if len(tensor.shape) < 2}
+    names = set()
+    for kind in drifting:
+        middle = statistics.median(movers[kind].values())
+        spread = statistics.median(abs(sqnr - middle) for sqnr in movers[kind].values())
+        floor = middle - max(_STANDS_OUT_DB, 5 * spread)
+        # Smoothing factors differ widely between layers, and each layer's norm takes them up.
+        smoothed = {name for name in movers[kind] if causes[name] in _RESCALED or name in vectors}
+        if 2 * len(smoothed) > len(movers[kind]):
+            names |= smoothed
+        names |= {name for name, sqnr in movers[kind].items() if sqnr >= floor}
+    median = statistics.median(sqnr for kind in drifting for sqnr in movers[kind].values())
+    # A rotation also moves what has no peers: the embedding, the last norm and the head.
+    for kind, moved in movers.items():
+        if peers[kind] == 1 and median < _NO_RESEMBLANCE_DB:
+            names |= moved.keys()
+    return Drift(names, median)
+
+
+def excuse(
+    drift: Drift, findings: Sequence[Finding], gates: Sequence[GateResult]
+) -> tuple[list[Finding], list[GateResult]]:
+    """Less what only says that these tensors moved."""
+    left = [f for f in findings if f.code not in _GATE_CODES or f.tensor not in drift.names]
+    if any(f.code in _GATE_CODES and f.severity == "fail" for f in left):
+        return left, list(gates)
+    return left, [gate for gate in gates if gate.tensor not in drift.names]

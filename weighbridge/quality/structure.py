@@ -1,0 +1,81 @@
+"""Checks a checkpoint as a runtime sees it, for faults that no tensor's values show."""
+
+from collections.abc import Iterator
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.families.fusion import fused_groups
+from weighbridge.families.roles import Role, role_of
+from weighbridge.formats.fp8.tensor import Fp8Tensor
+from weighbridge.formats.layouts import CONFIG_MISMATCH
+from weighbridge.report import Finding
+from weighbridge.tensor import Tensor
+
+_FOR_LINEAR_LAYERS = ("compressed-tensors", "modelopt", "fp8", "scale-weight")
+_CONV1D = (".attn.c_attn.weight", ".attn.c_proj.weight", ".mlp.c_fc.weight", ".mlp.c_proj.weight")
+
+
+def check_structure(checkpoint: Checkpoint, is_ours: bool) -> list[Finding]:
+    """Of our own output, the plan has already said where a runtime would refuse it."""
+    # Harmless in a source, but a runtime goes by the config.
+    findings = [
+        finding.model_copy(update={"severity": "fail", "cause": CONFIG_MISMATCH})
+        for finding in checkpoint.findings
+        if finding.code == CONFIG_MISMATCH
+    ]
+    if checkpoint.format in _FOR_LINEAR_LAYERS and not is_ours:
+        quantized = [tensor for tensor in checkpoint.tensors.values() if tensor.encoding.quantized]
+        findings += [*_unloadable(checkpoint, quantized), *_unequal_scales(checkpoint, quantized)]
+    return findings
+
+
+def _unloadable(checkpoint: Checkpoint, quantized: list[Tensor]) -> Iterator[Finding]:
+    is_gpt2 = checkpoint.setting("model_type") in ("gpt2", "openai-gpt", "imagegpt", "gpt-sw3")
+    is_compressed = checkpoint.format == "compressed-tensors"
+    rules = {
+        "quantized_embedding": (
+            [t for t in quantized if role_of(t) is Role.EMBEDDING],
+            "is an embedding: loaders drop its scale and use the bare codes; add it to the "
+            "layers that are left out",
+        ),
+        "quantized_conv1d": (
+            [t for t in quantized if is_gpt2 and is_compressed and t.name.endswith(_CONV1D)],
+            "belongs to a Conv1D layer: loaders drop its scales and use the bare codes; serve "
+            "this family unquantized",
+        ),
+        "ragged_input_groups": (
+            [t for t in quantized if is_compressed and _has_ragged_groups(t)],
+            "has columns that do not fill the groups in which its input is quantized, so its "
+            "first forward pass fails in transformers; quantize it per channel",
+        ),
+    }
+    for cause, (tensors, problem) in rules.items():
+        if tensors:
+            others = f" ({len(tensors)} tensors are like it)" if len(tensors) > 1 else ""
+            yield Finding(
+                severity="fail",
+                code="unloadable",
+                tensor=tensors[0].name,
+                message=f"{tensors[0].name} {problem}{others}",
+                cause=cause,
+            )
+
+
+def _has_ragged_groups(weight: Tensor) -> bool:
+    inputs = weight.encoding.inputs
+    is_grouped = inputs is not None and inputs.granularity == "group"
+    return bool(inputs and is_grouped and weight.cols % inputs.group_size)
+
+
+def _unequal_scales(checkpoint: Checkpoint, quantized: list[Tensor]) -> Iterator[Finding]:
+    if checkpoint.format == "scale-weight":  # nothing that reads it fuses layers
+        return
+    for group in fused_groups(t for t in quantized if t.encoding.name == "fp8-tensor"):
+        if len({t.scales.read().item() for t in group if isinstance(t, Fp8Tensor)}) > 1:
+            message = (
+                f"{group[0].name} and the layers that are fused with it have unequal scales. That "
+                "is legal: runtimes round them again, to the largest."
+            )
+            yield Finding(
+                severity="info", code="unequal_scales", tensor=group[0].name, message=message
+            )
+            return

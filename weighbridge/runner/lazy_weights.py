@@ -1,0 +1,224 @@
+"""Weights that stay in storage until an operation needs them.
+
+transformers renames, stacks and ties these like any tensors, and its modules then run on them. A
+linear layer streams its rows, an embedding reads the rows that are looked up, and only the experts
+that tokens reach are read. Any other operation gets the whole weight for its duration.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_map
+
+from weighbridge.encoding import InputQuantization
+from weighbridge.parallel import Pool
+from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import RowRange
+from weighbridge.torch.arrays import load_tensor
+from weighbridge.torch.qdq import round_inputs
+from weighbridge_kernels.dtypes import F32
+
+_CHUNK_ELEMENTS = 1 << 22
+_ATEN = torch.ops.aten
+
+
+@dataclass
+class Loader:
+    """What all weights of one model share."""
+
+    pool: Pool
+    device: torch.device
+    resident: bool
+    """Whether a weight is kept once it has been read."""
+
+    on_input: Callable[[Tensor, torch.Tensor], None] | None = None
+    """Sees each linear layer's weight and input."""
+
+    unrounded: set[str] = field(default_factory=set)
+    """Weights whose inputs a runtime rounds, but which were not used as a linear layer here."""
+
+    kept: dict[Tensor, torch.Tensor] = field(default_factory=dict)
+    _static_scales: dict[InputQuantization, float] = field(default_factory=dict)
+
+    def whole(self, tensor: Tensor) -> torch.Tensor:
+        values = self.kept.get(tensor)
+        if values is None:
+            values = load_tensor(tensor, F32, self.pool).to(self.device)
+            if self.resident:
+                self.kept[tensor] = values
+        return values
+
+    def _rows(self, tensor: Tensor, start: int, count: int) -> torch.Tensor:
+        shape = (min(count, tensor.rows - start), tensor.cols)
+        part = RowRange(tensor.name, shape, tensor, start)
+        return load_tensor(part, F32, self.pool).to(self.device)
+
+    def linear(self, inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
+        if self.on_input:
+            self.on_input(weight, inputs)
+        if scheme := weight.encoding.inputs:
+            if scheme.static_scale and scheme not in self._static_scales:
+                self._static_scales[scheme] = scheme.static_scale()
+            inputs = round_inputs(inputs, scheme, self._static_scales.get(scheme))
+        step = max(1, _CHUNK_ELEMENTS // weight.cols)
+        if self.resident or step >= weight.rows:
+            return functional.linear(inputs, self.whole(weight))
+        outputs = inputs.new_empty((*inputs.shape[:-1], weight.rows))
+        for start in range(0, weight.rows, step):
+            rows = self._rows(weight, start, step)
+            outputs[..., start : start + step] = functional.linear(inputs, rows)
+        return outputs
+
+    def look_up(self, ids: torch.Tensor, table: Tensor) -> torch.Tensor:
+        if self.resident:
+            return functional.embedding(ids, self.whole(table))
+        if not 0 <= int(ids.min()) <= int(ids.max()) < table.rows:
+            raise IndexError(f"{table.name} has no row {int(ids.max())}")
+        step = max(1, _CHUNK_ELEMENTS // table.cols)
+        outputs = torch.empty((*ids.shape, table.cols), device=ids.device)
+        chunks = ids // step
+        for chunk in chunks.unique().tolist():
+            inside = chunks == chunk
+            outputs[inside] = self._rows(table, chunk * step, step)[ids[inside] % step]
+        return outputs
+
+
+@dataclass
+class _Contents:
+    loader: Loader
+    matrices: list[list[Tensor]]
+    """One for each expert, or just one. Each is the rows of its parts, one after another."""
+
+    changed: torch.Tensor | None = None
+    """The values, once a module has written to them."""
+
+
+class LazyWeight(torch.Tensor):
+    """A float32 matrix, or a stack of them."""
+
+    contents: _Contents
+
+    @staticmethod
+    def __new__(cls: Any, contents: _Contents, shape: Sequence[int]) -> "LazyWeight":
+        weight: LazyWeight = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=torch.float32, device=contents.loader.device
+        )
+        weight.contents = contents
+        return weight
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyWeight({self.contents.matrices[0][0].name}, {tuple(self.shape)})"
+
+    def materialize(self, to_change: bool = False) -> torch.Tensor:
+        contents = self.contents
+        if contents.changed is not None:
+            return contents.changed
+        parts = [part for matrix in contents.matrices for part in matrix]
+        contents.loader.unrounded |= {part.name for part in parts if part.encoding.inputs}
+        pieces = [contents.loader.whole(part) for part in parts]
+        values = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).reshape(self.shape)
+        if to_change:
+            contents.changed = values
+        return values
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        shortcut = _SHORTCUTS.get(func)
+        result = shortcut(*args, **kwargs or {}) if shortcut else None
+        if result is not None:
+            return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (_ATEN.detach.default, _ATEN.alias.default):
+            return LazyWeight(args[0].contents, args[0].shape)
+
+        def real(value: Any) -> Any:
+            is_lazy = isinstance(value, LazyWeight)
+            return value.materialize(func._schema.is_mutable) if is_lazy else value
+
+        return func(*tree_map(real, args), **tree_map(real, kwargs or {}))
+
+
+def lazy_weight(tensor: Tensor, loader: Loader) -> torch.Tensor:
+    """Vectors, convolutions and integers are small, and are read at once."""
+    if not tensor.is_float or len(tensor.shape) not in (2, 3) or min(tensor.shape[-2:]) < 8:
+        return load_tensor(tensor, F32, loader.pool).to(loader.device)
+    if len(tensor.shape) == 2:
+        return LazyWeight(_Contents(loader, [[tensor]]), tensor.shape)
+    count, rows, cols = tensor.shape
+    matrices: list[list[Tensor]] = [
+        [RowRange(tensor.name, (rows, cols), tensor, index * rows)] for index in range(count)
+    ]
+    return LazyWeight(_Contents(loader, matrices), tensor.shape)
+
+
+# Each shortcut gives None where it does not apply.
+def _is_stored(weight: Any, axes: int) -> bool:
+    return (
+        isinstance(weight, LazyWeight) and weight.contents.changed is None and weight.ndim == axes
+    )
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
+    if not _is_stored(weight, 2):
+        return None
+    outputs = [weight.contents.loader.linear(input, part) for part in weight.contents.matrices[0]]
+    output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+    return output if bias is None else output + bias
+
+
+def _embedding(input: Any, weight: Any, max_norm: Any = None, **_: Any) -> Any:
+    if not _is_stored(weight, 2) or max_norm is not None or len(weight.contents.matrices[0]) > 1:
+        return None
+    return weight.contents.loader.look_up(input, weight.contents.matrices[0][0])
+
+
+def _index(weight: Any, index: Any) -> Any:
+    if index is Ellipsis:
+        return weight
+    is_number = type(index) is int or (type(index) is torch.Tensor and index.ndim == 0)
+    if not _is_stored(weight, 3) or not is_number:
+        return None
+    matrix = weight.contents.matrices[int(index)]
+    return LazyWeight(_Contents(weight.contents.loader, [matrix]), weight.shape[1:])
+
+
+def _stack(tensors: Sequence[Any], dim: int = 0) -> LazyWeight | None:
+    if dim or not all(_is_stored(w, 2) and w.shape == tensors[0].shape for w in tensors):
+        return None
+    contents = _Contents(tensors[0].contents.loader, [w.contents.matrices[0] for w in tensors])
+    return LazyWeight(contents, (len(tensors), *tensors[0].shape))
+
+
+def _concatenate(tensors: Sequence[Any], dim: int = 0) -> LazyWeight | None:
+    """Along the rows."""
+    *experts, _, cols = shape = tensors[0].shape
+    alike = all(
+        _is_stored(w, len(shape)) and [*w.shape[:-2], w.shape[-1]] == [*experts, cols]
+        for w in tensors
+    )
+    if not alike or dim not in (-2, len(shape) - 2):
+        return None
+    by_expert = zip(*(w.contents.matrices for w in tensors), strict=True)
+    matrices = [[part for matrix in joined for part in matrix] for joined in by_expert]
+    rows = sum(w.shape[-2] for w in tensors)
+    return LazyWeight(_Contents(tensors[0].contents.loader, matrices), (*experts, rows, cols))
+
+
+_SHORTCUTS: dict[Any, Callable[..., Any]] = {
+    functional.linear: _linear,
+    functional.embedding: _embedding,
+    torch.Tensor.__getitem__: _index,
+    torch.stack: _stack,
+    torch.cat: _concatenate,
+}

@@ -1,0 +1,50 @@
+"""Cuts texts and conversations into the windows of tokens that a model is run on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from weighbridge.errors import RequestError
+from weighbridge.quality.texts import Document
+from weighbridge.runner.forward import Tokens
+
+WINDOW_TOKENS = 512
+
+
+def context_length(config: Any) -> int:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else 1 << 20
+
+
+def make_windows(
+    tokenizer: Any, documents: Sequence[Document], count: int, context: int, field: str
+) -> list[Tokens]:
+    """All of a window but its last token is input, and all but its first is scored."""
+    tokens: Tokens = []
+    for document in documents:
+        tokens += tokenizer.encode(_render(tokenizer, document, field), add_special_tokens=False)
+        if len(tokens) > count:
+            break
+    if len(tokens) < 2:
+        raise RequestError("invalid_request", f"{field}: the text is too short; give a longer one")
+    step = min(WINDOW_TOKENS, context)
+    # Some families, Gemma among them, predict badly in a window that lacks their first token.
+    if first := [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]:
+        tokens = tokens[tokens[:1] == first :][:count]
+        return [first + tokens[start : start + step] for start in range(0, len(tokens), step)]
+    tokens = tokens[: count + 1]
+    return [tokens[start : start + step + 1] for start in range(0, len(tokens) - 1, step)]
+
+
+def _render(tokenizer: Any, document: Document, field: str) -> str:
+    if isinstance(document, str):
+        return document
+    if not tokenizer.chat_template:
+        return "".join(f"{turn['role']}: {turn['content']}\n" for turn in document) + "\n"
+    try:
+        return str(tokenizer.apply_chat_template(document, tokenize=False))
+    except Exception as error:  # a template may raise anything
+        raise RequestError(
+            "invalid_request",
+            f"{field}: the model's chat template refuses a conversation ({error}); mend its "
+            "roles, or give `text` in place of `messages`",
+        ) from error
