@@ -57,7 +57,7 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
         raise CheckpointError(
             "missing_config",
             f"{checkpoint.uri} has no {CONFIG_NAME}, which the layout `sglang` needs; put it "
-            "beside the weights",
+            "beside the weights, or use the layout `tensors`",
         )
     kind = _kind_of(checkpoint, config)
 
