@@ -75,7 +75,7 @@ def with_vocabulary(path, **keys):
         ("gpt-2", "1234 5"),
         ("llama-bpe", "<s> 123 45"),
         ("qwen2", "1 2 3 4 5"),
-        ("smollm", "1 2 3 4 5"),
+        ("starcoder", "1 2 3 4 5"),
         ("deepseek-v3", "123 45"),
     ],
 )

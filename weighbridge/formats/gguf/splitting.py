@@ -16,6 +16,7 @@ class Splitting:
     """Whether a word that is a token is taken as it is, whatever the merges would give."""
 
     adds_bos: bool = False
+    tokenizer_class: str = "PreTrainedTokenizerFast"
 
 
 _SPACES = r"\s+(?!\S)|\s+"
@@ -70,7 +71,9 @@ _DEEPSEEK_V3 = [
 _BY_NAMES = {
     "gpt-2 phi-2": Splitting([_GPT2]),
     "olmo mpt": Splitting([_GPT2], composes=True),
-    "smollm starcoder refact": Splitting([_DIGIT, _GPT2]),
+    "starcoder refact": Splitting([_DIGIT, _GPT2]),
+    # transformers 5 ignores the first pattern under this class, as it does for the original.
+    "smollm": Splitting([_DIGIT, _GPT2], tokenizer_class="GPT2Tokenizer"),
     "llama-bpe llama3 llama-v3": Splitting([_words(_DIGITS)], whole_words=True, adds_bos=True),
     "smaug-bpe": Splitting([_words(_DIGITS)], whole_words=True),
     "dbrx": Splitting([_words(_DIGITS)]),

@@ -46,12 +46,11 @@ class Vocabulary:
 
 def byte_level(keys: Metadata, vocabulary: Vocabulary, splitting: Splitting) -> Document:
     ids = vocabulary.ids()
-    merges = [merge.split(" ") for merge in keys.texts("merges")]
-    for pair in merges:
-        if len(pair) != 2 or pair[0] not in ids or pair[1] not in ids or "".join(pair) not in ids:
-            raise keys.invalid(
-                "merges", f"holds {' '.join(pair)[:80]!r}, which joins no two tokens"
-            )
+    merges = keys.texts("merges")
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if " " in right or left not in ids or right not in ids or left + right not in ids:
+            raise keys.invalid("merges", f"holds {merge[:80]!r}, which joins no two tokens")
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in splitting.patterns

@@ -9,7 +9,7 @@ from weighbridge.errors import CheckpointError
 from weighbridge.formats.documents import json_bytes
 from weighbridge.formats.gguf.facts import inferred
 from weighbridge.formats.gguf.metadata import Metadata
-from weighbridge.formats.gguf.splitting import SPLITTINGS
+from weighbridge.formats.gguf.splitting import SPLITTINGS, Splitting
 from weighbridge.formats.gguf.tokenizer import (
     Document,
     Vocabulary,
@@ -64,12 +64,11 @@ class TokenizerMetadata:
             self.findings.append(inferred(key, usual, "it is not stored; this is llama.cpp's rule"))
         return bool(self._keys.flag(key, usual))
 
-    def _model(self, vocabulary: Vocabulary) -> tuple[Document, bool]:
-        """And whether such a tokenizer usually begins a text with BOS."""
+    def _model(self, vocabulary: Vocabulary) -> tuple[Document, Splitting]:
         model = self._keys.text("model")
         if model == "llama":
             adds_space = self._flag("add_space_prefix", True)
-            return sentencepiece(self._keys, vocabulary, adds_space), True
+            return sentencepiece(self._keys, vocabulary, adds_space), Splitting([], adds_bos=True)
         if model != "gpt2":
             raise _NoTokenizer(f"those of the kind {model[:80]!r} cannot be rebuilt")
         name = self._keys.text("pre", "gpt-2" if self._is_gpt2 else "default")
@@ -77,22 +76,22 @@ class TokenizerMetadata:
             raise _NoTokenizer(f"the way in which {name[:80]!r} splits text is unknown")
         why = "the file stores only this name, not the patterns that split text into words"
         self.findings.append(inferred("The pre-tokenizer", name, why))
-        return byte_level(self._keys, vocabulary, SPLITTINGS[name]), SPLITTINGS[name].adds_bos
+        return byte_level(self._keys, vocabulary, SPLITTINGS[name]), SPLITTINGS[name]
 
     def _files(self) -> dict[str, bytes]:
         if "tokens" not in self._keys:
             raise _NoTokenizer("the file has no vocabulary")
         vocabulary = Vocabulary.read(self._keys)
-        document, usually_adds_bos = self._model(vocabulary)
+        document, splitting = self._model(vocabulary)
         ids = document["model"]["vocab"]
         tokens = {index: token for token, index in ids.items()}
         special = {role: tokens.get(self._id(key)) for role, key in _ROLES.items()}
-        first = special["bos"] if self._flag("add_bos_token", usually_adds_bos) else None
+        first = special["bos"] if self._flag("add_bos_token", splitting.adds_bos) else None
         last = special["eos"] if self._keys.flag("add_eos_token", False) else None
         document = {"version": "1.0", "post_processor": framing(document, first, last), **document}
         templates = self._chat_templates()
         settings: Document = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
+            "tokenizer_class": splitting.tokenizer_class,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             "add_bos_token": bool(first),
