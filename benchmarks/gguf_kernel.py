@@ -26,7 +26,9 @@ def sample_blocks(library: ctypes.CDLL, kind: gguf.GGMLQuantizationType, rows: i
     weights, importance = random.standard_normal((16, COLUMNS), F32) * 0.02, np.ones(COLUMNS, F32)
     blocks = np.empty((weights.size // elements, size), np.uint8)
     extent = map(ctypes.c_int64, (0, *weights.shape))
-    library.ggml_quantize_chunk(int(kind), weights.ctypes, blocks.ctypes, *extent, importance.ctypes)
+    library.ggml_quantize_chunk(
+        int(kind), weights.ctypes, blocks.ctypes, *extent, importance.ctypes
+    )
     return random.choice(blocks, rows * COLUMNS // elements).reshape(rows, -1)
 
 

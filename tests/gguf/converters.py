@@ -76,9 +76,6 @@ def _stand_in(folder):
     contents.metadata |= {f"{architecture}.{key}": value for key, value in keys.items()}
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-    # gguf 0.19 has no names for a Qwen2-MoE's dense layers.
-    dense = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    names.mapping = dense.mapping | names.mapping
     for name, tensor in _transformed(load_file(folder / "model.safetensors"), config, architecture):
         stored = names.get_name(name, try_suffixes=(".weight", ".bias"))
         is_matrix = tensor.ndim > 1 and not re.search("gate_inp|ssm_a|conv1d", stored)

@@ -67,7 +67,7 @@ CASES = {
     "qwen2 yarn": ("qwen2", stretched("yarn", beta_fast=4.0)),
     "qwen2 moe": (
         "qwen2_moe",
-        EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 48, "mlp_only_layers": [0]},
+        EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 48},
     ),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "gemma": ("gemma", {"head_dim": 32}),

@@ -65,6 +65,16 @@ def test_every_form_of_deepseeks_attention_gives_the_same_model(form, tmp_path):
     assert_same_tensors(load_state_dict(contents.save(tmp_path / "m.gguf")), stored(original))
 
 
+def test_early_mixtral_files_have_a_tensor_for_each_expert(tmp_path):
+    original = write_original("mixtral", tmp_path / "original")
+    contents = Contents.at(to_gguf(original, tmp_path / "stacked.gguf"))
+    for name in [name for name in contents.tensors if "_exps" in name]:
+        kind, experts = contents.tensors.pop(name)
+        for index, blocks in enumerate(experts):
+            contents.tensors[name.replace("_exps", f".{index}")] = kind, blocks
+    assert_same_tensors(load_state_dict(contents.save(tmp_path / "m.gguf")), stored(original))
+
+
 def test_fused_experts_are_cut_apart_and_each_has_its_own_scale(tmp_path):
     contents = Contents.of("qwen3_moe/model.gguf")
     contents.metadata = {k: v for k, v in contents.metadata.items() if "tokenizer" not in k}

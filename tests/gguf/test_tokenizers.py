@@ -4,14 +4,14 @@ import pytest
 import sentencepiece
 import transformers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from weighbridge.quality.evaluation_text import read_text
 
 from tests.gguf.files import fixture, tiny_llama
 from tests.gguf.outputs import convert, messages
 from weighbridge.formats.gguf.splitting import SPLITTINGS
+from weighbridge.quality.texts import evaluation_text
 
 TEXTS = [
-    *read_text(None).splitlines(),
+    *evaluation_text().splitlines(),
     *(
         " leading",
         "  two  spaces ",

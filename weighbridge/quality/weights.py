@@ -1,5 +1,6 @@
 """Compares stored weights with the reference's, row by row, in native code."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -76,7 +77,11 @@ def _bands(pair: Pair) -> list[Band]:
 
 
 def _same_bits(first: Array, second: Array) -> bool:
-    return first.dtype == second.dtype and first.tobytes() == second.tobytes()
+    if first.dtype != second.dtype:
+        return False
+    # Wide words keep the comparison's temporary small.
+    word = f"u{math.gcd(first.nbytes, 8)}"
+    return np.array_equal(first.ravel().view(word), second.ravel().view(word))
 
 
 def _fault(pair: Pair, code: str, message: str) -> Finding:

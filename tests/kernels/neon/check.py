@@ -17,6 +17,8 @@ from tests.kernels.arrays import (
     hard_inputs,
     ragged_cases,
 )
+from tests.kernels.test_ggml import TYPES, expected_values, random_blocks
+from weighbridge_kernels import ggml
 from weighbridge_kernels.dtypes import BF16, E4M3, F32, FLOATS, I8, U8
 from weighbridge_kernels.reference import amx, floats, fp8, int8
 
@@ -32,7 +34,7 @@ def build_drivers(folder):
             objects.append(folder / f"{body.parent.name}-{name}.o")
             command = [*COMPILE, f"-DWEIGHBRIDGE_{name}", "-c", body, "-o", objects[-1]]
             subprocess.run(command, check=True)
-    drivers = [folder / "driver", folder / "packing_driver"]
+    drivers = [folder / "driver", folder / "packing_driver", folder / "ggml_driver"]
     for driver in drivers:
         sources = [HERE / f"{driver.name}.cpp", SOURCES / "dispatch.cpp"]
         subprocess.run([*COMPILE, "-static", *sources, *objects, "-o", driver], check=True)
@@ -92,11 +94,24 @@ def check_packing(driver, rows, cols):
     assert output == b"".join(array.tobytes() for array in expected)
 
 
+@np.errstate(all="ignore")
+def check_ggml(driver, name):
+    blocks, scales = random_blocks(name, 40, 3), np.full(40, 0.3, F32)
+    inputs = b"".join(array.tobytes() for array in (blocks, ggml._grid(name), scales))
+    command = ["qemu-aarch64", driver, name, "40", "3"]
+    output = io.BytesIO(subprocess.check_output(command, input=inputs))
+    for dtype in FLOATS:
+        expected = (expected_values(blocks, name) * scales[0]).astype(dtype).reshape(-1)
+        assert_same_bits(np.frombuffer(output.read(expected.nbytes), dtype), expected)
+
+
 def main():
     all_cases = list(cases())
     with tempfile.TemporaryDirectory() as folder:
-        driver, packing_driver = build_drivers(Path(folder))
+        driver, packing_driver, ggml_driver = build_drivers(Path(folder))
         check_packing(packing_driver, 96, 192)
+        for name in sorted({*TYPES} - {"F8_E4M3"}):
+            check_ggml(ggml_driver, name)
         for case in all_cases:
             check(driver, *case)
     print(f"NEON equals the references on {len(all_cases)} matrices")

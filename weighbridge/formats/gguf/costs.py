@@ -37,7 +37,7 @@ _WARN_AT = {
     "TQ2_0": (1.3, 0.4, 0.6),
     "Q2_0": (1.3, 0.4, 0.6),
 }
-# Below this, SmolLM2 is too damaged to tell a healthy file from a broken one by running it.
+# Below this, even a healthy file is far from its original, so running it can only warn.
 _LOWEST_DB_FOR_MODEL_GATES = 13
 
 
@@ -52,7 +52,7 @@ def encoding_of(kind: GgmlType) -> Encoding:
 def _tolerance(sqnr: float, row_sqnr: float, gain: float) -> Tolerance:
     """A zeroed tensor or row scores 0 dB, so every limit stays above that."""
     # KL grows with the power of the noise, from 0.25 at Q4_0's 19 dB.
-    kl = round(max(0.08, 0.25 * 10 ** ((19 - sqnr) / 10)), 2)
+    kl = round(max(0.08, 0.25 * 10 ** ((19 - max(sqnr, _LOWEST_DB_FOR_MODEL_GATES)) / 10)), 2)
     ratio = round(math.exp(kl), 2)
     can_fail = sqnr >= _LOWEST_DB_FOR_MODEL_GATES
     return Tolerance(
@@ -61,5 +61,5 @@ def _tolerance(sqnr: float, row_sqnr: float, gain: float) -> Tolerance:
         max_gain_error=Limits(gain, round(min(2 * gain, gain + 0.1), 3)),
         max_kl_mean=Limits(kl, 2 * kl if can_fail else None),
         max_perplexity_ratio=Limits(ratio, round(ratio**2 + 0.03, 2) if can_fail else None),
-        min_top1_agreement=Limits(round(max(0.0, min(0.82, 1 - 0.57 * kl**0.5)), 2), None),
+        min_top1_agreement=Limits(round(min(0.82, 1 - 0.57 * kl**0.5), 2), None),
     )

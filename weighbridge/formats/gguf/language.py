@@ -36,7 +36,12 @@ _VARIANTS = {
     "llama": (_ROUTER, llama.MIXTRAL),
     "deepseek2": (deepseek.ROUTER_BIAS, deepseek.DEEPSEEK_V3),
 }
-_GIVEN_BY_SHAPES = (
+# Shapes give these, or they change nothing unless the family asks for them.
+_REDUNDANT_KEYS = (
+    "expert_used_count",
+    "rope.scaling.original_context_length",
+    "tensor_data_layout",
+    "use_parallel_residual",
     "vocab_size",
     "feed_forward_length",
     "expert_feed_forward_length",
@@ -82,7 +87,9 @@ def restore_language_model(
             f"no config can be rebuilt from {uri}, as {facts.unsettled[0]}; set `config_from` to "
             "the model that it was made from",
         )
-    metadata.ignore(*_GIVEN_BY_SHAPES)
+    metadata.ignore(*_REDUNDANT_KEYS)
+    if values.get(f"{metadata.prefix}attention.causal") is True:
+        metadata.ignore("attention.causal")
     if unread := metadata.unread_keys():
         message = (
             f"config.json has no counterpart of {', '.join(unread[:10])}, so the model may behave "
@@ -111,6 +118,7 @@ def _rename(family: LanguageFamily, renamer: Renamer, facts: Facts) -> list[Find
         if not any(rule.stored == "attn_qkv" for rule in family.layer):
             unfusing.split_qkv(renamer, prefix)
         unfusing.split_gate_and_up(renamer, prefix)
+        unfusing.stack_experts(renamer, prefix)
         unfusing.join_keys_and_values(renamer, prefix)
         feed_forward = family.dense
         if family.sparse and (prefix + _ROUTER in stored or not family.dense):

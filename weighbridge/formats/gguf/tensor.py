@@ -1,6 +1,6 @@
 """A tensor as ggml stores it: rows of blocks. Whatever moves whole rows keeps it packed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from weighbridge.formats.gguf.costs import encoding_of
 from weighbridge.formats.gguf.header import Header, TensorInfo
 from weighbridge.formats.gguf.types import GgmlType
 from weighbridge.tensor import PlainTensor, Tensor
-from weighbridge.tensor_views import Reshaped
+from weighbridge.tensor_views import Concatenated, Reshaped
 from weighbridge_kernels import ggml
 from weighbridge_kernels.dtypes import F32, Array, DType
 
@@ -76,6 +76,15 @@ def reshape(tensor: Tensor, shape: Shape, name: str | None = None) -> Tensor:
     if isinstance(tensor, GgmlTensor) and (shape or (1,))[-1] % tensor.type.block_elements == 0:
         return GgmlTensor(name, shape, tensor.type, tensor.blocks)
     return Reshaped(name, shape, tensor)
+
+
+def stack(name: str, matrices: Sequence[Tensor]) -> Tensor:
+    shape = (len(matrices), *matrices[0].shape)
+    packed = [matrix for matrix in matrices if isinstance(matrix, GgmlTensor)]
+    if len(packed) == len(matrices) and len({matrix.type for matrix in packed}) == 1:
+        blocks = Concatenated(name, [matrix.blocks for matrix in packed])
+        return GgmlTensor(name, shape, packed[0].type, blocks)
+    return Reshaped(name, shape, Concatenated(name, matrices))
 
 
 def move_rows(tensor: Tensor, shape: Shape, view: Callable[[Tensor], Tensor]) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from weighbridge.formats.gguf.rules import Renamer
-from weighbridge.formats.gguf.tensor import GgmlTensor, Scaled, move_rows
+from weighbridge.formats.gguf.tensor import GgmlTensor, Scaled, move_rows, stack
 from weighbridge.formats.gguf.transforms import JoinedKeysAndValues, take_rows
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import PickedRows
@@ -57,6 +57,20 @@ def _half_of_each_expert(fused: Tensor, half: int) -> Tensor:
     experts, rows, hidden = fused.shape
     picked = np.arange(rows).reshape(2, -1)[half]
     return move_rows(fused, (experts, rows // 2, hidden), lambda all: PickedRows(all, rows, picked))
+
+
+def stack_experts(renamer: Renamer, prefix: str) -> None:
+    """Mixtral files from before April 2024 have a tensor for each expert."""
+    stored = renamer.unclaimed
+    for part in ("gate", "up", "down"):
+        experts: list[Tensor] = []
+        while expert := stored.pop(f"{prefix}ffn_{part}.{len(experts)}.weight", None):
+            experts.append(expert)
+            if len(expert.shape) != 2 or expert.shape != experts[0].shape or not expert.is_float:
+                raise renamer.wrong_shape(expert, "float matrices of one shape for all experts")
+        if experts:
+            name = f"{prefix}ffn_{part}_exps.weight"
+            stored[name] = stack(name, experts)
 
 
 def join_keys_and_values(renamer: Renamer, prefix: str) -> None:

@@ -31,8 +31,6 @@ def _sparse(facts: Facts, normalizes: bool) -> Config:
         **routing_config(facts, "num_experts"),
         "moe_intermediate_size": sizes["expert_ffn"],
         **({"shared_expert_intermediate_size": shared} if shared else {}),
-        "decoder_sparse_step": 1,
-        "mlp_only_layers": sorted({*range(sizes["layers"])} - {*facts.sparse_layers}),
         **facts.usual(norm_topk_prob=normalizes),
     }
 
@@ -46,7 +44,6 @@ QWEN2_MOE = LanguageFamily(
     "Qwen2MoeForCausalLM",
     partial(_sparse, normalizes=False),
     layer=[*NORMS, *attention(bias="qkv_bias", output_bias=False)],
-    dense=mlp(),
     sparse=[
         *experts(),
         *mlp("_shexp", "mlp.shared_expert", "shared_ffn"),
@@ -58,6 +55,5 @@ QWEN3_MOE = LanguageFamily(
     "Qwen3MoeForCausalLM",
     partial(_sparse, normalizes=True),
     _QWEN3_LAYER,
-    mlp(),
-    experts(),
+    sparse=experts(),
 )
