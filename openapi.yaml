@@ -942,6 +942,27 @@ components:
       - format
       title: AmxTarget
       description: Weights packed for SGLang's Intel AMX kernels.
+    Calibration:
+      properties:
+        text_uri:
+          anyOf:
+          - type: string
+            maxLength: 2048
+            minLength: 1
+          - type: 'null'
+          title: Text Uri
+          description: 'A text file, or JSON Lines of `text` or `messages`. Default: our own text.'
+        tokens:
+          type: integer
+          maximum: 262144.0
+          minimum: 16.0
+          title: Tokens
+          description: The most tokens of it that are used.
+          default: 16384
+      additionalProperties: false
+      type: object
+      title: Calibration
+      description: The text from which static scales are measured.
     Download:
       properties:
         name:
@@ -1161,6 +1182,7 @@ components:
           - compressed-tensors
           - scale-weight
           - deepseek
+          - modelopt
           title: Layout
           default: compressed-tensors
         granularity:
@@ -1177,9 +1199,10 @@ components:
           type: string
           enum:
           - dynamic
+          - static
           - none
           title: Activations
-          description: How the runtime quantizes each layer's input.
+          description: How the runtime quantizes inputs. `static` is calibrated, and the default in `modelopt`.
           default: dynamic
         hardware:
           type: string
@@ -1198,10 +1221,23 @@ components:
           - type: 'null'
           title: Weight Backoff
           description: 'The share of the FP8 range that weights use. Default: 1; 0.5 for Gaudi and `scale-weight`.'
+        input_backoff:
+          anyOf:
+          - type: number
+            maximum: 1.0
+            minimum: 0.015625
+          - type: 'null'
+          title: Input Backoff
+          description: 'The same for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`.'
         power_of_two_scales:
           type: boolean
           title: Power Of Two Scales
           description: Rounds each scale up to a power of two (`ue8m0`).
+          default: false
+        kv_cache:
+          type: boolean
+          title: Kv Cache
+          description: Also calibrates scales for an FP8 KV cache.
           default: false
       additionalProperties: false
       type: object
@@ -1245,6 +1281,7 @@ components:
           - compressed-tensors
           - scale-weight
           - deepseek
+          - modelopt
           title: Layout
           default: compressed-tensors
         granularity:
@@ -1261,9 +1298,10 @@ components:
           type: string
           enum:
           - dynamic
+          - static
           - none
           title: Activations
-          description: How the runtime quantizes each layer's input.
+          description: How the runtime quantizes inputs. `static` is calibrated, and the default in `modelopt`.
           default: dynamic
         hardware:
           type: string
@@ -1282,10 +1320,23 @@ components:
           - type: 'null'
           title: Weight Backoff
           description: 'The share of the FP8 range that weights use. Default: 1; 0.5 for Gaudi and `scale-weight`.'
+        input_backoff:
+          anyOf:
+          - type: number
+            maximum: 1.0
+            minimum: 0.015625
+          - type: 'null'
+          title: Input Backoff
+          description: 'The same for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`.'
         power_of_two_scales:
           type: boolean
           title: Power Of Two Scales
           description: Rounds each scale up to a power of two (`ue8m0`).
+          default: false
+        kv_cache:
+          type: boolean
+          title: Kv Cache
+          description: Also calibrates scales for an FP8 KV cache.
           default: false
       additionalProperties: false
       type: object
@@ -1638,6 +1689,10 @@ components:
             max_new_tokens: 24
             enforce: true
             gates: {}
+        calibration:
+          anyOf:
+          - $ref: '#/components/schemas/Calibration'
+          - type: 'null'
         device:
           type: string
           enum:
@@ -1645,7 +1700,7 @@ components:
           - cpu
           - gpu
           title: Device
-          description: Where generation runs.
+          description: Where generation and calibration run.
           default: auto
         labels:
           additionalProperties:
@@ -1729,6 +1784,10 @@ components:
             max_new_tokens: 24
             enforce: true
             gates: {}
+        calibration:
+          anyOf:
+          - $ref: '#/components/schemas/Calibration'
+          - type: 'null'
         device:
           type: string
           enum:
@@ -1736,7 +1795,7 @@ components:
           - cpu
           - gpu
           title: Device
-          description: Where generation runs.
+          description: Where generation and calibration run.
           default: auto
         labels:
           additionalProperties:
@@ -1897,9 +1956,12 @@ components:
           default: true
         activations:
           type: string
-          const: none
+          enum:
+          - none
+          - static
           title: Activations
-          description: How the runtime quantizes each layer's input.
+          description: '`static` has the runtime quantize inputs to 4 bits too, under a calibrated global
+            scale.'
           default: none
         swizzled_scales:
           type: boolean
@@ -1956,9 +2018,12 @@ components:
           default: true
         activations:
           type: string
-          const: none
+          enum:
+          - none
+          - static
           title: Activations
-          description: How the runtime quantizes each layer's input.
+          description: '`static` has the runtime quantize inputs to 4 bits too, under a calibrated global
+            scale.'
           default: none
         swizzled_scales:
           type: boolean

@@ -28,6 +28,8 @@ class Checkpoint:
     """The tokenizer, the licence and the like."""
 
     findings: Sequence[Finding] = ()
+    kv_scales: Mapping[tuple[int, str], Tensor] = field(default_factory=dict)
+    """Those of an FP8 KV cache, by layer and `k` or `v`."""
     original_dtypes: Mapping[str, DType] = field(default_factory=dict)
     """Of tensors that the format stores more widely than the model had them."""
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,8 +22,11 @@ Piece = bytes | Array
 class Stream:
     """What a target writes a file's segments to."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, peaks: Mapping[str, float]) -> None:
         self._pool = pool
+        self.peaks = peaks
+        """The largest activations that calibration saw."""
+
         self._pending: deque[tuple[Callable[[], Any], Callable[[Any], None]]] = deque()
         self._sink: Callable[[Piece], None] = lambda piece: None
         self.scratch: dict[Any, Any] = {}
@@ -110,7 +113,11 @@ class _SegmentSink:
 
 
 def write_file(
-    file: WeightFile, upload: Upload, remote: bool, on_written: Callable[[int], None]
+    file: WeightFile,
+    upload: Upload,
+    remote: bool,
+    on_written: Callable[[int], None],
+    peaks: Mapping[str, float],
 ) -> Written:
     sha256 = hashlib.sha256()
 
@@ -120,7 +127,7 @@ def write_file(
         on_written(len(data))
 
     with Pool(remote) as pool:
-        stream = Stream(pool)
+        stream = Stream(pool, peaks)
         sinks = [_SegmentSink(segment, stream, forward) for segment in file.segments]
         for segment, sink in zip(file.segments, sinks, strict=True):
             stream._sink = sink

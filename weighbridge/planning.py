@@ -118,6 +118,8 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
         source = as_seen_by(request.target, source)
         reference = as_seen_by(request.target, reference) if reference else source
         blueprint = design_output(source, request.target)
+    if request.needs_calibration and (obstacle := _generation_obstacle(source, source)):
+        raise cannot_calibrate(obstacle)
     level, notes = _choose_level(request, source, reference or source)
     for field in inputs:
         if field.endswith("text_uri"):
@@ -154,6 +156,14 @@ def _generation_obstacle(source: Checkpoint, reference: Checkpoint) -> str | Non
     if not any(has_tokenizer(checkpoint.side_files) for checkpoint in (source, reference)):
         return f"{source.uri} has no tokenizer"
     return None
+
+
+def cannot_calibrate(obstacle: str) -> RequestError:
+    return RequestError(
+        "cannot_calibrate",
+        f"target: static scales come from running the model, which cannot be done, as {obstacle}; "
+        "leave out `activations: static` and `kv_cache`",
+    )
 
 
 def skip_generation(request: JobRequest, obstacle: str) -> Finding:

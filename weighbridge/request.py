@@ -80,12 +80,14 @@ class Fp8Target(QuantizingTarget):
     """FP8 E4M3 weights with their scales."""
 
     format: Literal["fp8"]
-    layout: Literal["compressed-tensors", "scale-weight", "deepseek"] = "compressed-tensors"
+    layout: Literal["compressed-tensors", "scale-weight", "deepseek", "modelopt"] = (
+        "compressed-tensors"
+    )
     granularity: Literal["channel", "tensor", "block"] | None = None
     """What one scale covers; a block is 128 x 128. The default follows the layout."""
 
-    activations: Literal["dynamic", "none"] = "dynamic"
-    """How the runtime quantizes each layer's input."""
+    activations: Literal["dynamic", "static", "none"] = "dynamic"
+    """How the runtime quantizes inputs. `static` is calibrated, and the default in `modelopt`."""
 
     hardware: Literal["any", "gaudi2", "gaudi3"] = "any"
     """`gaudi2` has no code above 240."""
@@ -93,12 +95,24 @@ class Fp8Target(QuantizingTarget):
     weight_backoff: Annotated[float, Field(ge=1 / 64, le=1)] | None = None
     """The share of the FP8 range that weights use. Default: 1; 0.5 for Gaudi and `scale-weight`."""
 
+    input_backoff: Annotated[float, Field(ge=1 / 64, le=1)] | None = None
+    """The same for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`."""
+
     power_of_two_scales: bool = False
     """Rounds each scale up to a power of two (`ue8m0`)."""
 
+    kv_cache: bool = False
+    """Also calibrates scales for an FP8 KV cache."""
+
     @property
     def default_granularity(self) -> str:
-        return {"scale-weight": "tensor", "deepseek": "block"}.get(self.layout, "channel")
+        return {"compressed-tensors": "channel", "deepseek": "block"}.get(self.layout, "tensor")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_activations(cls, fields: Any) -> Any:
+        is_modelopt = isinstance(fields, dict) and fields.get("layout") == "modelopt"
+        return {"activations": "static", **fields} if is_modelopt else fields
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
@@ -107,8 +121,15 @@ class Fp8Target(QuantizingTarget):
             raise ValueError(
                 f"layout {self.layout!r} has one scale per {fixed}; drop `granularity`"
             )
-        if self.layout == "deepseek" and self.activations == "none":
-            raise ValueError("layout 'deepseek' always quantizes inputs; drop `activations`")
+        only = {"deepseek": "dynamic", "modelopt": "static"}.get(self.layout, self.activations)
+        if self.activations != only:
+            raise ValueError(f"layout {self.layout!r} has {only} inputs; drop `activations`")
+        if self.activations == "static" and self.granularity == "block":
+            raise ValueError("no runtime takes blocks with static inputs; drop one of the two")
+        if self.input_backoff and self.activations != "static":
+            raise ValueError("`input_backoff` is for `activations: static`; set that, or drop it")
+        if self.kv_cache and self.layout not in ("compressed-tensors", "modelopt"):
+            raise ValueError(f"layout {self.layout!r} has no KV-cache scales; drop `kv_cache`")
         return self
 
 
@@ -120,8 +141,8 @@ class Nvfp4Target(QuantizingTarget):
     scale_search: bool = True
     """Gives each block the best of nine scales. Without it, the bytes are ModelOpt's."""
 
-    activations: Literal["none"] = "none"
-    """How the runtime quantizes each layer's input."""
+    activations: Literal["none", "static"] = "none"
+    """`static` has the runtime quantize inputs to 4 bits too, under a calibrated global scale."""
 
     swizzled_scales: bool = False
     """Also writes the scales in 128 x 4 tiles, in files of their own."""
@@ -229,6 +250,16 @@ class Webhook(_Options):
     url: Annotated[str, Field(max_length=2048, pattern=r"^https?://[^/?#@\\\s]+(/[!-~]*)?$")]
 
 
+class Calibration(_Options):
+    """The text from which static scales are measured."""
+
+    text_uri: Location | None = None
+    """A text file, or JSON Lines of `text` or `messages`. Default: our own text."""
+
+    tokens: Annotated[int, Field(ge=16, le=262144)] = 16384
+    """The most tokens of it that are used."""
+
+
 class JobRequest(_Options):
     """A checkpoint to convert, weigh and publish, or only to weigh."""
 
@@ -248,8 +279,9 @@ class JobRequest(_Options):
     """A folder whose `config.json` and tokenizer stand in for the source's."""
 
     validation: Validation = Validation()
+    calibration: Calibration | None = None
     device: Literal["auto", "cpu", "gpu"] = "auto"
-    """Where generation runs."""
+    """Where generation and calibration run."""
 
     labels: Annotated[dict[LabelText, LabelText], Field(max_length=64)] = {}
     webhook: Webhook | None = None
@@ -270,6 +302,24 @@ class JobRequest(_Options):
             raise ValueError("config_from: no config describes a GGUF's `stored` names; drop one")
         return self
 
+    @model_validator(mode="after")
+    def _check_calibration(self) -> Self:
+        if self.calibration and not self.needs_calibration:
+            raise ValueError("calibration: only `activations: static` and `kv_cache` use it")
+        return self
+
+    @property
+    def calibrates_inputs(self) -> bool:
+        return getattr(self.target, "activations", None) == "static"
+
+    @property
+    def calibrates_kv_cache(self) -> bool:
+        return isinstance(self.target, Fp8Target) and self.target.kv_cache
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.calibrates_inputs or self.calibrates_kv_cache
+
     @property
     def keeps_stored_names(self) -> bool:
         return isinstance(self.target, TorchTarget) and self.target.names == "stored"
@@ -282,5 +332,6 @@ class JobRequest(_Options):
             "destination": self.destination,
             "config_from": self.config_from,
             "validation.text_uri": self.validation.text_uri,
+            "calibration.text_uri": self.calibration.text_uri if self.calibration else None,
         }
         return {field: location for field, location in named.items() if location}

@@ -25,7 +25,11 @@ Scheme = Mapping[str, Any]
 
 
 def quantization_config(
-    stored_as: str, weights: Config, inputs: Config | None, exclusions: Exclusions
+    stored_as: str,
+    weights: Config,
+    inputs: Config | None,
+    exclusions: Exclusions,
+    kv_cache: Config | None = None,
 ) -> Config:
     floats = {"type": "float", "symmetric": True}
     return {
@@ -42,7 +46,7 @@ def quantization_config(
             }
         },
         "ignore": exclusions.as_expressions(),
-        "kv_cache_scheme": None,
+        "kv_cache_scheme": kv_cache and floats | kv_cache,
     }
 
 

@@ -34,6 +34,7 @@ _ADAPTER = re.compile(r"\.lora[_.](A|B|down|up|embedding_[AB])\b")
 _KV_SCALES = tuple(
     f".{of}_{what}" for of in ("k", "v", "kv", "q") for what in ("scale", "zero_point")
 )
+_KV_SCALE = re.compile(r".*\blayers\.(\d+)\..*\b([kv])_scale")
 _SCALES = re.compile(r".*\.(weight_(packed|scale|scale_2|scale_inv|global_scale))")
 
 CONFIG_MISMATCH = "config_mismatch"
@@ -103,19 +104,23 @@ def _decode(stored: Checkpoint, method: str, quantization: Mapping[str, Any]) ->
     layout = import_module(_DECODERS[method])
     tensors = layout.decode(stored, quantization)
     findings = list(stored.findings)
-    if kv_scales := [name for name in tensors if name.endswith(_KV_SCALES)]:
-        for name in kv_scales:
-            del tensors[name]
+    kv_scales = {name: tensors.pop(name) for name in list(tensors) if name.endswith(_KV_SCALES)}
+    if kv_scales:
         message = (
-            f"The source's {len(kv_scales)} KV-cache scales, such as {kv_scales[0]}, are not "
-            "carried over, and generation keeps its cache unrounded."
+            f"The source's {len(kv_scales)} KV-cache scales, such as {min(kv_scales)}, are not "
+            "carried over; `kv_cache` in the `fp8` target measures new ones."
         )
         findings.append(Finding(severity="info", code="kv_scales_dropped", message=message))
     is_quantized = any(tensor.encoding.quantized for tensor in tensors.values())
     decoded = replace(stored, format=method if is_quantized else stored.format, tensors=tensors)
     if hasattr(layout, "declares"):
         findings += _mismatches(decoded, layout.declares(stored, quantization))
-    return replace(decoded, findings=findings)
+    by_layer = {
+        (int(found[1]), found[2]): scale
+        for name, scale in kv_scales.items()
+        if (found := _KV_SCALE.fullmatch(name)) and scale.is_float and scale.rows * scale.cols == 1
+    }
+    return replace(decoded, findings=findings, kv_scales=by_layer)
 
 
 def _mismatches(checkpoint: Checkpoint, declares: Callable[[str], bool]) -> list[Finding]:

@@ -12,7 +12,7 @@ from weighbridge.encoding import InputQuantization
 from weighbridge.families.exclusions import Exclusions
 from weighbridge.formats.documents import json_bytes, read_json_object
 from weighbridge.formats.fp4.tensor import link_fused_groups, nvfp4_inputs, nvfp4_weight
-from weighbridge.formats.fp8.tensor import fp8_weight, static_inputs
+from weighbridge.formats.fp8.tensor import fp8_weight, largest_code, static_inputs
 from weighbridge.formats.layouts import listed_modules, unsupported
 from weighbridge.formats.parts import Parts
 from weighbridge.formats.safetensors.writer import Documents
@@ -27,22 +27,29 @@ _PER_TOKEN = "FP8_PER_CHANNEL_PER_TOKEN"
 _ALGORITHMS = ("FP8", _PER_TOKEN, "NVFP4", "W4A16_NVFP4")
 
 
-def quantization_config(algorithm: str, weights: Config, exclusions: Exclusions) -> Config:
-    group = {"targets": ["Linear"], "weights": {"dynamic": False, "type": "float"} | weights}
+def quantization_config(
+    algorithm: str, scheme: Config, exclusions: Exclusions, kv_cache: bool = False
+) -> Config:
+    scheme = {"dynamic": False, "type": "float"} | scheme
+    group = {"targets": ["Linear"], "weights": scheme}
+    if not algorithm.startswith("W4A16"):
+        group["input_activations"] = scheme
     return {
         "quant_method": "modelopt",
         "quant_algo": algorithm,
         "ignore": exclusions.as_globs(),
         "producer": _PRODUCER,
         "config_groups": {"group_0": group},
+        **({"kv_cache_scheme": scheme} if kv_cache else {}),
     }
 
 
 def documents(declared: Config) -> Documents:
+    weights = declared["config_groups"]["group_0"]["weights"]
     quantization = {
         "quant_algo": declared["quant_algo"],
-        "kv_cache_quant_algo": None,
-        "group_size": declared["config_groups"]["group_0"]["weights"]["group_size"],
+        "kv_cache_quant_algo": "FP8" if "kv_cache_scheme" in declared else None,
+        **({"group_size": weights["group_size"]} if "group_size" in weights else {}),
         "exclude_modules": declared["ignore"],
     }
     content = json_bytes({"producer": _PRODUCER, "quantization": quantization})
@@ -80,7 +87,7 @@ def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Ten
     if scaled := next((name for name in stored.tensors if name.endswith(".pre_quant_scale")), None):
         raise unsupported(stored, f"has inputs that AWQ rescaled, by {scaled}")
     algorithm = str(settings.get("quant_algo")).upper()
-    parts = Parts(stored)
+    parts, limit = Parts(stored), largest_code(quantization.get("hardware"))
 
     def input_scale(module: str, required: bool) -> Callable[[], float] | None:
         name = f"{module}.input_scale"
@@ -89,10 +96,11 @@ def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Ten
     for module, codes in parts.codes(E4M3):
         scales = parts.take(f"{module}.weight_scale")
         scale = input_scale(module, required=algorithm == "FP8")
-        inputs = static_inputs(scale) if scale else InputQuantization("token")
+        inputs = static_inputs(scale, limit) if scale else InputQuantization("token")
         is_single = math.prod(scales.shape) == 1
         parts.put(
-            codes, fp8_weight(parts, codes, scales, "tensor" if is_single else "channel", inputs)
+            codes,
+            fp8_weight(parts, codes, scales, "tensor" if is_single else "channel", inputs, limit),
         )
     for module, codes in parts.codes(U8):
         scales = parts.take(f"{module}.weight_scale")

@@ -33,6 +33,10 @@ class Layout(ABC):
     def store(self, weight: Tensor, group: Sequence[Tensor]) -> list[StoredTensor]:
         """All tensors of one layer. `group` is its fused group, which shares its file."""
 
+    def store_beside(self, tensor: Tensor) -> list[StoredTensor]:
+        """What goes with any tensor of the source, quantized or not."""
+        return []
+
     @abstractmethod
     def quantization_config(self, exclusions: Exclusions) -> Config: ...
 
@@ -64,6 +68,7 @@ def design_quantized(source: Checkpoint, target: QuantizingTarget, layout: Layou
             else:
                 stored += layout.store(tensor, taken)
                 fates.append(fate(tensor, "quantize", "a linear layer"))
+            stored += layout.store_beside(tensor)
         stored_groups.append(stored)
         quantized_groups += [taken] if taken else []
     files, index = shard_checkpoint(source, stored_groups, target.max_shard_size)

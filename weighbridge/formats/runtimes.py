@@ -76,8 +76,8 @@ def _layout(outline: Outline) -> Iterator[Finding]:
         yield _note(
             "info",
             "needs_other_loader",
-            "transformers does not load the modelopt layout. vLLM takes weight-only NVFP4 in it; "
-            "whether TensorRT-LLM does is unconfirmed.",
+            "transformers does not load the modelopt layout; it is for TensorRT-LLM, vLLM and "
+            "SGLang. Whether TensorRT-LLM takes NVFP4 without static inputs is unconfirmed.",
         )
     if outline.layout == "deepseek" and text_family_of(outline.source) in ("llama", "mistral"):
         yield _note(

@@ -14,8 +14,8 @@ ROWS_RESCALED, COLUMNS_RESCALED = "rows_rescaled", "columns_rescaled"
 _SAMPLE_ELEMENTS = 1 << 18
 _MAX_HEAD_SIZE = 512
 # The square root of an inverted scale's factor, times the weight's largest value, is the format's
-# largest code: from 224 for FP8 with backoff up to 2688 for NVFP4. A sample's maximum falls short.
-_LARGEST_CODES = (25, 3000)
+# largest code: FP8's with and without backoff, Gaudi 2's, or NVFP4's.
+_LARGEST_CODES = (224, 448, 120, 240, 2688)
 
 
 class Cause(NamedTuple):
@@ -96,7 +96,7 @@ def _suspects(expected: Array, stored: Array) -> Iterator[tuple[Cause, Array, Ar
         yield Cause("zeroed_columns", message), expected * stored.any(axis=0), stored
     peaks = np.abs(stored).max(axis=1, keepdims=True)
     share = (np.abs(expected) > 1.1 * peaks).mean()
-    if 0 < share < 0.5:
+    if 0 < share < 0.9:
         message = f"it is saturated: {share:.1%} of the weights in its worst rows are clipped"
         yield Cause("saturated", message), expected.clip(-peaks, peaks), stored
     amax = np.abs(expected).max()
@@ -119,7 +119,10 @@ def _suspects(expected: Array, stored: Array) -> Iterator[tuple[Cause, Array, Ar
 
 def _inverted(factor: float, amax: float) -> Cause | None:
     size = max(factor, 1 / factor) if factor > 0 else 0
-    if size > 1000 and _LARGEST_CODES[0] < np.sqrt(size) * amax < _LARGEST_CODES[1]:
+    code = np.sqrt(size) * amax
+    is_exact = size > 16 and any(abs(code / largest - 1) < 0.03 for largest in _LARGEST_CODES)
+    # The scale may have been shared with larger weights than these.
+    if is_exact or (size > 1000 and min(_LARGEST_CODES) / 4 < code < max(_LARGEST_CODES)):
         message = f"its scale is inverted, which makes its values about {factor:.3g} times theirs"
         return Cause("scale_inverted", message)
     return None

@@ -1,5 +1,6 @@
 """Builds a runnable model from a checkpoint, with transformers' classes and never its own code."""
 
+import inspect
 import json
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from weighbridge.families.roles import module_of
 from weighbridge.formats.side_files import has_tokenizer, is_tokenizer_file
 from weighbridge.parallel import Pool
 from weighbridge.report import Finding
+from weighbridge.runner.kv_cache import KvHook, hooked_cache, rounding_hook
 from weighbridge.runner.lazy_weights import Loader, lazy_weight
 from weighbridge_kernels.cpu import thread_count
 
@@ -26,12 +28,21 @@ class CannotRun(Exception):
     """Says why a model cannot be run here, as a clause."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Model:
     module: Any
     loader: Loader
     findings: list[Finding]
     """One that fails means that the weights do not fill the model."""
+
+    on_kv: KvHook | None
+
+    def cache_options(self, keeps_states: bool) -> dict[str, Any]:
+        if self.on_kv is None:
+            return {"use_cache": keeps_states}
+        cache = hooked_cache(self.module.config, self.on_kv, keeps_states)
+        is_renamed = "cache" in inspect.signature(self.module.forward).parameters
+        return {"use_cache": True, "cache" if is_renamed else "past_key_values": cache}
 
     def unrounded_inputs(self) -> list[Finding]:
         """Known only once the model has run."""
@@ -141,7 +152,7 @@ def load_model(checkpoint: Checkpoint, device: torch.device, resident: bool = Tr
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    return Model(module.eval(), loader, _unfilled(checkpoint, loading))
+    return Model(module.eval(), loader, _unfilled(checkpoint, loading), rounding_hook(checkpoint))
 
 
 def _unfilled(checkpoint: Checkpoint, loading: dict[str, Any]) -> list[Finding]:

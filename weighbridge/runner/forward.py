@@ -58,7 +58,7 @@ def _body_and_layers(model: Any) -> tuple[nn.Module, nn.ModuleList]:
     return model.get_submodule(name), layers
 
 
-def run_body(model: Model, batch: list[Tokens], cache: Any = None) -> Hidden:
+def run_body(model: Model, batch: list[Tokens]) -> Hidden:
     body, layers = _body_and_layers(model.module)
     probes: list[torch.Tensor] = []
 
@@ -74,7 +74,7 @@ def run_body(model: Model, batch: list[Tokens], cache: Any = None) -> Hidden:
         *(layer.register_forward_hook(probe) for layer in layers),
         body.register_forward_hook(stop),
     ]
-    options = {"use_cache": False} if cache is None else {"past_key_values": cache}
+    options = model.cache_options(keeps_states=False)
     try:
         model.module(torch.tensor(batch, device=model.loader.device), **options)
     except _BodyDone as done:

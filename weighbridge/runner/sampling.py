@@ -35,7 +35,9 @@ def _generate(model: Model, prompts: list[Tokens]) -> list[Tokens]:
     ids = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     output = model.module.generate(
-        torch.tensor(ids, device=device), attention_mask=torch.tensor(mask, device=device)
+        torch.tensor(ids, device=device),
+        attention_mask=torch.tensor(mask, device=device),
+        **model.cache_options(keeps_states=True),
     )
     rows: list[Tokens] = output[:, width:].tolist()
     return rows

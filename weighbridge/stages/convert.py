@@ -9,6 +9,7 @@ from typing import Any
 from weighbridge.engine import write_file
 from weighbridge.errors import StorageError
 from weighbridge.stages import receipts, workspace
+from weighbridge.stages.calibrate import load_calibration
 from weighbridge.stages.destination import Destination, staged_name
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.state import CONVERT, JobState
@@ -60,10 +61,11 @@ def _write(
     file = conversion.blueprint.files[index]
     remote = any(stored.remote for stored in conversion.inputs["source"].files.values())
     source_bytes_per_byte = conversion.source.stored_bytes / conversion.output_bytes
+    peaks = load_calibration(state, results).peaks
     upload = state.folder.upload(state.stored_name(file.name), file.size)
     try:
         written = write_file(
-            file, upload, remote, lambda size: on_progress(int(size * source_bytes_per_byte))
+            file, upload, remote, lambda size: on_progress(int(size * source_bytes_per_byte)), peaks
         )
         ticket = upload.finish()
     except BaseException:

@@ -5,7 +5,7 @@ from weighbridge.planning import Conversion, plan_conversion
 from weighbridge.stages import workspace
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.protocol import PUBLISH, JobContext, Schedule, Stage, UnitResult
-from weighbridge.stages.state import CHECK, CONVERT, GENERATE, STORE, JobState
+from weighbridge.stages.state import CALIBRATE, CHECK, CONVERT, GENERATE, STORE, JobState
 
 
 def plan(job: JobContext) -> tuple[JobState, UnitResult]:
@@ -21,6 +21,8 @@ def plan(job: JobContext) -> tuple[JobState, UnitResult]:
 def _stages(conversion: Conversion) -> list[Stage]:
     source_bytes, output_bytes = conversion.source.stored_bytes, conversion.output_bytes
     stages = []
+    if conversion.request.needs_calibration:
+        stages.append(Stage.on(conversion.request.device, CALIBRATE, [source_bytes]))
     if files := conversion.blueprint.files:
         converting = [file.size * source_bytes // output_bytes for file in files]
         stages += [Stage(name=CONVERT, unit_bytes=converting), Stage(name=STORE, unit_bytes=[0])]

@@ -18,7 +18,7 @@ from weighbridge.storage.files import PRIVATE_FOLDER, File, MemoryFile
 from weighbridge.storage.locations import open_folder
 from weighbridge.storage.snapshot import Snapshot
 
-CONVERT, STORE, CHECK, GENERATE = "convert", "store", "check", "generate"
+CALIBRATE, CONVERT, STORE, CHECK, GENERATE = "calibrate", "convert", "store", "check", "generate"
 
 
 @dataclass(frozen=True)

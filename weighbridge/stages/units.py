@@ -1,5 +1,6 @@
 """Runs one unit of a job. This is all that a scheduler calls."""
 
+from weighbridge.stages.calibrate import calibrate
 from weighbridge.stages.check import check
 from weighbridge.stages.convert import convert, store
 from weighbridge.stages.destination import Destination
@@ -15,9 +16,16 @@ from weighbridge.stages.protocol import (
     UnitResult,
 )
 from weighbridge.stages.publish import publish
-from weighbridge.stages.state import CHECK, CONVERT, GENERATE, STORE, JobState
+from weighbridge.stages.state import CALIBRATE, CHECK, CONVERT, GENERATE, STORE, JobState
 
-_UNITS = {CONVERT: convert, STORE: store, CHECK: check, GENERATE: generate, PUBLISH: publish}
+_UNITS = {
+    CALIBRATE: calibrate,
+    CONVERT: convert,
+    STORE: store,
+    CHECK: check,
+    GENERATE: generate,
+    PUBLISH: publish,
+}
 
 _latest: tuple[JobContext, UnitResult, JobState] | None = None
 

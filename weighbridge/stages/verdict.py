@@ -5,6 +5,7 @@ import heapq
 from weighbridge.quality.gates import gravest_first, verdict_of
 from weighbridge.report import Finding, Report
 from weighbridge.stages import workspace
+from weighbridge.stages.calibrate import load_calibration
 from weighbridge.stages.check import gather_checks
 from weighbridge.stages.generate import Generated
 from weighbridge.stages.protocol import Results
@@ -24,6 +25,7 @@ def make_report(state: JobState, results: Results) -> Report:
     was_run = generated.generation is not None
     findings = [
         *(f for f in conversion.findings if conversion.request.target or f.code not in _OF_SOURCES),
+        *load_calibration(state, results).findings,
         *_changed_since(state, checked.versions),
         *checked.findings,
         *([drift.finding(was_run, may_publish=bool(conversion.request.target))] if drift else []),

@@ -41,10 +41,12 @@ def split(location: str) -> tuple[str, str] | None:
 
 def with_absolute_paths(request: JobRequest) -> JobRequest:
     paths = {field: absolute(location) for field, location in request.locations().items()}
-    validation = request.validation.model_copy(
-        update={"text_uri": paths.pop("validation.text_uri", None)}
-    )
-    return request.model_copy(update={**paths, "validation": validation})
+    sections = {
+        name: section.model_copy(update={"text_uri": paths.pop(f"{name}.text_uri", None)})
+        for name in ("validation", "calibration")
+        if (section := getattr(request, name))
+    }
+    return request.model_copy(update={**paths, **sections})
 
 
 def open_folder(location: str) -> Folder:

@@ -13,6 +13,7 @@ from weighbridge.families.exclusions import Exclusions
 from weighbridge.families.roles import module_of
 from weighbridge.formats import compressed_tensors, modelopt
 from weighbridge.formats.banded import QuantizeBand, Slot, codes_and_scales, group_amax
+from weighbridge.formats.calibrated import calibrated_scale
 from weighbridge.formats.fp4.swizzled import swizzled_files
 from weighbridge.formats.quantizing import Layout, design_quantized
 from weighbridge.formats.safetensors.writer import Documents
@@ -49,6 +50,7 @@ class _Nvfp4(Layout):
     block = (1, fp4.NVFP4_BLOCK)
     codes_name: str
     global_name: str
+    input_name: str
     global_shape: tuple[int, ...]
 
     def __init__(self, target: Nvfp4Target) -> None:
@@ -68,7 +70,17 @@ class _Nvfp4(Layout):
         return [
             *_packed(weight, self.codes_name, fp4.NVFP4_BLOCK, E4M3, prepare),
             StoredTensor(name, F32, self.global_shape, write_global),
+            *([self._input_scale(weight, group)] if self.target.activations == "static" else []),
         ]
+
+    def _input_scale(self, weight: Tensor, group: Sequence[Tensor]) -> StoredTensor:
+        return calibrated_scale(
+            f"{module_of(weight.name)}.{self.input_name}",
+            F32,
+            self.global_shape,
+            [member.name for member in group],
+            lambda peak: np.array(self.global_value(peak), F32),
+        )
 
     def extra_files(self, groups: Sequence[Sequence[Tensor]]) -> list[WeightFile]:
         if not self.target.swizzled_scales:
@@ -85,6 +97,7 @@ class _Nvfp4(Layout):
 
 class _CompressedTensorsNvfp4(_Nvfp4):
     codes_name, global_name, global_shape = "weight_packed", "weight_global_scale", (1,)
+    input_name = "input_global_scale"
 
     def global_value(self, amax: float) -> float:
         """The reciprocal of ModelOpt's, in the order of operations of compressed-tensors."""
@@ -100,17 +113,20 @@ class _CompressedTensorsNvfp4(_Nvfp4):
             "group_size": fp4.NVFP4_BLOCK,
             "scale_dtype": "torch.float8_e4m3fn",
         }
+        inputs = weights | {"dynamic": "local"} if self.target.activations == "static" else None
         return compressed_tensors.quantization_config(
-            "nvfp4-pack-quantized", weights, None, exclusions
+            "nvfp4-pack-quantized", weights, inputs, exclusions
         )
 
 
 class _ModelOptNvfp4(_Nvfp4):
     codes_name, global_name, global_shape = "weight", "weight_scale_2", ()
+    input_name = "input_scale"
 
     def quantization_config(self, exclusions: Exclusions) -> Config:
         weights = {"num_bits": 4, "group_size": fp4.NVFP4_BLOCK}
-        return modelopt.quantization_config("W4A16_NVFP4", weights, exclusions)
+        algorithm = "NVFP4" if self.target.activations == "static" else "W4A16_NVFP4"
+        return modelopt.quantization_config(algorithm, weights, exclusions)
 
     def documents(self, declared: Config) -> Documents:
         return modelopt.documents(declared)

@@ -10,7 +10,7 @@ from weighbridge.encoding import InputQuantization
 from weighbridge.engine import Stream
 from weighbridge.families.roles import module_of
 from weighbridge.formats.fp8.quantizer import per_tensor
-from weighbridge.formats.fp8.tensor import fp8_weight, largest_code
+from weighbridge.formats.fp8.tensor import fp8_weight, largest_code, static_inputs
 from weighbridge.formats.layouts import inconsistent
 from weighbridge.formats.parts import Parts
 from weighbridge.formats.safetensors.writer import Documents, small_safetensors
@@ -19,6 +19,7 @@ from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import BF16, E4M3
 
 BACKOFF = 0.5
+INPUT_BACKOFF = 0.25
 
 
 def store(weight: Tensor, limit: float, power_of_two: bool) -> list[StoredTensor]:
@@ -45,7 +46,10 @@ def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Ten
     parts = Parts(stored)
     for module, codes in parts.codes(E4M3):
         scale = parts.take(f"{module}.scale_weight")
-        parts.put(codes, fp8_weight(parts, codes, scale, "tensor", inputs, limit))
+        name, own = f"{module}.scale_input", inputs
+        if parts.has(name) or quantization.get("activations") == "static":
+            own = static_inputs(parts.take_number(name), limit)
+        parts.put(codes, fp8_weight(parts, codes, scale, "tensor", own, limit))
     tensors = parts.joined()
     if stray := [name for name in tensors if name.endswith((".scale_weight", ".scale_input"))]:
         raise inconsistent(stored, f"{stray[0]} is no scale of an FP8 weight")

@@ -1,0 +1,69 @@
+"""Runs a model on a text, and notes the largest input of each layer and of each KV cache."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.errors import CheckpointError
+from weighbridge.formats.calibrated import kv_key
+from weighbridge.quality.models import (
+    attempt,
+    choose_device,
+    load_model,
+    load_tokenizer,
+    quiet_transformers,
+)
+from weighbridge.quality.texts import Document
+from weighbridge.request import Calibration, JobRequest
+from weighbridge.runner.forward import batches, log_probabilities, run_body
+from weighbridge.runner.windows import context_length, make_windows
+from weighbridge.tensor import Tensor
+
+
+class _Peaks:
+    def __init__(self) -> None:
+        self.by_name: dict[str, torch.Tensor] = {}
+
+    def note(self, name: str, values: torch.Tensor) -> None:
+        if values.numel():
+            least, most = values.aminmax()
+            self.by_name[name] = torch.stack([-least, most, self.by_name.get(name, most)]).max()
+
+    def on_input(self, weight: Tensor, inputs: torch.Tensor) -> None:
+        self.note(weight.name, inputs)
+
+    def on_kv(self, layer: int, part: str, states: torch.Tensor) -> torch.Tensor:
+        self.note(kv_key(layer, part), states)
+        return states
+
+
+@torch.no_grad()
+def measure_peaks(
+    source: Checkpoint,
+    documents: Sequence[Document],
+    request: JobRequest,
+    with_head: bool,
+    on_progress: Callable[[float], None],
+) -> tuple[dict[str, float], int]:
+    """Largest magnitudes, by a weight's name or a `kv_key`, and the number of tokens."""
+    peaks, tokens = _Peaks(), (request.calibration or Calibration()).tokens
+    with quiet_transformers():
+        model = load_model(source, choose_device(request.device), resident=False)
+        for finding in model.findings:
+            if finding.severity == "fail":
+                raise CheckpointError(finding.code, finding.message)
+        model.loader.on_input = peaks.on_input
+        model.on_kv = peaks.on_kv if request.calibrates_kv_cache else None
+        context = context_length(model.module.config)
+        tokenizer = load_tokenizer(source)
+        windows = make_windows(tokenizer, documents, tokens, context, "calibration.text_uri")
+        inputs = batches([window[:-1] for window in windows])
+        with attempt("it does not run"):
+            for batch in inputs:
+                hidden = run_body(model, batch)
+                for _ in log_probabilities(model, hidden, 256) if with_head else ():
+                    pass
+                on_progress(1 / len(inputs))
+    count = sum(len(window) - 1 for window in windows)
+    return {name: float(peak) for name, peak in peaks.by_name.items()}, count

@@ -1,0 +1,95 @@
+"""Measures the activations from which static scales are made."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from weighbridge.errors import CheckpointError, RequestError
+from weighbridge.families.experts import expert_stack_of
+from weighbridge.families.roles import Role, module_of, role_of
+from weighbridge.formats.calibrated import attention_of, kv_key
+from weighbridge.planning import Conversion, cannot_calibrate
+from weighbridge.quality.diagnosis import kind_of
+from weighbridge.report import Document, Finding
+from weighbridge.stages import workspace
+from weighbridge.stages.protocol import OnProgress, Results, UnitResult
+from weighbridge.stages.state import CALIBRATE, JobState
+
+
+class Calibrated(Document):
+    peaks: dict[str, float] = {}  # noqa: RUF012 - pydantic copies defaults
+    findings: list[Finding] = []  # noqa: RUF012
+
+
+def calibrate(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
+    from weighbridge.quality.models import CannotRun
+    from weighbridge.runner.calibration import measure_peaks
+
+    conversion, source = state.conversion, state.conversion.source
+    wanted = _wanted(conversion)
+    try:
+        peaks, tokens = measure_peaks(
+            source,
+            conversion.documents("calibration.text_uri"),
+            conversion.request,
+            any(role_of(source.tensors[n]) is Role.HEAD for n in wanted if n in source.tensors),
+            lambda share: on_progress(int(share * source.stored_bytes)),
+        )
+    except CannotRun as obstacle:
+        raise cannot_calibrate(str(obstacle)) from obstacle
+    if broken := next((name for name, peak in peaks.items() if not math.isfinite(peak)), None):
+        raise CheckpointError(
+            "non_finite_activation",
+            f"the input of {module_of(broken)} holds NaN or Inf; the source is broken at or "
+            "before this layer, so export it again",
+        )
+    note = Finding(severity="info", code="calibrated", message=f"Calibrated on {tokens} tokens.")
+    borrowed, findings = _borrow([name for name in wanted if name not in peaks], peaks)
+    found = {name: peaks[name] for name in wanted if name in peaks}
+    calibrated = Calibrated(peaks=found | borrowed, findings=[note, *findings])
+    return workspace.save(state.job, calibrated.model_dump(mode="json"))
+
+
+def load_calibration(state: JobState, results: Results) -> Calibrated:
+    if CALIBRATE not in results:
+        return Calibrated()
+    return Calibrated.model_validate(workspace.load(state.job, results[CALIBRATE][0]))
+
+
+def _wanted(conversion: Conversion) -> list[str]:
+    wanted = []
+    if conversion.request.calibrates_inputs:
+        wanted += [fate.name for fate in conversion.blueprint.fates if fate.action == "quantize"]
+    if conversion.request.calibrates_kv_cache:
+        layers = filter(None, map(attention_of, conversion.source.tensors.values()))
+        wanted += [kv_key(layer, part) for _, layer in layers for part in "kv"]
+    return wanted
+
+
+def _borrow(
+    unreached: Sequence[str], peaks: Mapping[str, float]
+) -> tuple[dict[str, float], list[Finding]]:
+    """The largest of its peers: too large a scale costs little, and too small a one clips."""
+    largest: dict[tuple[str | None, str], float] = {}
+    for name, peak in peaks.items():
+        for peers in {(expert_stack_of(name), kind_of(name)), (None, kind_of(name))}:
+            largest[peers] = max(peak, largest.get(peers, 0))
+    borrowed = {}
+    for name in unreached:
+        peers = (expert_stack_of(name), kind_of(name))
+        peers = peers if peers in largest else (None, kind_of(name))
+        if peers not in largest:
+            raise RequestError(
+                "cannot_calibrate",
+                f"{module_of(name)} never ran, and nor did any layer like it, so it has no scale; "
+                "add it to `target.skip`, or ask for no static scales",
+            )
+        borrowed[name] = largest[peers]
+    if not unreached:
+        return borrowed, []
+    message = (
+        f"No token reached {len(unreached)} layers, such as {module_of(unreached[0])}. Each got "
+        "the largest scale among its peers; a longer `calibration.text_uri` may reach them."
+    )
+    return borrowed, [
+        Finding(severity="warn", code="not_calibrated", tensor=unreached[0], message=message)
+    ]
