@@ -1,9 +1,10 @@
-"""A Llama-shaped checkpoint of random weights, made once and kept."""
+"""The benchmarks' checkpoints, made or fetched once and kept."""
 
 import json
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 from benchmarks.processes import WORK
@@ -36,6 +37,11 @@ def llama_checkpoint(layers: int = 23) -> Path:
         _write_weights(folder, layers)
         (folder / "config.json").write_text(json.dumps(_config(layers)))
     return folder
+
+
+def smollm2() -> Path:
+    files = ["*.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
 
 
 def _write_weights(folder: Path, layers: int) -> None:
