@@ -15,7 +15,8 @@ demo: $(INSTALLED)
 demo-cluster: $(INSTALLED) servers
 	$(BIN)/python -m scripts.demo --cluster
 
-test: servers lint
+test: lint
+	scripts/install-servers.sh kubernetes
 	$(BIN)/pytest
 
 lint: $(INSTALLED)

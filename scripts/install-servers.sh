@@ -1,12 +1,21 @@
 #!/bin/sh
-# Puts redis-server and weed (SeaweedFS) in .tools/bin, unless they are there or on PATH.
+# Puts redis-server and weed (SeaweedFS) in .tools/bin, unless they are there or on PATH. With the
+# argument `kubernetes`, also what the chart's tests need.
 set -eu
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 PATH="$PATH:$tools/bin"
 
 missing=""
-command -v redis-server >/dev/null || missing="$missing redis-server"
-command -v weed >/dev/null || missing="$missing seaweedfs"
+need() { command -v "$1" >/dev/null || missing="$missing $2"; }
+need redis-server redis-server
+need weed seaweedfs
+if [ "${1:-}" = kubernetes ]; then
+    need helm kubernetes-helm
+    need kubectl kubernetes-client
+    need kube-apiserver kubernetes-server
+    need etcd etcd
+    need openssl openssl
+fi
 [ -n "$missing" ] || exit 0
 
 for installer in micromamba mamba conda; do

@@ -6,9 +6,11 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import boto3
@@ -91,7 +93,8 @@ def redis_server(folder, port=None):
             return client.ping()
 
     command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", folder]
-    with running([*command, "--save", "", "--appendonly", "yes"], folder / "redis.log", answers):
+    command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
+    with running(command, folder / "redis.log", answers):
         yield url
 
 
@@ -161,9 +164,9 @@ def s3_server(folder):
 
 
 @contextmanager
-def service(folder, environment=None):
+def service(folder, environment=None, port=None):
     """Runs `weighbridge serve` in `folder`, and yields the process and a client of it."""
-    (port,) = free_ports(1)
+    port = port or free_ports(1)[0]
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=180, trust_env=False) as api:
 
         def answers():
@@ -180,3 +183,33 @@ def worker(folder, environment, *options):
     log = folder / f"worker-{uuid.uuid4().hex[:8]}.log"
     command = ["weighbridge", "worker", *options]
     return running(command, log, lambda: "ready for" in log.read_text(), environment=environment)
+
+
+class QuietHandler(BaseHTTPRequestHandler):
+    def body(self):
+        return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+
+    def answer(self, status, content=b"", headers=()):
+        self.send_response(status)
+        for name, value in (dict(headers) | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content)
+
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def http_server(handler):
+    """Yields its URL."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

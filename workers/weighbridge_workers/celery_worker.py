@@ -5,6 +5,7 @@ import mmap
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from celery import signals
 
@@ -37,7 +38,11 @@ class _SharedFlag:
 
 
 def run_worker(
-    redis_url: str, queue_names: Sequence[str], concurrency: int, stall_seconds: float
+    redis_url: str,
+    queue_names: Sequence[str],
+    concurrency: int,
+    stall_seconds: float,
+    heartbeat: Path | None,
 ) -> int:
     """Serves until SIGTERM or Ctrl-C, hands running units back, and returns an exit status."""
     queues = CeleryQueues(redis_url)
@@ -57,7 +62,9 @@ def run_worker(
     main_ledger = Ledger(RedisStore(redis_url), CeleryQueues(redis_url))
     has_stopped = threading.Event()
     reaper = threading.Thread(
-        target=Reaper(main_ledger, this_worker).run_until, args=[has_stopped], daemon=True
+        target=Reaper(main_ledger, this_worker).run_until,
+        args=[has_stopped, heartbeat],
+        daemon=True,
     )
 
     def on_ready(**_: object) -> None:

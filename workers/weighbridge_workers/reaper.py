@@ -3,6 +3,8 @@
 import logging
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from weighbridge.errors import TransientError
 from weighbridge.job import Worker
@@ -27,7 +29,8 @@ class Reaper:
         self._worker = worker
         self._watching_since = self._last_sweep = float("-inf")
 
-    def run_until(self, stopping: threading.Event) -> None:
+    def run_until(self, stopping: threading.Event, heartbeat: Path | None = None) -> None:
+        """Touches `heartbeat` once it has reached the ledger, and then also through outages."""
         while not stopping.is_set():
             try:
                 self.sweep(time.time())
@@ -35,6 +38,9 @@ class Reaper:
                 _log.warning("%s", error)
             except Exception:
                 _log.exception("the reaper's sweep failed")
+            if heartbeat and self._last_sweep > 0:
+                with suppress(OSError):
+                    heartbeat.touch()
             stopping.wait(SWEEP_SECONDS)
 
     def sweep(self, now: float) -> None:

@@ -22,6 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many units run at once, each on every core; default: %(default)s",
     )
+    parser.add_argument(
+        "--heartbeat-file",
+        type=Path,
+        metavar="FILE",
+        help="touched every second once Redis has been reached, for a liveness probe",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -39,4 +45,6 @@ def main(arguments: argparse.Namespace) -> int:
     from weighbridge_workers.celery_worker import run_worker
 
     log_to_stderr()
-    return run_worker(redis_url, queues, arguments.concurrency, settings.stall_seconds())
+    return run_worker(
+        redis_url, queues, arguments.concurrency, settings.stall_seconds(), arguments.heartbeat_file
+    )

@@ -1,0 +1,157 @@
+# The defaults are a trial, with a Redis and an S3 server of its own. See values-production.yaml.
+
+image:
+  # Build it from deploy/Dockerfile and push it where the cluster can pull it.
+  repository: weighbridge
+  # Default: the chart's appVersion. The GPU image's default is that with "-gpu".
+  tag: ""
+  gpuTag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# An s3:// prefix for results, reports and records. Default: in the trial's bucket.
+store: ""
+# What requests may name beside the store: hf:// and s3:// prefixes, folders, and webhooks' URLs.
+# The trial's bucket is added.
+allow: ["hf://"]
+# The API's address as its users know it. Default: the ingress's.
+publicUrl: ""
+retentionDays: 30
+maxJobs: 10000
+stallSeconds: 1800
+
+auth:
+  # Has WEIGHBRIDGE_API_TOKENS, and may have WEIGHBRIDGE_API_READ_TOKENS and
+  # WEIGHBRIDGE_WEBHOOK_SECRETS. Default: the chart makes one token of each kind.
+  existingSecret: ""
+  # No tokens, for a service that something else guards.
+  allowAnonymous: false
+
+redis:
+  # Has WEIGHBRIDGE_REDIS_URL. Needed unless trial.redis is enabled.
+  existingSecret: ""
+
+s3:
+  # Has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Leave it out to use the pods' cloud identity.
+  existingSecret: ""
+  region: us-east-1
+  # For a server other than AWS's.
+  endpointUrl: ""
+  # That server as the holders of download links reach it.
+  publicUrl: ""
+
+huggingFace:
+  # Has HF_TOKEN.
+  existingSecret: ""
+
+serviceAccount:
+  create: true
+  name: ""
+  # For cloud identity, such as eks.amazonaws.com/role-arn.
+  annotations: {}
+
+# For the API and the workers alike.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+podLabels: {}
+podAnnotations: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+api:
+  replicas: 2
+  terminationGracePeriodSeconds: 30
+  maxUnavailable: 1
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+workers:
+  cpu:
+    enabled: true
+    replicas: 2
+    # A worker hands its unit over at SIGTERM and does not wait for it.
+    terminationGracePeriodSeconds: 30
+    maxUnavailable: 25%
+    # A unit uses as many threads as the CPU limit allows. Memory is for generation.
+    resources:
+      requests: {cpu: "2", memory: 4Gi}
+      limits: {cpu: "4", memory: 8Gi}
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+    # With KEDA: one worker for each unit that waits or runs.
+    autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 16}
+  gpu:
+    enabled: false
+    replicas: 1
+    terminationGracePeriodSeconds: 30
+    maxUnavailable: 1
+    resources:
+      requests: {cpu: "4", memory: 16Gi}
+      limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: 1}
+    nodeSelector: {}
+    tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+    affinity: {}
+    # At zero, only jobs with `device: gpu` wake one. Those with `auto` use the CPU workers.
+    autoscaling: {enabled: false, minReplicas: 0, maxReplicas: 4}
+
+keda:
+  # The Prometheus that scrapes the ServiceMonitor.
+  prometheusUrl: ""
+
+service:
+  type: ClusterIP
+  port: 80
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  # Let reads take over 300 s, the longest that a call waits for a job.
+  annotations: {}
+
+networkPolicy:
+  enabled: false
+  # Peers that may call the API, beside this release's pods: the ingress controller, Prometheus.
+  apiFrom: []
+  # Egress rules, beside DNS and this release's pods. Empty leaves egress open.
+  egress: []
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+  # A Secret whose key `token` is one API token. Needed with auth.existingSecret.
+  tokenSecret: ""
+
+trial:
+  redis:
+    enabled: true
+    image: redis:8.8
+    size: 2Gi
+    storageClass: ""
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+      limits: {memory: 1Gi}
+  s3:
+    enabled: true
+    image: chrislusf/seaweedfs:4.18
+    size: 100Gi
+    storageClass: ""
+    resources:
+      requests: {cpu: 500m, memory: 1Gi}
+      limits: {memory: 4Gi}
