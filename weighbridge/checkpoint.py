@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from weighbridge.errors import CheckpointError
 from weighbridge.report import Finding
 from weighbridge.storage.files import File
 from weighbridge.tensor import Tensor
@@ -11,7 +12,15 @@ from weighbridge_kernels.dtypes import DType
 
 CONFIG_NAME = "config.json"
 
+MAX_TENSORS = 1_000_000
+
 Config = dict[str, Any]
+
+
+def limit_tensors(uri: str, count: int) -> None:
+    if count > MAX_TENSORS:
+        message = f"{uri} has over {MAX_TENSORS:,} tensors, which is the limit; split it up"
+        raise CheckpointError("too_many_tensors", message)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,9 @@ class Checkpoint:
 
     is_diffusers: bool = False
     """Set by a reader that knows this without a config."""
+
+    def __post_init__(self) -> None:
+        limit_tensors(self.uri, len(self.tensors))
 
     @property
     def stored_bytes(self) -> int:

@@ -107,3 +107,10 @@ def test_generation_by_name_is_refused_where_it_cannot_run(llama, tmp_path):
     error = refusal(llama, tmp_path, validation={"level": "generation"})
     assert error.code == "cannot_generate"
     assert "no tokenizer" in error.message
+
+
+def test_too_many_tensors_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("weighbridge.checkpoint.MAX_TENSORS", 20)
+    with pytest.raises(WeighbridgeError, match="over 20 tensors") as refusal:
+        weighbridge.plan(write_llama(tmp_path / "model", shards=3), "fp8")
+    assert refusal.value.code == "too_many_tensors"

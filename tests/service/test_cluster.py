@@ -4,7 +4,9 @@ import hashlib
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
+import redis
 
 from tests import servers
 from tests.service.driving import (
@@ -80,6 +82,26 @@ def test_a_killed_unit_is_retried_and_bad_input_is_not(api, worker, models):
     bad = submit(api, fp8(models / "truncated"))
     assert finish(api, bad)["status"] == "failed"
     assert [len(events(api, job, "unit_started", "plan")) for job in (killed, bad)] == [2, 1]
+
+
+def test_losing_redis_loses_no_finished_job(api, worker, models, redis_url):
+    key = {"Idempotency-Key": "before the loss"}
+    finished = finish(api, api.post("/jobs", json=fp8(models / "good"), headers=key).json()["id"])
+    story = events(api, finished["id"])
+    unfinished, _ = start_stuck_job(api, worker, models)
+    with redis.Redis.from_url(redis_url) as client:
+        client.flushdb()
+    servers.wait_until(lambda: finished in api.get("/jobs").json()["jobs"], "the listing to return")
+    assert events(api, finished["id"]) == story
+    assert api.post("/jobs", json=fp8(models / "good"), headers=key).json() == finished
+    assert finish(api, unfinished)["error"]["code"] == "ledger_lost"
+    retry = api.post(f"/jobs/{unfinished}/retry").json()
+    assert finish(api, retry["id"])["status"] == "succeeded"
+
+    for file in api.get(f"/jobs/{finished['id']}/downloads").json()["files"]:
+        assert "X-Amz-Signature" in file["url"]
+        content = httpx.get(file["url"], trust_env=False).content
+        assert hashlib.sha256(content).hexdigest() == file["sha256"]
 
 
 def test_cancel_reaches_the_worker(api, worker, models):

@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 import redis
 
+from tests.workers.yard import Yard
 from weighbridge_workers.stores.redis import RedisStore
 from weighbridge_workers.stores.sqlite import SqliteStore
 
@@ -23,3 +24,8 @@ def store(request, tmp_path):
         store = RedisStore(request.getfixturevalue("empty_redis"))
     with closing(store):
         yield store
+
+
+@pytest.fixture
+def yard(store, monkeypatch):
+    return Yard(store, monkeypatch)

@@ -47,6 +47,8 @@ def run_unit(job, stage, index, results, on_progress):
     with Path(job.workspace, "journal").open("a") as journal:
         print(stage, os.getpid(), file=journal)
     print("noise from a library")
+    if stage == "publish" and is_first_attempt and job.request.labels.get("publish") == "hang once":
+        threading.Event().wait()
     if (stage, index) != ("convert", 0):
         return {"plan": SCHEDULE, "publish": OUTCOME}.get(stage, {})
     assert results == {"plan": [SCHEDULE]}
@@ -55,6 +57,8 @@ def run_unit(job, stage, index, results, on_progress):
             os.kill(os.getpid(), signal.SIGKILL)
         case "hang once", True:
             on_progress(40)
+            threading.Event().wait()
+        case "hang", _:
             threading.Event().wait()
         case "bad input", _:
             raise CheckpointError("truncated", "shard \udcff is cut short")

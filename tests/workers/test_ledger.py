@@ -4,68 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.workers.scripted_units import OUTCOME, SCHEDULE, new_context
-from weighbridge.errors import TransientError
+from tests.workers.scripted_units import SCHEDULE, new_context
+from tests.workers.yard import FAULT
 from weighbridge.job import Failure
-from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.reaper import Reaper
-from weighbridge_workers.records import QUEUES, UnitName
-from weighbridge_workers.stores import redis as redis_store
+from weighbridge_workers.records import UnitName
 from weighbridge_workers.stores.protocol import UnknownJobError
-from weighbridge_workers.stores.sqlite import SqliteStore
-from weighbridge_workers.transitions import LEASE_SECONDS, MAX_ATTEMPTS, JobStateError
-
-FAULT = Failure(code="truncated", message="a shard is cut short")
-
-
-class Line(list):
-    is_down = False
-
-    def send(self, messages):
-        if self.is_down:
-            raise TransientError("down", "the broker is down")
-        self.extend(messages)
-
-    def empty_queues(self):
-        return set(QUEUES) - {message.queue for message in self}
-
-
-class Yard:
-    """A ledger with one job, whose clock and workers the test plays."""
-
-    def __init__(self, store, monkeypatch):
-        self.now = 1_800_000_000.0
-        monkeypatch.setattr(SqliteStore, "now", lambda _: self.now)
-        monkeypatch.setattr(redis_store, "_clock", lambda _: self.now)
-        self.line = Line()
-        self.ledger = Ledger(store, self.line)
-        self.id = self.ledger.submit(new_context()).id
-
-    @property
-    def job(self):
-        return self.ledger.job(self.id)
-
-    @property
-    def waiting(self):
-        return [message.unit.stage for message in self.line]
-
-    def claim(self):
-        return self.ledger.claim(self.line.pop(0).unit)
-
-    def run_until(self, stage=None):
-        while self.line and self.waiting[0] != stage:
-            claim = self.claim()
-            result = {"plan": SCHEDULE, "publish": OUTCOME}.get(claim.unit.stage, {})
-            assert self.ledger.commit(claim, result)
-
-    def reap_after(self, seconds):
-        self.now += seconds
-        self.ledger.reap(expire_leases=True)
-
-
-@pytest.fixture
-def yard(store, monkeypatch):
-    return Yard(store, monkeypatch)
+from weighbridge_workers.transitions import (
+    LEASE_SECONDS,
+    MAX_ATTEMPTS,
+    MAX_CLOSING_ATTEMPTS,
+    JobStateError,
+)
 
 
 def test_a_job_goes_through_its_stages_and_queues(yard, store):
@@ -207,7 +157,7 @@ def test_a_failure_shows_only_after_other_units_have_stopped_and_abandon_has_run
 
 def test_the_first_cause_stands_when_abandon_fails_too(yard):
     yard.ledger.fail(yard.claim(), FAULT, "never")
-    for _ in range(MAX_ATTEMPTS):
+    for _ in range(MAX_CLOSING_ATTEMPTS):
         yard.ledger.fail(yard.claim(), Failure(code="other", message=""), "now")
     assert (yard.job.status, yard.job.error) == ("failed", FAULT)
 

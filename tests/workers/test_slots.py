@@ -10,6 +10,7 @@ import pytest
 
 from tests.servers import wait_until
 from tests.workers.scripted_units import FUNCTION, new_context, starts
+from weighbridge.errors import TransientError
 from weighbridge_workers import transitions
 from weighbridge_workers.slots import LocalSlots
 from weighbridge_workers.stores.sqlite import SqliteStore
@@ -84,6 +85,30 @@ def test_a_lasting_fault_fails_the_job(slots, tmp_path, behaviour, attempts, cod
     assert stages(tmp_path) == ["plan", *["convert"] * attempts, "abandon"]
 
 
+def test_a_unit_that_makes_no_progress_fails_the_job(tmp_path):
+    with closing(SqliteStore()) as store, LocalSlots(store, [UnitProcess(FUNCTION)], 1.5) as slots:
+        job = run(slots, tmp_path, "hang")
+    assert (job.status, job.error.code) == ("failed", "unit_stalled")
+
+
+def test_a_unit_that_touches_the_destination_dies_with_its_lease(slots, tmp_path, monkeypatch):
+    def unreachable(*_):
+        raise TransientError("ledger_unavailable", "cut off")
+
+    job = slots.ledger.submit(new_context(tmp_path, publish="hang once"))
+    pid = wait_until(lambda: dict(starts(tmp_path)).get("publish"), "the unit to start")
+    monkeypatch.setattr(transitions, "LEASE_SECONDS", 1)
+    renewals = []
+    monkeypatch.setattr(slots.ledger, "renew", lambda *_: renewals.append(1) or True)
+    wait_until(lambda: len(renewals) > 1, "the shorter lease to begin")
+    monkeypatch.setattr(slots.ledger, "renew", unreachable)
+    monkeypatch.setattr(transitions, "LEASE_SECONDS", 60)
+    assert slots.wait(job.id, 60).status == "succeeded"
+    assert not psutil.pid_exists(pid)
+    events = slots.ledger.store.events(job.id, 0, 100)
+    assert "lease could not be renewed" in " ".join(event.message for event in events)
+
+
 def test_cancel_kills_the_running_unit(slots, tmp_path):
     job_id, pid = start_hanging(slots, tmp_path)
     slots.ledger.cancel(job_id)
@@ -92,8 +117,7 @@ def test_cancel_kills_the_running_unit(slots, tmp_path):
     assert stages(tmp_path) == ["plan", "convert", "abandon"]
 
 
-def test_a_job_resumes_after_a_restart_without_redoing_finished_units(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(transitions, "REMINDER_SECONDS", 0)
+def test_a_job_resumes_after_a_restart_without_redoing_finished_units(store, tmp_path):
     with LocalSlots(store, [UnitProcess(FUNCTION)]) as slots:
         job_id, pid = start_hanging(slots, tmp_path)
     assert not psutil.pid_exists(pid)

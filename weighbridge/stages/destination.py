@@ -79,9 +79,9 @@ class Destination:
             seal=seal,
             receipts=self._job.receipts,
         )
-        won = self.folder.create(_claim_name(number), claim.model_dump_json().encode())
-        if not won or not self._ours():
-            raise self._busy("another job")
+        # Its answer is no guide: a request that is repeated after a lost reply loses to itself.
+        self.folder.create(_claim_name(number), claim.model_dump_json().encode())
+        self.require_held()
         try:
             # Another job may have come, published and gone since the first look.
             self._require_empty(but=[name for name in leftovers if name != seal])
@@ -103,7 +103,8 @@ class Destination:
             self.folder.put(_claim_name(held.number), ended.model_dump_json().encode())
 
     def release(self) -> None:
-        if self._ours():
+        if held := self._ours():
+            self.folder.abort_uploads({*held.claim.files, *map(staged_name, held.claim.files)})
             self._drop_claims()
 
     def abandon(self) -> None:

@@ -19,6 +19,7 @@ _CODES = {
     errno.EPERM: "access_denied",
     errno.EROFS: "access_denied",
     errno.ENOSPC: "no_space",
+    errno.EFBIG: "no_space",
     errno.EDQUOT: "no_space",
 }
 

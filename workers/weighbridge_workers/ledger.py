@@ -165,9 +165,16 @@ class Ledger:
         """Restarts units whose worker or message was lost, and those that have rested."""
         overdue = self.store.overdue(_JOBS_PER_SWEEP)
         empty = self._queues.empty_queues() if overdue else ()
-        for job_id in overdue:
+        self._apply_to_all(overdue, lambda change: transitions.reap(change, expire_leases, empty))
+
+    def recover(self) -> None:
+        """Puts all unfinished work in line again. No worker may be running."""
+        self._apply_to_all(self.store.unfinished(), transitions.recover)
+
+    def _apply_to_all(self, job_ids: Sequence[str], step: Callable[[Change], None]) -> None:
+        for job_id in job_ids:
             try:
-                self._apply(job_id, lambda change: transitions.reap(change, expire_leases, empty))
+                self._apply(job_id, step)
             except (UnknownJobError, ValidationError) as error:
                 # One lost or unreadable record must not stop every other job from recovering.
                 _log.error("its record cannot be read: %s", error, extra={"job_id": job_id})

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class LocalSlots:
-    """One slot per process, serving every queue. The reaper refills the line after a restart."""
+    """One slot per process, serving every queue. Nothing else may work on the store."""
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class LocalSlots:
 
     def __enter__(self) -> Self:
         self.ledger.roster.announce(self._worker)
+        self.ledger.recover()
         for thread in self._threads:
             thread.start()
         return self

@@ -23,6 +23,7 @@ from weighbridge.stages.protocol import (
 from weighbridge_workers.records import (
     CPU_QUEUE,
     GPU_QUEUE,
+    QUEUES,
     Abort,
     Change,
     Chore,
@@ -37,6 +38,9 @@ REMINDER_SECONDS = 5.0
 LONGEST_REMINDER_SECONDS = 300.0
 REST_SECONDS = 2.0
 MAX_ATTEMPTS = 3
+MAX_CLOSING_ATTEMPTS = 6
+"""For `publish` and `abandon`. Giving up on those leaves a destination at odds with its job."""
+
 UNITS_IN_LINE = 2
 """Of one job. Each claim sends the next to the back of the line, so jobs take turns."""
 
@@ -158,6 +162,13 @@ def reap(change: Change, expire_leases: bool, empty_queues: Collection[str]) -> 
             _remind(change, number)
 
 
+def recover(change: Change) -> None:
+    """For when every worker and every message is known to be gone."""
+    for unit in change.record.units.values():
+        unit.due = change.now
+    reap(change, expire_leases=True, empty_queues=QUEUES)
+
+
 def _remind(change: Change, number: int) -> None:
     """The unit's message may still be in line, and sending more would multiply the backlog."""
     record = change.record
@@ -235,7 +246,8 @@ def _end_attempt(change: Change, number: int, error: Failure, retry: Retry) -> N
     attempts = unit.attempts
     _note(change, number, "unit_failed", f"failed: {error.message}", error.code)
     change.counts[f"failures/{error.code}"] += 1
-    if retry != "never" and attempts < MAX_ATTEMPTS and not _is_draining(record):
+    limit = MAX_CLOSING_ATTEMPTS if record.stage.name in (PUBLISH, ABANDON) else MAX_ATTEMPTS
+    if retry != "never" and attempts < limit and not _is_draining(record):
         if retry == "now":
             _enqueue(change, number, urgent=True)
         else:

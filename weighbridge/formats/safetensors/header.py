@@ -51,7 +51,9 @@ def read_header(file: File) -> tuple[list[PlainTensor], dict[str, Any]]:
     refuse_lfs_pointer(file, beginning)
     data_start = 8 + int.from_bytes(beginning[:8], "little")
     if data_start > MAX_DOCUMENT_BYTES:
-        raise _damaged(file, "it does not start as a safetensors file does")
+        raise _damaged(
+            file, "it does not start as a safetensors file does, with a header of at most 100 MB"
+        )
     if data_start > file.size:
         raise _truncated(file, data_start)
     text = beginning[8:data_start] if data_start <= len(beginning) else file.read(8, data_start)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from weighbridge.checkpoint import limit_tensors
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.documents import read_json_object
 from weighbridge.formats.safetensors.header import read_header
@@ -24,10 +25,13 @@ def read_shards(snapshot: Snapshot) -> tuple[dict[str, PlainTensor], list[dict[s
     homes = read_index(snapshot, name) if name.endswith(INDEX_SUFFIX) else {}
     names = sorted(set(homes.values())) if homes else _all_parts(snapshot, name)
     files = [shard_file(snapshot, shard, name) for shard in names]
+    found, metadata = [], []
     with Pool(files[0].remote) as pool:
-        headers = list(pool.map(read_header, files))
-    found = [tensor for tensors, _ in headers for tensor in tensors]
-    return merge_shards(snapshot, found, homes), [metadata for _, metadata in headers]
+        for tensors, of_file in pool.map(read_header, files):
+            found += tensors
+            metadata.append(of_file)
+            limit_tensors(snapshot.uri, len(found))
+    return merge_shards(snapshot, found, homes), metadata
 
 
 def _choose(snapshot: Snapshot) -> str:

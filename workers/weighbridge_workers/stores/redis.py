@@ -139,6 +139,10 @@ class RedisStore:
             index = _CHORES if ended else _DUE
             return list(self._client.zrangebyscore(index, "-inf", self.now(), 0, limit))
 
+    def unfinished(self) -> list[str]:
+        with reporting_outages():
+            return list(self._client.zrange(_DUE, 0, -1))
+
     def counts(self) -> dict[str, float]:
         with reporting_outages():
             return {name: float(text) for name, text in self._client.hgetall(_COUNTS).items()}

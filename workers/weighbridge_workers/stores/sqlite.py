@@ -116,6 +116,9 @@ class SqliteStore:
         )
         return [job_id for (job_id,) in self._select(query, self.now(), limit)]
 
+    def unfinished(self) -> list[str]:
+        return [job_id for (job_id,) in self._select("SELECT id FROM jobs WHERE due IS NOT NULL")]
+
     def counts(self) -> dict[str, float]:
         return {name: float(amount) for name, amount in self._select("SELECT * FROM counts")}
 
