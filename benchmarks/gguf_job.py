@@ -12,12 +12,15 @@ from benchmarks.llama_cpp import smollm2_gguf
 from benchmarks.processes import WEIGHBRIDGE, WORK, Command, print_runs, take_turns
 from benchmarks.timing import processor_name
 
+# `save_pretrained` refuses a model that came from a GGUF. Unlike our job, this makes no tokenizer.
 _LOAD_AND_SAVE = """
 import sys, torch
+from safetensors.torch import save_model
 from transformers import AutoModelForCausalLM
 folder, name, output = sys.argv[1:]
 model = AutoModelForCausalLM.from_pretrained(folder, gguf_file=name, dtype=torch.bfloat16)
-model.save_pretrained(output)
+model.config.save_pretrained(output)
+save_model(model, f"{output}/model.safetensors")
 """
 
 
