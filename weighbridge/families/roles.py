@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from functools import lru_cache
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.families.catalog import CAUSAL, MULTIMODAL, family_of, is_diffusers
@@ -19,9 +20,10 @@ class Role(StrEnum):
     OTHER = "not the weight of a linear layer"
 
 
+_NUMBER = re.compile(r"\.\d+")
 _BLOCK = re.compile(r"\.\d+\.\w+\.")
 _TOWER = re.compile(
-    r"((?:[^\d.]\w*\.)*?)(visual\w*|(?:vision|audio|image|speech)_\w+|\w+_tower|\w+_projector"
+    r"((?:[^\d.]\w*+\.)*?)(visual\w*|(?:vision|audio|image|speech)_\w+|\w+_tower|\w+_projector"
     r"|embed_(?:vision|audio)|connector|merger|aligner|resampler|mlp1|vpm|vqmodel)(?=\.|$)"
 )
 _LANGUAGE_MODEL = re.compile(r"(\w+\.)*?(language_model|text_model)\.")
@@ -64,7 +66,12 @@ def role_of(tensor: Tensor) -> Role:
     """What the layer is, wherever in a model it stands."""
     if not is_matrix(tensor) or 0 in tensor.shape:
         return Role.OTHER
-    found = _ROLE.fullmatch(module_of(tensor.name))
+    return _role_by_name(_NUMBER.sub(".0", module_of(tensor.name)))
+
+
+@lru_cache(maxsize=4096)  # without their numbers, even the largest model has few names
+def _role_by_name(module: str) -> Role:
+    found = _ROLE.fullmatch(module)
     return _BY_MODULE_NAME[int(str(found.lastgroup)[1:])][0] if found else Role.LINEAR
 
 

@@ -153,14 +153,19 @@ def _experts(outline: Outline) -> Iterator[Finding]:
     expert = next((weight for weight in outline.weights if expert_stack_of(weight.name)), None)
     if expert is None or outline.layout not in ("compressed-tensors", "deepseek"):
         return
+    code = "transformers_misreads"
     if text_family_of(outline.source) in LOADED_AS_STACKS:
         problem = "expects this family's experts stacked, and leaves single ones unloaded"
     elif outline.encoding == "nvfp4":
-        problem = "drops the global scales of NVFP4 experts, and so runs wrong weights"
+        problem = "drops the global scales of NVFP4 experts, and runs wrong weights with no error"
+    elif (outline.encoding, outline.layout) == ("fp8-block", "compressed-tensors"):
+        code, problem = (
+            "transformers_refuses",
+            "loads experts in blocks only from `layout: deepseek`",
+        )
     else:
         return
-    message = f"transformers 5.27 {problem}, with no error; serve this model with vLLM or SGLang."
-    yield _note("warn", "transformers_misreads", message, expert)
+    yield _note("warn", code, f"transformers 5.27 {problem}.", expert)
 
 
 def _parallelism(outline: Outline) -> Iterator[Finding]:

@@ -14,13 +14,15 @@ from tests.kernels.arrays import (
     assert_same_bits,
     assert_same_sums,
     every_value,
+    fp4_cases,
     hard_inputs,
     ragged_cases,
 )
 from tests.kernels.test_ggml import TYPES, expected_values, random_blocks
 from weighbridge_kernels import ggml
 from weighbridge_kernels.dtypes import BF16, E4M3, F32, FLOATS, I8, U8
-from weighbridge_kernels.reference import amx, floats, fp8, int8
+from weighbridge_kernels.fp4 import nvfp4_factors
+from weighbridge_kernels.reference import amx, floats, fp4, fp8, int8
 
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE.parents[2] / "kernels" / "csrc"
@@ -34,7 +36,7 @@ def build_drivers(folder):
             objects.append(folder / f"{body.parent.name}-{name}.o")
             command = [*COMPILE, f"-DWEIGHBRIDGE_{name}", "-c", body, "-o", objects[-1]]
             subprocess.run(command, check=True)
-    drivers = [folder / "driver", folder / "packing_driver", folder / "ggml_driver"]
+    drivers = [folder / f"{name}driver" for name in ("", "packing_", "ggml_", "fp4_")]
     for driver in drivers:
         sources = [HERE / f"{driver.name}.cpp", SOURCES / "dispatch.cpp"]
         subprocess.run([*COMPILE, "-static", *sources, *objects, "-o", driver], check=True)
@@ -105,13 +107,30 @@ def check_ggml(driver, name):
         assert_same_bits(np.frombuffer(output.read(expected.nbytes), dtype), expected)
 
 
+def check_fp4(driver, values, unit):
+    factors = nvfp4_factors(unit)
+    expected = [*fp4.quantize_mxfp4(values)]
+    for search in (False, True):
+        stored = fp4.quantize_nvfp4(values, unit, search)
+        expected += [*stored, fp4.dequantize(*stored, factors, 16)]
+    inputs = b"".join(array.tobytes() for array in (values, np.float32(unit), factors))
+    command = ["qemu-aarch64", driver, *map(str, values.shape)]
+    output = io.BytesIO(subprocess.check_output(command, input=inputs))
+    for array in expected:
+        found = np.frombuffer(output.read(array.nbytes), array.dtype).reshape(array.shape)
+        assert_same_bits(found, array)
+
+
 def main():
     all_cases = list(cases())
     with tempfile.TemporaryDirectory() as folder:
-        driver, packing_driver, ggml_driver = build_drivers(Path(folder))
+        driver, packing_driver, ggml_driver, fp4_driver = build_drivers(Path(folder))
         check_packing(packing_driver, 96, 192)
         for name in sorted({*TYPES} - {"F8_E4M3"}):
             check_ggml(ggml_driver, name)
+        for values, unit in fp4_cases():
+            if values.size and values.shape[1] % 32 == 0:
+                check_fp4(fp4_driver, values.astype(F32), unit)
         for case in all_cases:
             check(driver, *case)
     print(f"NEON equals the references on {len(all_cases)} matrices")

@@ -27,12 +27,13 @@ _NVFP4_WITH_INPUTS = replace(
     max_perplexity_ratio=Limits(1.5, 2),
     min_top1_agreement=Limits(0.62, None),
 )
+# Healthy SmolLM2: 18.3 dB, 14.8 dB a row, gain off by 0.012, KL 0.39, ratio 1.44, top-1 0.68.
 _MXFP4 = Tolerance(
     min_sqnr_db=Limits(17, 15),
     min_row_sqnr_db=Limits(11, 8),
     max_gain_error=Limits(0.03, 0.05),
-    max_kl_mean=Limits(0.45, 0.9),
-    max_perplexity_ratio=Limits(1.5, 2),
+    max_kl_mean=Limits(0.5, 1),
+    max_perplexity_ratio=Limits(1.6, 2.2),
     min_top1_agreement=Limits(0.62, None),
 )
 

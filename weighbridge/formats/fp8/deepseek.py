@@ -37,9 +37,12 @@ def declares(stored: Checkpoint, quantization: Mapping[str, Any]) -> Callable[[s
     # Without a list, as in DeepSeek's own config, runtimes still leave these alone.
     listed = listed or {"lm_head", "gate", "eh_proj", "shared_head", "weights_proj"}
 
+    last_words = {entry.rpartition(".")[2] for entry in listed}
+
     def is_declared(module: str) -> bool:
         words = module.split(".")
-        spans = ((start, stop) for stop in range(len(words) + 1) for start in range(stop))
+        stops = [stop for stop, word in enumerate(words, 1) if word in last_words]
+        spans = ((start, stop) for stop in stops for start in range(stop))
         return listed.isdisjoint(".".join(words[start:stop]) for start, stop in spans)
 
     return is_declared
