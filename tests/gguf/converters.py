@@ -41,15 +41,15 @@ _KEYS = """
 
 
 def vocabulary_size(model_type):
-    """llama.cpp takes only a byte-level tokenizer for DeepSeek, and only one that it knows."""
-    return 50257 if LLAMA_CPP and "deepseek" in model_type else 384
+    """For these, llama.cpp takes only a byte-level tokenizer, and only one that it knows."""
+    return 46440 if LLAMA_CPP and re.search("deepseek|moe", model_type) else 384
 
 
 def to_gguf(folder, path):
     if not LLAMA_CPP:
         return _stand_in(folder).save(path)
     is_large = json.loads((folder / "config.json").read_text())["vocab_size"] > 384
-    for file in fixture("gpt2/hf" if is_large else "llama/hf").glob("tokenizer*"):
+    for file in fixture("qwen3_moe/hf" if is_large else "llama/hf").glob("tokenizer*"):
         shutil.copyfile(file, folder / file.name)
     script = f"{LLAMA_CPP}/convert_hf_to_gguf.py"
     subprocess.run(
