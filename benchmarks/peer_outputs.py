@@ -31,7 +31,8 @@ jobs, (source, output, windows) = json.load(sys.stdin)
 for job in jobs:
     model_free_ptq(*job[:3], ignore=job[3], device="cpu")
 model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-kv_cache = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+# The default observer remembers the last batch only.
+kv_cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "observer": "static_minmax"}
 recipe = QuantizationModifier(scheme="FP8", ignore=["lm_head"], kv_cache_scheme=kv_cache)
 data = Dataset.from_dict({"input_ids": windows, "attention_mask": [[1] * len(w) for w in windows]})
 oneshot(model=model, dataset=data, recipe=recipe, num_calibration_samples=len(windows))

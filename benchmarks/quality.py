@@ -1,15 +1,15 @@
 """What each format costs SmolLM2-135M-Instruct, and the verdict that it gets.
 
-Run from the checkout: python -m benchmarks.quality [FILE.gguf ...]
+Run from the checkout: python -m benchmarks.quality
 """
 
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import weighbridge
 from benchmarks.checkpoints import smollm2
+from benchmarks.llama_cpp import smollm2_gguf
 from weighbridge.report import Report
 
 _FP8 = {"format": "fp8"}
@@ -63,8 +63,11 @@ def main() -> None:
                 source, target, Path(scratch, name), validation=_VALIDATION
             )
             print_row(name, result.report)
-    for file in sys.argv[1:]:
-        print_row(Path(file).name, weighbridge.validate(file, smollm2(), validation=_VALIDATION))
+    for kind in ("Q8_0", "Q4_0"):
+        print_row(
+            f"GGUF {kind}",
+            weighbridge.validate(smollm2_gguf(kind), smollm2(), validation=_VALIDATION),
+        )
 
 
 if __name__ == "__main__":
