@@ -15,7 +15,7 @@ from weighbridge.job import Output, Plan
 from weighbridge.planning import plan_request
 from weighbridge.report import Report
 from weighbridge.request import JobRequest
-from weighbridge.request_parsing import parse_request
+from weighbridge.request_parsing import Location, request_from_arguments
 from weighbridge.stages.destination import this_process
 from weighbridge.stages.protocol import (
     ABANDON,
@@ -30,8 +30,6 @@ from weighbridge.stages.protocol import (
 from weighbridge.stages.units import run_unit
 from weighbridge.storage.locations import with_absolute_paths
 from weighbridge.storage.snapshot import take_snapshot
-
-Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -69,16 +67,7 @@ def validate(source: Location, reference: Location | None = None, **fields: Any)
 
 
 def _request(source: Location, target: Any, fields: Mapping[str, Any]) -> JobRequest:
-    target = {"format": target} if isinstance(target, str) else target
-    return with_absolute_paths(
-        parse_request(_plain({"source": source, "target": target, **fields}))
-    )
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return with_absolute_paths(request_from_arguments(source, target, fields))
 
 
 def _run_job(request: JobRequest) -> tuple[Outcome, Report]:

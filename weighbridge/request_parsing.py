@@ -1,6 +1,8 @@
 """Turns what a user wrote into a request, or into one error that names each wrong field."""
 
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from weighbridge.errors import RequestError
 from weighbridge.request import JobRequest
 
 MAX_JOB_FILE_BYTES = 1 << 20
+
+Location = str | os.PathLike[str]
 
 
 def parse_request(fields: Any) -> JobRequest:
@@ -26,6 +30,18 @@ def parse_request(fields: Any) -> JobRequest:
             message = problem["msg"].removeprefix("Value error, ")
             problems.append(f"{'.'.join(path)}: {message}" if path else message)
         raise RequestError("invalid_request", "; ".join(problems)) from None
+
+
+def request_from_arguments(source: Location, target: Any, fields: Mapping[str, Any]) -> JobRequest:
+    """As Python callers spell it: paths may be objects, and a target may be its format's name."""
+    target = {"format": target} if isinstance(target, str) else target
+    return parse_request(_plain({"source": source, "target": target, **fields}))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def read_job_file(path: Path) -> JobRequest:

@@ -1,0 +1,151 @@
+"""A client of the HTTP service."""
+
+import math
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from weighbridge.client.connection import DEFAULT_URL, Connection, job_route
+from weighbridge.client.download import download_output
+from weighbridge.errors import RequestError
+from weighbridge.job import Event, Job, Plan, Status
+from weighbridge.report import Document, Report
+from weighbridge.request_parsing import Location, request_from_arguments
+
+__all__ = ["DEFAULT_URL", "Client"]
+
+Target = str | Mapping[str, Any] | None
+
+_POLL_SECONDS = 25  # within the idle limit of common proxies
+_JOBS_PER_PAGE = 100
+_EVENTS_PER_PAGE = 1000
+
+
+class _JobPage(Document):
+    jobs: list[Job]
+    next_cursor: str | None
+
+
+class _EventPage(Document):
+    events: list[Event]
+
+
+class Client:
+    """`url` and `token` default to `WEIGHBRIDGE_URL` and `WEIGHBRIDGE_TOKEN`.
+
+    A call that the network or a busy service fails is made again for up to `retry_seconds`. Every
+    error is a `WeighbridgeError` with the service's `code`.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, retry_seconds: float = 60
+    ) -> None:
+        self._connection = Connection(url, token, retry_seconds)
+
+    @property
+    def url(self) -> str:
+        return self._connection.url
+
+    def submit(
+        self,
+        source: Location,
+        target: Target = None,
+        destination: Location | None = None,
+        *,
+        idempotency_key: str | None = None,
+        **fields: Any,
+    ) -> Job:
+        """Takes the arguments of `weighbridge.convert`; with no `target`, the job only validates.
+
+        However often the call is made again, it makes one job. Give an `idempotency_key` for that
+        to hold across runs of your program too.
+        """
+        body = _body(source, target, fields | {"destination": destination})
+        return self._connection.call(
+            Job, "POST", "/jobs", json=body, headers=_once(idempotency_key)
+        )
+
+    def plan(self, source: Location, target: Target = None, **fields: Any) -> Plan:
+        return self._connection.call(Plan, "POST", "/plans", json=_body(source, target, fields))
+
+    def job(self, job_id: str, *, wait: float = 0) -> Job:
+        """The job as it is once it has ended, or after `wait` seconds (at most 300)."""
+        return self._connection.call(Job, "GET", job_route(job_id), params={"wait": wait})
+
+    def wait(self, job_id: str, timeout: float | None = None) -> Job:
+        """The ended job, whatever its `status`. On `TimeoutError`, the job goes on."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            job = self.job(job_id, wait=max(0, min(_POLL_SECONDS, deadline - time.monotonic())))
+            if job.finished_at:
+                return job
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"job {job_id} is still {job.status} after {timeout} s")
+
+    def jobs(
+        self, status: Status | None = None, labels: Mapping[str, str] | None = None
+    ) -> Iterator[Job]:
+        """The newest first. Pages are fetched as they are needed."""
+        query: dict[str, Any] = {"limit": _JOBS_PER_PAGE, **({"status": status} if status else {})}
+        query["label"] = [f"{name}={value}" for name, value in (labels or {}).items()]
+        while True:
+            page = self._connection.call(_JobPage, "GET", "/jobs", params=query)
+            yield from page.jobs
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor
+
+    def report(self, job_id: str) -> Report:
+        return self._connection.call(Report, "GET", job_route(job_id, "report"))
+
+    def events(self, job_id: str) -> Iterator[Event]:
+        """All that has happened so far, the oldest first."""
+        query, route = {"after": 0, "limit": _EVENTS_PER_PAGE}, job_route(job_id, "events")
+        while events := self._connection.call(_EventPage, "GET", route, params=query).events:
+            yield from events
+            query["after"] = events[-1].number
+
+    def cancel(self, job_id: str) -> Job:
+        """A running job stays `running` until its work has stopped; `wait` for that."""
+        return self._connection.call(Job, "POST", job_route(job_id, "cancel"))
+
+    def retry(self, job_id: str, *, idempotency_key: str | None = None) -> Job:
+        """A new job with the same request."""
+        route = job_route(job_id, "retry")
+        return self._connection.call(Job, "POST", route, headers=_once(idempotency_key))
+
+    def download(
+        self,
+        job_id: str,
+        folder: Location,
+        *,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> list[Path]:
+        """Fetches the published files that `folder` lacks, and checks each one's SHA-256."""
+        job = self.job(job_id)
+        if job.output is None:
+            cause = f"is {job.status}" if job.request.target else "only validates"
+            raise RequestError("not_published", f"job {job_id} {cause}, so it has no files")
+        return download_output(self._connection, job.id, job.output, Path(folder), on_progress)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _body(source: Location, target: Target, fields: Mapping[str, Any]) -> dict[str, Any]:
+    request = request_from_arguments(source, target, fields)
+    return request.model_dump(mode="json", exclude_unset=True)
+
+
+def _once(key: str | None) -> dict[str, str]:
+    if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+        raise RequestError("invalid_request", "an idempotency key is printable ASCII, unpadded")
+    return {"Idempotency-Key": key or uuid.uuid4().hex}
