@@ -31,6 +31,10 @@ class Manifest(Document):
     source: PinnedSource
     versions: dict[str, str]
     verdict: Verdict | None
+    source_bytes: int
+    output_bytes: int
+    """Of the weights, as in the report, which can be too large to fetch for these alone."""
+
     layout: dict[str, Any] | None
     files: list[OutputFile]
     """All but the manifest itself."""
@@ -54,6 +58,8 @@ def make_manifest(state: JobState, verdict: Verdict | None, files: list[OutputFi
         source=PinnedSource(uri=snapshot.uri, format=conversion.source.format, files=read),
         versions={library: version(library) for library in libraries},
         verdict=verdict,
+        source_bytes=conversion.source.stored_bytes,
+        output_bytes=conversion.output_bytes,
         layout=None if details is None else dict(details),
         files=files,
     )

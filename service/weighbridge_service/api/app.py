@@ -10,6 +10,7 @@ from weighbridge_service.api.access import require_access, require_access_or_lin
 from weighbridge_service.api.inputs import BodyLimit
 from weighbridge_service.api.problems import Problem, answer_errors_with_problems, documented
 from weighbridge_service.backend import Backend
+from weighbridge_service.dashboard.mount import mount_dashboard
 
 
 class _Api(FastAPI):
@@ -18,6 +19,7 @@ class _Api(FastAPI):
             title="Weighbridge",
             summary="Converts model checkpoints, and proves that the result works.",
             version=version("weighbridge"),
+            docs_url=None,
             redoc_url=None,
             generate_unique_id_function=lambda route: route.name,
         )
@@ -31,6 +33,7 @@ class _Api(FastAPI):
                 router, dependencies=[Depends(guard)], responses=documented(401, 403)
             )
         self.include_router(health.router)
+        mount_dashboard(self)
         self.add_middleware(BodyLimit)
         answer_errors_with_problems(self)
 
