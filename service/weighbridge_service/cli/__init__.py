@@ -1,7 +1,8 @@
 """The `weighbridge` command.
 
 A subcommand is a module here with `add_arguments(parser)` and `main(arguments) -> int`, and a line
-in `COMMANDS`. Only the chosen one is imported, so none pays for another's libraries.
+in `COMMANDS` and in `EXAMPLES`. Only the chosen one is imported, so none pays for another's
+libraries.
 """
 
 import argparse
@@ -13,39 +14,53 @@ from collections.abc import Sequence
 
 from weighbridge.errors import RequestError, WeighbridgeError
 from weighbridge_service.cli.terminal import ExitStatus, printable
+from weighbridge_service.cli.usage import EXAMPLES, Parser, suggestion
 
 COMMANDS = {
     "convert": "convert a checkpoint, weigh the result and publish it",
-    "inspect": "show a checkpoint's format, family, types and sizes",
     "validate": "weigh a checkpoint that any tool made, against its original or alone",
     "plan": "show what a conversion would write, and write nothing",
+    "inspect": "show a checkpoint's format, family, types and sizes",
     "run": "run a JSON or YAML job file, with no server",
-    "serve": "start the HTTP service",
+    "report": "save a published result's report as HTML or Markdown",
+    "serve": "start the HTTP service and its dashboard",
     "worker": "run jobs for a service in cluster mode",
+    "submit": "send a job to a service",
+    "status": "show a service's job, and its report once it has one",
+    "list": "list a service's jobs, the newest first",
+    "cancel": "stop a service's job",
+    "download": "fetch a job's files from a service, and check their hashes",
 }
 
 
-def _parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="weighbridge",
-        description="Converts model checkpoints, and proves that the result works.",
-        epilog="Exit status: 0 succeeded, 1 failed, 2 wrong usage or request, 3 rejected.",
+def parse_command(words: Sequence[str]) -> argparse.Namespace:
+    if words and words[0] in COMMANDS:
+        name = words[0]
+        command = Parser(f"weighbridge {name}", COMMANDS[name], EXAMPLES[name])
+        module = importlib.import_module(f"{__name__}.{name}")
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+        return command.parse_words(words[1:])
+    purpose = "Converts model checkpoints, and proves that the result works."
+    parser = Parser("weighbridge", purpose, [EXAMPLES["convert"][0], "serve", "convert --help"])
+    statuses = "0 succeeded, 1 failed, 2 wrong usage or request, 3 rejected"
+    parser.epilog = f"{parser.epilog}\n\nexit status: {statuses}"
+    commands = parser.add_subparsers(
+        title="commands", required=True, metavar="COMMAND", parser_class=argparse.ArgumentParser
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
-        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        if name in words[:1]:
-            module = importlib.import_module(f"{__name__}.{name}")
-            module.add_arguments(command)
-            command.set_defaults(main=module.main)
-            # Only this way may an optional positional argument follow a flag.
-            return command.parse_intermixed_args(words[1:])
+        commands.add_parser(name, help=purpose)
+    if not words:
+        parser.exit(ExitStatus.WRONG_REQUEST, parser.format_help())
+    if not words[0].startswith("-"):
+        parser.error(f"unknown command {words[0]!r}{suggestion(words[0], COMMANDS)}")
     return parser.parse_args(words)  # Prints the help, or what is wrong, and exits.
 
 
 def main() -> int:
-    arguments = _parse(sys.argv[1:])
+    arguments = argparse.Namespace()
     try:
+        arguments = parse_command(sys.argv[1:])
         status: int = arguments.main(arguments)
         sys.stdout.flush()
         return status

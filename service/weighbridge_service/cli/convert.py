@@ -2,13 +2,14 @@
 
 import argparse
 
+from weighbridge_service.cli.outcome import add_outcome_flags
 from weighbridge_service.cli.request_flags import add_request_flags, request_from_flags
 from weighbridge_workers.unit_process import UnitProcess
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_request_flags(parser)
-    parser.add_argument("--json", action="store_true", help="print the job and its report as JSON")
+    add_outcome_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -18,6 +19,6 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         from weighbridge_service.cli.local_job import run_and_show
 
-        return run_and_show(request, process, as_json=arguments.json)
+        return run_and_show(request, process, arguments)
     finally:
         process.stop()

@@ -1,5 +1,6 @@
 """Runs one job with no server: the service's ledger and supervisor, on a private database."""
 
+import argparse
 import json
 import logging
 import signal
@@ -11,13 +12,13 @@ from pathlib import Path
 
 from weighbridge.errors import WeighbridgeError
 from weighbridge.job import Job
-from weighbridge.report import Report
 from weighbridge.request import JobRequest
 from weighbridge.stages.destination import this_process
 from weighbridge.stages.protocol import REPORT_NAME, JobContext
 from weighbridge.storage.locations import join, open_folder
 from weighbridge_service import settings
 from weighbridge_service.admission import Admission
+from weighbridge_service.cli.outcome import WEIGHED, show_outcome
 from weighbridge_service.cli.progress import ProgressLine
 from weighbridge_service.cli.terminal import ExitStatus, printable
 from weighbridge_workers.slots import LocalSlots
@@ -26,33 +27,23 @@ from weighbridge_workers.transitions import JobStateError
 from weighbridge_workers.unit_process import UnitProcess
 
 _REFRESH_SECONDS = 0.2
-_EXIT_STATUS = {"succeeded": ExitStatus.SUCCEEDED, "rejected": ExitStatus.REJECTED}
 
 
-def run_and_show(request: JobRequest, process: UnitProcess, as_json: bool) -> ExitStatus:
+def run_and_show(
+    request: JobRequest, process: UnitProcess, arguments: argparse.Namespace
+) -> ExitStatus:
     context = Admission(settings.store(), allow=None).admit(request)
     logging.getLogger("weighbridge_workers").setLevel(logging.ERROR)  # The summary has the cause.
     # The workspace is temporary too, so a job with a destination leaves nothing anywhere else.
     with tempfile.TemporaryDirectory(prefix="weighbridge-") as workspace:
         private = context.model_copy(update={"workspace": workspace, "owner": this_process()})
         job = _run(private, process)
-        was_weighed = job.status in ("succeeded", "rejected")
-        report = Path(workspace, REPORT_NAME).read_bytes() if was_weighed else None
+        report = Path(workspace, REPORT_NAME).read_bytes() if job.status in WEIGHED else None
 
-    if job.error:
-        print(f"error ({job.error.code}): {printable(job.error.message)}", file=sys.stderr)
-    if as_json:
-        document = job.model_dump(mode="json") | {"report": report and json.loads(report)}
-        print(json.dumps(document, indent=2))
-    elif report:
-        from weighbridge_service.cli.summary import print_job
-
-        print_job(job, Report.model_validate_json(report))
-        if job.status == "rejected":
-            _keep_report(report, context.workspace)
-    if job.status == "cancelled":
-        print("cancelled; nothing was published", file=sys.stderr)
-    return _EXIT_STATUS.get(job.status, ExitStatus.FAILED)
+    status = show_outcome(job, json.loads(report) if report else None, arguments)
+    if report and job.status == "rejected" and not (arguments.json or arguments.report):
+        _keep_report(report, context.workspace)
+    return status
 
 
 def _run(context: JobContext, process: UnitProcess) -> Job:

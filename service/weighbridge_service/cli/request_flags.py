@@ -13,19 +13,23 @@ Schema = dict[str, Any]
 _ROOT = "request"
 
 
-def add_request_flags(parser: argparse.ArgumentParser) -> None:
+def add_request_flags(parser: argparse.ArgumentParser, *, for_service: bool = False) -> None:
+    """For a service, a job file may stand in for the flags, and a job may have no target."""
     schema = JobRequest.model_json_schema()
     models, fields = schema["$defs"], dict(schema["properties"])
     parser.usage = "%(prog)s SOURCE [DESTINATION] --format FORMAT [options]"
-    for name, count in (("source", None), ("destination", "?")):
+    for name, count in (("source", "?" if for_service else None), ("destination", "?")):
         meaning = fields.pop(name)["description"]
         parser.add_argument(f"{_ROOT}.{name}", nargs=count, metavar=name.upper(), help=meaning)
 
     targets = next(f for f in _forms(fields.pop("target")) if "discriminator" in f)
     references = targets["discriminator"]["mapping"]
-    _add_target_flags(parser, {name: _model(models, ref) for name, ref in references.items()})
+    formats = {name: _model(models, ref) for name, ref in references.items()}
+    _add_target_flags(parser, formats, required=not for_service)
 
-    del fields["labels"]  # They find jobs on a server.
+    del fields["labels"]  # `submit` takes them as pairs.
+    if not for_service:
+        del fields["webhook"]
     _add_flags(parser, parser, _ROOT, fields, models)
 
 
@@ -41,6 +45,10 @@ def add_validation_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def request_from_flags(arguments: argparse.Namespace) -> JobRequest:
+    return parse_request(fields_from_flags(arguments))
+
+
+def fields_from_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for path, value in vars(arguments).items():
         if path.startswith(f"{_ROOT}.") and value is not None:
@@ -49,15 +57,17 @@ def request_from_flags(arguments: argparse.Namespace) -> JobRequest:
             for parent in parents:
                 section = section.setdefault(parent, {})
             section[name] = value
-    return parse_request(fields)
+    return fields
 
 
-def _add_target_flags(parser: argparse.ArgumentParser, formats: dict[str, Schema]) -> None:
+def _add_target_flags(
+    parser: argparse.ArgumentParser, formats: dict[str, Schema], required: bool
+) -> None:
     group = parser.add_argument_group("target")
     group.add_argument(
         "--format",
         dest=f"{_ROOT}.target.format",
-        required=True,
+        required=required,
         choices=list(formats),
         help=" ".join(f"{name}: {_describe(model)}" for name, model in formats.items()),
     )

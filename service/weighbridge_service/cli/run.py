@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
+from weighbridge_service.cli.outcome import add_outcome_flags
 from weighbridge_workers.unit_process import UnitProcess
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job_file", type=Path, metavar="JOB_FILE", help="a body for POST /jobs")
-    parser.add_argument("--json", action="store_true", help="print the job and its report as JSON")
+    add_outcome_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -19,6 +20,6 @@ def main(arguments: argparse.Namespace) -> int:
         from weighbridge.request_parsing import read_job_file
         from weighbridge_service.cli.local_job import run_and_show
 
-        return run_and_show(read_job_file(arguments.job_file), process, as_json=arguments.json)
+        return run_and_show(read_job_file(arguments.job_file), process, arguments)
     finally:
         process.stop()

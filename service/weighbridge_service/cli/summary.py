@@ -11,25 +11,40 @@ from rich.text import Text
 
 from weighbridge.job import Job, Plan
 from weighbridge.report import Finding, GateResult, Generation, Report
-from weighbridge_service.cli.terminal import byte_count, printable
+from weighbridge_service.cli.terminal import printable
+from weighbridge_service.reports.wording import (
+    byte_count,
+    figure,
+    finding_line,
+    quality,
+    sizes,
+    target_name,
+    verdict_sentence,
+)
 
 if TYPE_CHECKING:
     from weighbridge.inspection import Inspection
 
 _MAX_FINDINGS = 10
-_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red"}
+_COLOURS = {
+    **dict.fromkeys(("pass", "succeeded"), "green"),
+    **dict.fromkeys(("fail", "rejected", "failed"), "red"),
+    "warn": "yellow",
+    "running": "cyan",
+}
 
 
 def print_job(job: Job, report: Report) -> None:
     console = _console()
     verdict = _text(report.verdict or "not weighed", _COLOURS.get(report.verdict or "", ""))
     _print_fact(console, "Verdict", verdict + _text(f" (job {job.status}, level {report.level})"))
-    _print_fact(console, "Size", _sizes(report.source_bytes, report.output_bytes))
+    _print_fact(console, "", _text(verdict_sentence(job, report)))
+    _print_fact(console, "Size", _text(sizes(report.source_bytes, report.output_bytes)))
     if report.tensors:
         exact = sum(tensor.exact for tensor in report.tensors)
         _print_fact(console, "Tensors", _text(f"{len(report.tensors)} compared, {exact} exact"))
     if report.generation:
-        _print_fact(console, "Quality", _quality(report.generation))
+        _print_fact(console, "Quality", _text(quality(report.generation)))
     if report.gates:
         console.print(_gates(report.gates))
     if report.generation and report.generation.samples:
@@ -40,17 +55,56 @@ def print_job(job: Job, report: Report) -> None:
         _print_fact(console, "Result", _text(result))
 
 
+def print_state(job: Job) -> None:
+    """Of a job that has no report."""
+    console = _console()
+    _print_fact(console, "Job", _text(job.id))
+    _print_fact(console, "Source", _text(job.request.source))
+    _print_fact(console, "Target", _text(target_name(job.request)))
+    _print_fact(console, "Status", _state(job))
+    if job.waiting_for:
+        _print_fact(console, "Waiting", _text(job.waiting_for.message))
+
+
+def print_jobs(jobs: Sequence[Job]) -> None:
+    """Through a pipe, one line of tab-separated fields for each job."""
+    console = _console()
+    table = _table("Job", "Status", "Verdict", "Target", "Created", "Source")
+    table.columns[0].no_wrap = True
+    for job in jobs:
+        cells = (
+            _text(job.id),
+            _state(job),
+            _text(job.verdict or "-", _COLOURS.get(job.verdict or "", "")),
+            _text(target_name(job.request)),
+            _text(f"{job.created_at.astimezone():%Y-%m-%d %H:%M}"),
+            _text(job.request.source),
+        )
+        if console.is_terminal:
+            table.add_row(*cells)
+        else:
+            print(*(cell.plain for cell in cells), sep="\t")
+    if table.row_count:
+        console.print(table)
+
+
+def _state(job: Job) -> Text:
+    share = job.progress.done_bytes / max(job.progress.total_bytes, 1)
+    detail = f" ({job.progress.stage}, {share:.0%})" if job.status == "running" else ""
+    return _text(job.status + detail, _COLOURS.get(job.status, ""))
+
+
 def print_plan(plan: Plan) -> None:
     console = _console()
     _print_fact(console, "Source", _text(f"{plan.source} ({plan.source_format})"))
-    _print_fact(console, "Size", _sizes(plan.source_bytes, plan.output_bytes))
+    _print_fact(console, "Size", _text(sizes(plan.source_bytes, plan.output_bytes)))
     if plan.quantized_share:
         _print_fact(
             console, "Share", _text(f"{plan.quantized_share:.1%} of the bytes are quantized")
         )
     if plan.tensor_parallel_sizes is not None:
-        sizes = ", ".join(map(str, plan.tensor_parallel_sizes)) or "none"
-        _print_fact(console, "TP sizes", _text(f"{sizes} (by vLLM's rules)"))
+        ranks = ", ".join(map(str, plan.tensor_parallel_sizes)) or "none"
+        _print_fact(console, "TP sizes", _text(f"{ranks} (by vLLM's rules)"))
     _print_fact(console, "Files", _text(f"{len(plan.files)} of weights"))
     _print_fact(console, "Beside", _text(", ".join(plan.side_files) or "no side files"))
     names: dict[tuple[str, str], list[str]] = {}
@@ -116,35 +170,13 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4g}"
-
-
-def _sizes(source_bytes: int, output_bytes: int | None) -> Text:
-    if output_bytes is None:
-        return _text(byte_count(source_bytes))
-    share = output_bytes / max(source_bytes, 1)
-    return _text(f"{byte_count(source_bytes)} -> {byte_count(output_bytes)} ({share:.0%})")
-
-
-def _quality(generation: Generation) -> Text:
-    if generation.top1_agreement is None:
-        perplexity = _figure(generation.candidate_perplexity)
-        return _text(f"perplexity {perplexity} on {generation.tokens} tokens")
-    return _text(
-        f"KL {_figure(generation.kl_mean)}, perplexity {_figure(generation.reference_perplexity)}"
-        f" -> {_figure(generation.candidate_perplexity)},"
-        f" top-1 agreement {generation.top1_agreement:.1%} on {generation.tokens} tokens"
-    )
-
-
 def _gates(gates: Sequence[GateResult]) -> Table:
     table = _table("Gate", "", "Value", "Warns at", "Fails at", "Worst tensor")
     for gate in gates:
         table.add_row(
             _text(gate.name),
             _text(gate.verdict, _COLOURS[gate.verdict]),
-            *(_text(_figure(value)) for value in (gate.value, gate.warn_at, gate.fail_at)),
+            *(_text(figure(value)) for value in (gate.value, gate.warn_at, gate.fail_at)),
             _text(gate.tensor or ""),
         )
     return table
@@ -162,10 +194,7 @@ def _samples(generation: Generation) -> Table:
 
 def _print_findings(console: Console, findings: Sequence[Finding]) -> None:
     for finding in findings[:_MAX_FINDINGS]:
-        tensor = finding.tensor
-        subject = f"{tensor}: " if tensor and tensor not in finding.message else ""
-        message = f"{subject}{finding.message} ({finding.code})"
         style = _COLOURS.get(finding.severity, "")
-        _print_fact(console, finding.severity.capitalize(), _text(message, style))
+        _print_fact(console, finding.severity.capitalize(), _text(finding_line(finding), style))
     if more := findings[_MAX_FINDINGS:]:
         _print_fact(console, "", _text(f"and {len(more)} more findings"))

@@ -24,11 +24,3 @@ def printable(text: str) -> str:
         else character
         for character in text
     )
-
-
-def byte_count(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.95:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"

@@ -3,6 +3,7 @@
 import argparse
 
 from weighbridge_service.cli.convert import main
+from weighbridge_service.cli.outcome import add_outcome_flags
 from weighbridge_service.cli.request_flags import add_validation_flags
 
 __all__ = ["add_arguments", "main"]
@@ -10,4 +11,4 @@ __all__ = ["add_arguments", "main"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_validation_flags(parser)
-    parser.add_argument("--json", action="store_true", help="print the job and its report as JSON")
+    add_outcome_flags(parser)

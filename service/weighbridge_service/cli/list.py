@@ -1,0 +1,44 @@
+"""`weighbridge list`"""
+
+import argparse
+import json
+import sys
+from itertools import islice
+from typing import get_args
+
+from weighbridge.client import Client
+from weighbridge.errors import RequestError
+from weighbridge.job import Status
+from weighbridge_service.cli import remote
+from weighbridge_service.cli.terminal import ExitStatus
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    remote.add_service_flags(parser)
+    parser.add_argument("--status", choices=get_args(Status))
+    parser.add_argument(
+        "--label",
+        action="append",
+        default=[],
+        type=remote.label_pair,
+        metavar="NAME=VALUE",
+        help="only jobs that have it; repeat the flag for more",
+    )
+    parser.add_argument("--limit", type=int, default=20, metavar="N", help="default: %(default)s")
+    parser.add_argument("--json", action="store_true", help="print the jobs as JSON")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.limit < 1:
+        raise RequestError("invalid_request", "--limit must be 1 or more")
+    with Client(arguments.url) as client:
+        jobs = [*islice(client.jobs(arguments.status, dict(arguments.label)), arguments.limit)]
+    if arguments.json:
+        print(json.dumps({"jobs": [job.model_dump(mode="json") for job in jobs]}, indent=2))
+    elif jobs:
+        from weighbridge_service.cli.summary import print_jobs
+
+        print_jobs(jobs)
+    else:
+        print("no jobs found", file=sys.stderr)
+    return ExitStatus.SUCCEEDED

@@ -1,0 +1,74 @@
+"""How a command shows a job and saves its report, wherever the job ran."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from weighbridge_service.cli.terminal import ExitStatus, printable
+from weighbridge_service.reports import SUFFIXES, save_report
+
+if TYPE_CHECKING:
+    from weighbridge.job import Job
+
+WEIGHED = ("succeeded", "rejected")
+_EXIT_STATUS = {
+    "rejected": ExitStatus.REJECTED,
+    "failed": ExitStatus.FAILED,
+    "cancelled": ExitStatus.FAILED,
+}
+
+
+def report_path(text: str) -> Path:
+    """Checked before the job runs, which may take hours."""
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text} must end in one of {', '.join(SUFFIXES)}")
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise argparse.ArgumentTypeError(
+            f"cannot write {text}; name a file in a folder that exists"
+        )
+    return path
+
+
+def add_outcome_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the job and its report as JSON")
+    parser.add_argument(
+        "--report",
+        action="append",
+        default=[],
+        type=report_path,
+        metavar="FILE",
+        help="save the report as .html, .md or .json; repeat the flag for more",
+    )
+
+
+def show_outcome(
+    job: "Job", report: dict[str, Any] | None, arguments: argparse.Namespace
+) -> ExitStatus:
+    if job.error:
+        print(f"error ({job.error.code}): {printable(job.error.message)}", file=sys.stderr)
+    if arguments.json:
+        print(json.dumps(job.model_dump(mode="json") | {"report": report}, indent=2))
+    if report and (arguments.report or not arguments.json):
+        _present(job, report, arguments)
+    if job.status == "cancelled":
+        print("cancelled; nothing was published", file=sys.stderr)
+    if arguments.report and not report:
+        print(f"no report was saved: a job that is {job.status} has none", file=sys.stderr)
+        return ExitStatus.FAILED
+    return _EXIT_STATUS.get(job.status, ExitStatus.SUCCEEDED)
+
+
+def _present(job: "Job", document: dict[str, Any], arguments: argparse.Namespace) -> None:
+    from weighbridge.report import Report
+
+    report = Report.model_validate(document)
+    for path in arguments.report:
+        save_report(job, report, path)
+    if not arguments.json:
+        from weighbridge_service.cli.summary import print_job
+
+        print_job(job, report)

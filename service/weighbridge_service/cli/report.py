@@ -1,0 +1,50 @@
+"""`weighbridge report`"""
+
+import argparse
+
+from weighbridge.errors import RequestError
+from weighbridge_service.cli.outcome import report_path
+from weighbridge_service.cli.terminal import ExitStatus
+from weighbridge_service.reports import save_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("result", metavar="RESULT", help="a folder or S3 prefix that a job wrote")
+    parser.add_argument(
+        "files", nargs="+", type=report_path, metavar="FILE", help="ends in .html, .md or .json"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from weighbridge.job import Job, Output, Progress
+    from weighbridge.report import Report
+    from weighbridge.stages.manifest import Manifest
+    from weighbridge.stages.protocol import MANIFEST_NAME, PUBLISH, REPORT_NAME
+    from weighbridge.storage.locations import absolute, open_folder
+
+    folder = open_folder(absolute(arguments.result))
+
+    def read(name: str) -> bytes:
+        if file := folder.file(name):
+            return file.read_all()
+        message = f"{folder.uri} has no {name}; to weigh it, use `weighbridge validate --report`"
+        raise RequestError("no_report", message)
+
+    try:
+        manifest = Manifest.model_validate_json(read(MANIFEST_NAME))
+        report = Report.model_validate_json(read(REPORT_NAME))
+    except ValueError:
+        message = f"the manifest or report in {folder.uri} is damaged, or from another version"
+        raise RequestError("no_report", message) from None
+    job = Job(
+        id=manifest.job_id,
+        status="succeeded",
+        verdict=report.verdict,
+        request=manifest.request,
+        progress=Progress(stage=PUBLISH, done_bytes=0, total_bytes=0),
+        output=Output(uri=folder.uri, files=manifest.files),
+        created_at=manifest.created_at,
+    )
+    for path in arguments.files:
+        save_report(job, report, path)
+    return ExitStatus.SUCCEEDED

@@ -1,0 +1,58 @@
+"""One file that shows a report with the dashboard's own modules, and loads nothing else."""
+
+import base64
+import json
+import re
+
+from weighbridge.job import Job
+from weighbridge.report import Report
+from weighbridge_service.dashboard import STATIC_FOLDER
+
+_ENTRY = "saved_report.js"
+_STYLES = ("base.css", "widgets.css", "report.css")
+_IMPORT = re.compile(r'^(import [^;]+ from ")\./(\w+\.js)";$', re.MULTILINE)
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'; img-src data:"
+)
+
+
+def html_report(job: Job, report: Report) -> str:
+    # A webhook's address may hold a secret, and reports get passed around.
+    shown = job.model_dump(mode="json", exclude={"request": {"webhook"}})
+    data = json.dumps({"job": shown, "report": report.model_dump(mode="json")})
+    data = data.replace("<", "\\u003c")  # so that no text can end the element
+    styles = "".join(_read(name) for name in _STYLES)
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<title>Weighbridge report</title>
+<link rel="icon" href="{_data_url("image/svg+xml", _read("icon.svg"))}">
+<style>{styles}</style>
+<main><noscript>This report needs JavaScript. The Markdown one does not.</noscript></main>
+<script type="application/json" id="data">{data}</script>
+<script type="importmap">{json.dumps({"imports": _modules()})}</script>
+<script type="module">import "{_ENTRY}";</script>
+</html>
+"""
+
+
+def _modules() -> dict[str, str]:
+    """A module in a data URL has no folder, so its imports become names in an import map."""
+    modules: dict[str, str] = {}
+    wanted = {_ENTRY}
+    while missing := sorted(wanted - modules.keys()):
+        for name in missing:
+            source = _read(name)
+            wanted |= {imported for _, imported in _IMPORT.findall(source)}
+            modules[name] = _data_url("text/javascript", _IMPORT.sub(r'\1\2";', source))
+    return modules
+
+
+def _read(name: str) -> str:
+    return (STATIC_FOLDER / name).read_text(encoding="utf-8")
+
+
+def _data_url(media_type: str, text: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(text.encode()).decode()}"

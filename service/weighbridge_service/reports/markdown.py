@@ -1,0 +1,118 @@
+"""A report for a pull request or a model card, and short enough for one.
+
+Whatever comes from a request or a checkpoint stands in a code span. There no renderer makes a
+link, a mention, an emoji or a formula of it, which escaping alone would not prevent.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from weighbridge.job import Job
+from weighbridge.report import Report
+from weighbridge_service.cli.terminal import printable
+from weighbridge_service.reports import wording
+
+_MAX_FINDINGS = 20
+_MAX_SAMPLES = 8
+_MAX_CHARACTERS = 600
+
+
+def markdown_report(job: Job, report: Report) -> str:
+    blocks = [
+        f"## Weighbridge verdict: {report.verdict or 'not weighed'}",
+        wording.verdict_sentence(job, report),
+        "\n".join(f"- **{name}:** {value}" for name, value in _facts(job, report) if value),
+        *_gates(report),
+        *_findings(report),
+        *_worst_tensors(report),
+        *_samples(report),
+        _plain(report.scope),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _facts(job: Job, report: Report) -> list[tuple[str, str | None]]:
+    request, exact = job.request, sum(tensor.exact for tensor in report.tensors)
+    options = request.target.model_dump(mode="json") if request.target else {}
+    chosen = (
+        f"{name}={value}" for name, value in options.items() if value not in (None, False, [])
+    )
+    quality = wording.quality(report.generation) if report.generation else ""
+    return [
+        ("Source", _code(request.source)),
+        ("Reference", _code(request.reference)),
+        ("Target", _code(" ".join(chosen))),
+        ("Size", wording.sizes(report.source_bytes, report.output_bytes).replace("->", "to")),
+        ("Tensors", f"{len(report.tensors)} compared, {exact} exact" if report.tensors else None),
+        ("Quality", quality.replace("->", "to")),
+        ("Labels", " ".join(_code(f"{name}={value}") for name, value in request.labels.items())),
+        ("Job", f"{_code(job.id)}, {job.status}"),
+    ]
+
+
+def _gates(report: Report) -> list[str]:
+    rows = [
+        (
+            _cell(gate.name),
+            gate.verdict if gate.verdict == "pass" else f"**{gate.verdict}**",
+            *map(wording.figure, (gate.value, gate.warn_at, gate.fail_at)),
+            _cell(gate.tensor),
+        )
+        for gate in report.gates
+    ]
+    return _table(
+        "Gates", ("Gate", "Verdict", "Value", "Warns at", "Fails at", "Worst tensor"), rows
+    )
+
+
+def _findings(report: Report) -> list[str]:
+    lines = [
+        f"- **{finding.severity}** {_code(wording.finding_line(finding))}"
+        for finding in report.findings[:_MAX_FINDINGS]
+    ]
+    if more := report.findings[_MAX_FINDINGS:]:
+        lines.append(f"- and {len(more)} more")
+    return ["### Findings", "\n".join(lines)] if lines else []
+
+
+def _worst_tensors(report: Report) -> list[str]:
+    tensors = {tensor.name: tensor for tensor in report.tensors}
+    rows = [
+        (_cell(t.name), _cell(t.encoding), *map(wording.figure, (t.sqnr_db, t.row_sqnr_db)))
+        for t in (tensors[name] for name in report.worst_tensors[:5] if name in tensors)
+    ]
+    return _table("Worst tensors", ("Tensor", "Encoding", "SQNR (dB)", "Worst row (dB)"), rows)
+
+
+def _samples(report: Report) -> list[str]:
+    rows = [
+        (
+            *map(_cell, (sample.prompt, sample.reference, sample.candidate)),
+            "-" if sample.first_divergence is None else f"token {sample.first_divergence}",
+        )
+        for sample in (report.generation.samples[:_MAX_SAMPLES] if report.generation else ())
+    ]
+    return _table("Generations", ("Prompt", "Reference", "Candidate", "Differs at"), rows)
+
+
+def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    lines = [f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows)]
+    return [f"### {title}", "\n".join(lines)] if lines[2:] else []
+
+
+def _code(text: str | None) -> str:
+    if not text:
+        return ""
+    text = printable(text[:_MAX_CHARACTERS]) + "…" * (len(text) > _MAX_CHARACTERS)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " * (text[0] in "` " or text[-1] in "` ")
+    return f"{fence}{padding}{text}{padding}{fence}"
+
+
+def _cell(text: str | None) -> str:
+    """A table splits at a bar even within a code span."""
+    return _code(text).replace("|", "\\|")
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[^\w\s.,']", r"\\\g<0>", printable(text))

@@ -1,0 +1,62 @@
+"""A report's figures in words, for the terminal and for Markdown."""
+
+from weighbridge.job import Job
+from weighbridge.report import Finding, Generation, Report
+from weighbridge.request import JobRequest
+
+
+def byte_count(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
+
+
+def sizes(source_bytes: int, output_bytes: int | None) -> str:
+    if output_bytes is None:
+        return byte_count(source_bytes)
+    share = output_bytes / max(source_bytes, 1)
+    return f"{byte_count(source_bytes)} -> {byte_count(output_bytes)} ({share:.0%})"
+
+
+def quality(generation: Generation) -> str:
+    perplexity = figure(generation.candidate_perplexity)
+    if generation.top1_agreement is None:
+        return f"perplexity {perplexity} on {generation.tokens} tokens"
+    return (
+        f"KL {figure(generation.kl_mean)}, perplexity {figure(generation.reference_perplexity)}"
+        f" -> {perplexity},"
+        f" top-1 agreement {generation.top1_agreement:.1%} on {generation.tokens} tokens"
+    )
+
+
+def target_name(request: JobRequest) -> str:
+    return request.target.format if request.target else "validate"
+
+
+def finding_line(finding: Finding) -> str:
+    tensor = finding.tensor
+    subject = f"{tensor}: " if tensor and tensor not in finding.message else ""
+    return f"{subject}{finding.message} ({finding.cause or finding.code})"
+
+
+def verdict_sentence(job: Job, report: Report) -> str:
+    """What the verdict rests on. The findings have the details."""
+    if report.verdict is None:
+        return "Nothing was weighed, as the level is none."
+    if report.verdict == "pass":
+        if not report.gates:
+            return "No check found a fault."
+        how = (
+            "on the weights and the running model" if report.generation else "on the weights alone"
+        )
+        return f"Every gate passed, {how}."
+    count = sum(finding.severity == report.verdict for finding in report.findings)
+    noun = "warning" if report.verdict == "warn" else "failed check"
+    waived = report.verdict == "fail" and job.status == "succeeded"
+    return f"{count} {noun}{'s' * (count != 1)}, listed below{'; not enforced' * waived}."
