@@ -11,15 +11,29 @@ from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import Array, DType
 
 
-class RowRange(Tensor):
+class View(Tensor):
+    """Takes its encoding and its share of stored bytes from `whole`, and by default its name."""
+
+    def __init__(
+        self,
+        whole: Tensor,
+        shape: tuple[int, ...],
+        dtype: DType | None = None,
+        name: str | None = None,
+    ) -> None:
+        size = whole.stored_bytes * math.prod(shape) // max(whole.rows * whole.cols, 1)
+        dtype = whole.dtype if dtype is None else dtype
+        super().__init__(name or whole.name, shape, dtype, whole.encoding, size, whole.remote)
+        self.whole = whole
+
+
+class RowRange(View):
     """The rows from `first` on, under a new name and shape. The length of a row stays."""
 
     def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor, first: int = 0) -> None:
-        size = whole.stored_bytes * math.prod(shape[:-1]) // max(whole.rows, 1)
-        super().__init__(name, shape, whole.dtype, whole.encoding, size, whole.remote)
+        super().__init__(whole, shape, name=name)
         if self.cols != whole.cols or first + self.rows > whole.rows:
             raise ValueError(f"{shape} from row {first} is no part of {whole.name} {whole.shape}")
-        self.whole = whole
         self.first = first
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
@@ -29,13 +43,11 @@ class RowRange(Tensor):
         return self.whole.row_errors(reference, self.first + start, self.first + stop)
 
 
-class Transposed(Tensor):
+class Transposed(View):
     """A matrix is read whole, and held until as many rows as it has have been asked for."""
 
     def __init__(self, whole: Tensor) -> None:
-        shape, size = (whole.cols, whole.rows), whole.stored_bytes
-        super().__init__(whole.name, shape, whole.dtype, whole.encoding, size, whole.remote)
-        self.whole = whole
+        super().__init__(whole, (whole.cols, whole.rows))
         self._lock = threading.Lock()
         self._matrix: Array | None = None
         self._rows_left = 0
@@ -85,18 +97,22 @@ class Concatenated(Tensor):
         return np.concatenate(pieces) if pieces else np.empty((0, self.cols), dtype)
 
 
+def stacked(name: str, shape: tuple[int, ...], parts: Sequence[Tensor]) -> Tensor:
+    """The rows of all parts, in any shape that holds them."""
+    return RowRange(name, shape, parts[0] if len(parts) == 1 else Concatenated(name, parts))
+
+
 def coarsest_encoding(tensors: Sequence[Tensor]) -> Encoding:
     return min((t.encoding for t in tensors), key=lambda kind: kind.tolerance.min_sqnr_db.warn)
 
 
-class Reshaped(Tensor):
+class Reshaped(View):
     """The same elements in the same order, under a new name and shape."""
 
     def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor) -> None:
-        super().__init__(name, shape, whole.dtype, whole.encoding, whole.stored_bytes, whole.remote)
+        super().__init__(whole, shape, name=name)
         if self.rows * self.cols != whole.rows * whole.cols:
             raise ValueError(f"{whole.name} {whole.shape} cannot take the shape {shape}")
-        self.whole = whole
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         begin, end, cols = start * self.cols, stop * self.cols, max(self.whole.cols, 1)
@@ -104,14 +120,11 @@ class Reshaped(Tensor):
         return elements[begin % cols :][: end - begin].reshape(stop - start, self.cols)
 
 
-class PickedRows(Tensor):
+class PickedRows(View):
     """From each run of `group` rows, those that `picked` lists, in its order."""
 
     def __init__(self, whole: Tensor, group: int, picked: Array) -> None:
-        shape = (whole.rows // group * len(picked), whole.cols)
-        size = whole.stored_bytes * len(picked) // group
-        super().__init__(whole.name, shape, whole.dtype, whole.encoding, size, whole.remote)
-        self.whole = whole
+        super().__init__(whole, (whole.rows // group * len(picked), whole.cols))
         self.group = group
         self.picked = picked
 
@@ -125,13 +138,11 @@ class PickedRows(Tensor):
         return values
 
 
-class ColumnRange(Tensor):
+class ColumnRange(View):
     """The columns from `first` on, under a new name and shape. The number of rows stays."""
 
     def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor, first: int = 0) -> None:
-        size = whole.stored_bytes * shape[-1] // max(whole.cols, 1)
-        super().__init__(name, shape, whole.dtype, whole.encoding, size, whole.remote)
-        self.whole = whole
+        super().__init__(whole, shape, name=name)
         self.first = first
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:

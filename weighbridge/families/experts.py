@@ -9,7 +9,7 @@ from weighbridge.errors import CheckpointError
 from weighbridge.families.catalog import family_of, text_family_of
 from weighbridge.families.roles import from_tower_on
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import Concatenated, RowRange, Transposed, matrices_of
+from weighbridge.tensor_views import Concatenated, RowRange, Transposed, matrices_of, stacked
 
 _GATE_UP, _DOWN = "gate_up_proj", "down_proj"
 _EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.")
@@ -123,5 +123,5 @@ def tensors_for_transformers(checkpoint: Checkpoint) -> dict[str, Tensor]:
             downs.append(Transposed(down))
         for name, matrices in ((f"{stack}.{_GATE_UP}", gate_ups), (f"{stack}.{_DOWN}", downs)):
             shape = (len(matrices), *matrices[0].shape)
-            tensors[name] = RowRange(name, shape, Concatenated(name, matrices))
+            tensors[name] = stacked(name, shape, matrices)
     return tensors

@@ -1,11 +1,10 @@
 """The codes and scales of a block FP8 source, which the AMX kernels take as they are."""
 
-from weighbridge.formats.amx.views import View
 from weighbridge.formats.fp8.quantizer import BLOCK
 from weighbridge.formats.fp8.tensor import Fp8Tensor
 from weighbridge.formats.stored import non_finite, require_finite
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import Concatenated, RowRange, matrices_of
+from weighbridge.tensor_views import Concatenated, RowRange, View, matrices_of
 from weighbridge_kernels.blocks import grid_shape
 from weighbridge_kernels.dtypes import F32, U8, Array, DType
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import CheckpointError
-from weighbridge.formats.amx.views import stacked
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import RowRange, Transposed
+from weighbridge.tensor_views import RowRange, Transposed, stacked
 
 KV_B_PROJ = ".kv_b_proj.weight"
 _SIZE_KEYS = ("num_attention_heads", "qk_nope_head_dim", "v_head_dim")

@@ -13,9 +13,9 @@ from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.amx.architecture import Architecture, cannot_follow
 from weighbridge.formats.amx.parameters import EMBEDDING, HEAD, Parameter
-from weighbridge.formats.amx.views import Agreed, stacked
+from weighbridge.formats.amx.views import Agreed
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import RowRange, matrices_of
+from weighbridge.tensor_views import RowRange, matrices_of, stacked
 
 _RECOMPUTED = re.compile(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
 

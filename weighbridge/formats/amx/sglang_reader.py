@@ -19,7 +19,7 @@ from weighbridge.formats.amx.parameters import (
 )
 from weighbridge.formats.amx.rank_files import RANK_FILE, RankRecord
 from weighbridge.formats.amx.unpacking import METADATA_KEY, Narrowed, StoredWeights, damaged
-from weighbridge.formats.amx.views import Agreed, SideBySide, View, Window
+from weighbridge.formats.amx.views import Agreed, SideBySide, Window
 from weighbridge.formats.safetensors.header import read_header
 from weighbridge.formats.safetensors.shards import merge_shards, shard_file
 from weighbridge.formats.side_files import read_config, select_side_files
@@ -28,7 +28,7 @@ from weighbridge.parallel import Pool
 from weighbridge.storage.files import File
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.tensor import PlainTensor, Tensor
-from weighbridge.tensor_views import Concatenated, matrices_of
+from weighbridge.tensor_views import Concatenated, View, matrices_of
 from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import E4M3, F32, I8, Array, DType
 

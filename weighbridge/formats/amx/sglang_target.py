@@ -33,7 +33,7 @@ from weighbridge.formats.amx.treatment import (
     packed_dtype,
     rounding_findings,
 )
-from weighbridge.formats.amx.views import Finite, SideBySide, Window, stacked
+from weighbridge.formats.amx.views import Finite, SideBySide, Window
 from weighbridge.formats.fp8.deepseek import block_config
 from weighbridge.formats.fp8.quantizer import BLOCK
 from weighbridge.formats.stored import StoredTensor, fate, plain_fate, store_plain
@@ -42,7 +42,7 @@ from weighbridge.job import TensorFate
 from weighbridge.report import Finding
 from weighbridge.request import AmxTarget
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import Concatenated
+from weighbridge.tensor_views import Concatenated, stacked
 from weighbridge_kernels import amx
 from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3, F32, DType

@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.formats.amx.latent_attention import KV_B_PROJ, derived_names, rebuild
 from weighbridge.formats.amx.unpacking import METADATA_KEY, Narrowed, StoredWeights, damaged
-from weighbridge.formats.amx.views import Agreed, stacked
+from weighbridge.formats.amx.views import Agreed
 from weighbridge.formats.stored import FLOAT_DTYPES
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import Transposed
+from weighbridge.tensor_views import Transposed, stacked
 from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import F32
 

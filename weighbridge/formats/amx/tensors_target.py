@@ -23,14 +23,14 @@ from weighbridge.formats.amx.treatment import (
     rounding_findings,
 )
 from weighbridge.formats.amx.unpacking import file_metadata
-from weighbridge.formats.amx.views import Finite, stacked
+from weighbridge.formats.amx.views import Finite
 from weighbridge.formats.safetensors.writer import shard_checkpoint
 from weighbridge.formats.stored import StoredTensor, fate, plain_dtype, plain_fate, store_plain
 from weighbridge.job import TensorFate
 from weighbridge.report import Finding
 from weighbridge.request import AmxTarget
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import matrices_of
+from weighbridge.tensor_views import matrices_of, stacked
 from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, DType
 

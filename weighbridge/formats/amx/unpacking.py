@@ -9,11 +9,10 @@ import numpy as np
 from weighbridge.encoding import Encoding, InputQuantization, Limits, Tolerance
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.amx.packing import Shape, scale_slot
-from weighbridge.formats.amx.views import View
 from weighbridge.formats.fp8.quantizer import BLOCK
 from weighbridge.formats.fp8.tensor import Fp8Tensor, fp8_encoding
 from weighbridge.tensor import Tensor, plain_encoding
-from weighbridge.tensor_views import matrices_of
+from weighbridge.tensor_views import View, matrices_of
 from weighbridge_kernels import amx, floats, int8
 from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, I8, Array, DType
 

@@ -1,6 +1,5 @@
 """The cuts and joins that tensor parallelism makes. Nothing is read until rows are asked for."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,20 +7,10 @@ import numpy as np
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.stored import read_finite
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import Concatenated, RowRange
+from weighbridge.tensor_views import View
 from weighbridge_kernels.dtypes import Array, DType
 
 Size = tuple[int, int]
-
-
-class View(Tensor):
-    """Takes its name, encoding and share of stored bytes from `whole`."""
-
-    def __init__(self, whole: Tensor, shape: tuple[int, ...], dtype: DType | None = None) -> None:
-        size = whole.stored_bytes * math.prod(shape) // max(whole.rows * whole.cols, 1)
-        dtype = whole.dtype if dtype is None else dtype
-        super().__init__(whole.name, shape, dtype, whole.encoding, size, whole.remote)
-        self.whole = whole
 
 
 class Finite(View):
@@ -79,8 +68,3 @@ class Agreed(View):
             if copy.read(start, stop).tobytes() != expected.tobytes():
                 raise CheckpointError("inconsistent_checkpoint", self.problem)
         return self.whole.read(start, stop, dtype)
-
-
-def stacked(name: str, shape: tuple[int, ...], parts: Sequence[Tensor]) -> Tensor:
-    """The rows of all parts, in any shape that holds them."""
-    return RowRange(name, shape, parts[0] if len(parts) == 1 else Concatenated(name, parts))

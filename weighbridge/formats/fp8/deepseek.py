@@ -10,7 +10,7 @@ from weighbridge.formats.fp8.tensor import fp8_weight, largest_code, static_inpu
 from weighbridge.formats.layouts import inconsistent, listed_modules, unsupported
 from weighbridge.formats.parts import Parts
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import Concatenated, RowRange, matrices_of
+from weighbridge.tensor_views import matrices_of, stacked
 from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.dtypes import E4M3
 
@@ -94,4 +94,4 @@ def _stacked_experts(
 
     pairs = zip(matrices_of(codes), matrices_of(scales), strict=True)
     experts = [fp8_weight(parts, *pair, block, inputs) for pair in pairs]
-    return RowRange(codes.name, codes.shape, Concatenated(codes.name, experts))
+    return stacked(codes.name, codes.shape, experts)

@@ -10,6 +10,7 @@ from weighbridge.encoding import Encoding, InputQuantization, Limits, Tolerance
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.parts import Parts
 from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import View
 from weighbridge_kernels import fp8
 from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
@@ -77,16 +78,14 @@ class Fp8Tensor(Tensor):
             )
 
 
-class _PowersOfTwo(Tensor):
+class _PowersOfTwo(View):
     """Scales stored as E8M0 exponents, whichever dtype their bytes were given."""
 
     def __init__(self, stored: Tensor) -> None:
-        size = stored.stored_bytes
-        super().__init__(stored.name, stored.shape, F32, stored.encoding, size, stored.remote)
-        self._stored = stored
+        super().__init__(stored, stored.shape, F32)
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        return self._stored.read(start, stop).view(E8M0).astype(F32)
+        return self.whole.read(start, stop).view(E8M0).astype(F32)
 
 
 def fp8_weight(

@@ -7,35 +7,28 @@ from weighbridge.formats.gguf.header import Header, TensorInfo
 from weighbridge.formats.gguf.types import GgmlType
 from weighbridge.parallel import Pool
 from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import View
 from weighbridge_kernels.dtypes import F16, FLOATS, Array, DType
 
 _SAMPLE_BLOCKS = 2048
 _FEWEST_DISTINCT = 16
 
 
-class ByteSwapped(Tensor):
+class ByteSwapped(View):
     """Rows of big-endian blocks, read as little-endian ones."""
 
     def __init__(self, blocks: Tensor, kind: GgmlType) -> None:
-        super().__init__(
-            blocks.name,
-            blocks.shape,
-            blocks.dtype,
-            blocks.encoding,
-            blocks.stored_bytes,
-            blocks.remote,
-        )
+        super().__init__(blocks, blocks.shape)
         if kind.wide_fields is None:
             raise CheckpointError(
                 "unsupported_dtype",
                 f"{blocks.name} is big-endian {kind.name}, a form that llama.cpp does not define; "
                 "use the little-endian file",
             )
-        self._blocks = blocks
         self._kind = kind
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        stored = self._blocks.read(start, stop).reshape(-1, self._kind.block_bytes)
+        stored = self.whole.read(start, stop).reshape(-1, self._kind.block_bytes)
         swapped = stored.copy()
         for offset, size in self._kind.wide_fields or ():
             field = slice(offset, offset + size)

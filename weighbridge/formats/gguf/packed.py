@@ -14,6 +14,7 @@ from weighbridge.formats.layouts import inconsistent
 from weighbridge.formats.stored import StoredTensor, read_finite
 from weighbridge.parallel import Pool
 from weighbridge.tensor import Band, Tensor
+from weighbridge.tensor_views import View
 from weighbridge_kernels.dtypes import BF16, Array, DType
 
 # transformers and diffusers would fill the model with random weights. They refuse a
@@ -60,16 +61,13 @@ def store_packed(tensor: GgmlTensor) -> tuple[StoredTensor, StoredTensor]:
     )
 
 
-class _Bytes(Tensor):
+class _Bytes(View):
     def __init__(self, whole: Tensor) -> None:
-        shape = (*whole.shape[:-1], whole.cols * whole.dtype.itemsize)
-        super().__init__(
-            whole.name, shape, _BYTES, whole.encoding, whole.stored_bytes, whole.remote
-        )
-        self._whole = whole
+        super().__init__(whole, (*whole.shape[:-1], whole.cols * whole.dtype.itemsize), _BYTES)
+        self.stored_bytes = whole.stored_bytes
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        return self._whole.read(start, stop).view(_BYTES)
+        return self.whole.read(start, stop).view(_BYTES)
 
 
 def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 from weighbridge.parallel import Pool
 from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import Reshaped, Transposed
 from weighbridge_kernels import floats
 from weighbridge_kernels.dtypes import BF16, F32, DType
 
@@ -25,6 +26,9 @@ def original_dtypes(tensors: Mapping[str, Tensor], dtype: DType) -> dict[str, DT
     """`dtype` for each float32 tensor whose first rows show that it was widened from that."""
 
     def was_widened(tensor: Tensor) -> bool:
+        # A transpose that is only begun would go on holding its whole matrix.
+        while isinstance(tensor, Reshaped | Transposed):
+            tensor = tensor.whole
         values = tensor.read(0, min(tensor.rows, -(-_SAMPLE_ELEMENTS // tensor.cols)))
         return floats.cast(floats.cast(values, dtype), F32).tobytes() == values.tobytes()
 

@@ -10,7 +10,7 @@ from weighbridge.formats.gguf.costs import encoding_of
 from weighbridge.formats.gguf.header import Header, TensorInfo
 from weighbridge.formats.gguf.types import GgmlType
 from weighbridge.tensor import PlainTensor, Tensor
-from weighbridge.tensor_views import Concatenated, Reshaped
+from weighbridge.tensor_views import Concatenated, Reshaped, stacked
 from weighbridge_kernels import ggml
 from weighbridge_kernels.dtypes import F32, Array, DType
 
@@ -84,7 +84,7 @@ def stack(name: str, matrices: Sequence[Tensor]) -> Tensor:
     if len(packed) == len(matrices) and len({matrix.type for matrix in packed}) == 1:
         blocks = Concatenated(name, [matrix.blocks for matrix in packed])
         return GgmlTensor(name, shape, packed[0].type, blocks)
-    return Reshaped(name, shape, Concatenated(name, matrices))
+    return stacked(name, shape, matrices)
 
 
 def move_rows(tensor: Tensor, shape: Shape, view: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,15 +1,20 @@
 """What converters do to a tensor, undone. Families name these in their tables."""
 
-import threading
 from collections.abc import Callable, Mapping
-from weakref import ref
 
 import numpy as np
 
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.gguf.tensor import move_rows
 from weighbridge.tensor import Tensor, plain_encoding
-from weighbridge.tensor_views import Concatenated, PickedRows, RowRange, coarsest_encoding
+from weighbridge.tensor_views import (
+    Concatenated,
+    PickedRows,
+    RowRange,
+    Transposed,
+    View,
+    coarsest_encoding,
+)
 from weighbridge_kernels import floats
 from weighbridge_kernels.dtypes import BF16, F32, Array, DType
 
@@ -47,16 +52,15 @@ def swap_halves(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
     return move_rows(tensor, tensor.shape, swapped)
 
 
-class _Mapped(Tensor):
+class _Mapped(View):
     def __init__(self, whole: Tensor, function: Callable[[Array], Array]) -> None:
-        encoding = whole.encoding if whole.encoding.quantized else plain_encoding(F32)
-        super().__init__(whole.name, whole.shape, F32, encoding, whole.stored_bytes, whole.remote)
-        self._whole = whole
+        super().__init__(whole, whole.shape, F32)
+        self.encoding = whole.encoding if whole.encoding.quantized else plain_encoding(F32)
         self._function = function
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         with np.errstate(all="ignore"):
-            return self._function(self._whole.read(start, stop, F32))
+            return self._function(self.whole.read(start, stop, F32))
 
 
 def subtract_one(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
@@ -75,28 +79,9 @@ def log_of_negative(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
     return _Mapped(tensor, invert)
 
 
-class _Transposed(Tensor):
-    # Every band needs the whole matrix. Only the latest ones are kept, whatever the model's size.
-    _held: list[tuple["ref[Tensor]", Array]] = []  # noqa: RUF012
-    _lock = threading.Lock()
-
-    def __init__(self, whole: Tensor) -> None:
-        shape, size = whole.shape[::-1], whole.stored_bytes
-        super().__init__(whole.name, shape, whole.dtype, whole.encoding, size, whole.remote)
-        self._whole = whole
-
-    def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        with self._lock:
-            matrix = next((held for owner, held in self._held if owner() is self), None)
-            if matrix is None:
-                matrix = self._whole.read()
-                self._held[:] = [*self._held[-1:], (ref(self), matrix)]
-        return np.ascontiguousarray(matrix[:, start:stop].T)
-
-
 def transpose(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
     """GPT-2's Conv1D layers hold [in, out]."""
-    return _Transposed(tensor) if len(tensor.shape) == 2 else tensor
+    return Transposed(tensor) if len(tensor.shape) == 2 else tensor
 
 
 class JoinedKeysAndValues(Tensor):
