@@ -27,6 +27,7 @@ from tests.formats.tiny import (
     stored_tensors,
     tiny_model,
 )
+from tests.models import write_tokenizer
 from weighbridge.errors import CheckpointError
 
 MODULE = "model.layers.0.mlp.down_proj"
@@ -217,3 +218,41 @@ def test_a_leftover_quantization_config_is_dropped(saved, tmp_path):
         True,
     )
     assert read_config(tmp_path / "out") == read_config(saved("qwen3"))
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_the_fp8_method_may_have_a_scale_per_channel(saved, tmp_path, shape):
+    twin = convert(saved("qwen3"), "fp8", tmp_path / "twin")
+    tensors = {n: t.reshape(shape) if "scale" in n else t for n, t in stored_tensors(twin).items()}
+    config = read_config(twin) | {"quantization_config": {"quant_method": "fp8"}}
+    source = rewrite(tmp_path / "source", tensors, config)
+    found = stored_tensors(convert(source, "torch", tmp_path / "out"))[f"{MODULE}.weight"]
+    scales = tensors[f"{MODULE}.weight_scale"].reshape(-1, 1)
+    assert torch.equal(found, (tensors[f"{MODULE}.weight"].float() * scales).bfloat16())
+
+
+def test_config_from_brings_no_quantization_from_any_of_its_places(saved, tmp_path):
+    config, declared = read_config(saved("llava")), {"quant_method": "gptq"}
+    inner = config["text_config"] | {"quantization_config": declared}
+    donor = config | {"text_config": inner, "compression_config": declared}
+    config_from = rewrite(tmp_path / "donor", {}, donor)
+    output = convert(saved("llava"), "torch", tmp_path / "out", config_from=config_from)
+    assert read_config(output) == config
+
+
+def test_a_llama_4_that_lacks_part_of_an_expert_fails_validation(saved, tmp_path):
+    sound = convert(saved("llama4_text"), "fp8", tmp_path / "sound")
+    tensors = {n: t for n, t in stored_tensors(sound).items() if ".experts.0.up_proj" not in n}
+    source = rewrite(tmp_path / "source", tensors, read_config(sound))
+    write_tokenizer(source)
+    validation = {"level": "generation", "tokens": 64, "prompts": []}
+    assert weighbridge.validate(source, validation=validation).verdict == "fail"
+
+
+@pytest.mark.parametrize("layout", ["deepseek", "compressed-tensors"])
+def test_input_scales_that_the_config_does_not_call_for_are_not_carried(saved, tmp_path, layout):
+    sound = convert(saved("qwen3"), {"format": "fp8", "layout": layout}, tmp_path / "sound")
+    tensors = stored_tensors(sound) | {f"{MODULE}.input_scale": torch.ones(())}
+    source = rewrite(tmp_path / "source", tensors, read_config(sound))
+    output = convert(source, "torch", tmp_path / "out")
+    assert stored_tensors(output).keys() == stored_tensors(saved("qwen3")).keys()

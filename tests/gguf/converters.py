@@ -47,7 +47,7 @@ def vocabulary_size(model_type):
 
 def to_gguf(folder, path):
     if not LLAMA_CPP:
-        return _stand_in(folder).save(path)
+        return stand_in(folder).save(path)
     is_large = json.loads((folder / "config.json").read_text())["vocab_size"] > 384
     for file in fixture("qwen3_moe/hf" if is_large else "llama/hf").glob("tokenizer*"):
         shutil.copyfile(file, folder / file.name)
@@ -58,7 +58,7 @@ def to_gguf(folder, path):
     return path
 
 
-def _stand_in(folder):
+def stand_in(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     architecture = _ARCHITECTURES.get(config.model_type, config.model_type.replace("_", ""))
     rope = getattr(config, "rope_parameters", None) or {}

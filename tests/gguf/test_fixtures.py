@@ -126,6 +126,12 @@ def test_another_models_config_is_refused():
     assert "hidden_size 256" in error.message
 
 
+def test_a_config_with_heads_of_another_size_is_refused(tmp_path):
+    config = json.loads(fixture("llama/hf/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 128}))
+    assert "head_dim 128" in refusal(fixture("llama/model.gguf"), config_from=tmp_path).message
+
+
 def test_a_quantized_file_converts_straight_to_fp8(tmp_path):
     report = convert(fixture("llama_mixed_quant/model.gguf"), tmp_path, {"format": "fp8"})
     assert 30 < min(tensor.sqnr_db or 99 for tensor in report.tensors) < 33

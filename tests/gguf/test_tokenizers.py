@@ -5,8 +5,10 @@ import sentencepiece
 import transformers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from tests.gguf.files import fixture, tiny_llama
+from tests.gguf.converters import stand_in
+from tests.gguf.files import Contents, fixture, tiny_llama
 from tests.gguf.outputs import convert, messages
+from tests.gguf.test_families import write_original
 from weighbridge.formats.gguf.splitting import SPLITTINGS
 from weighbridge.quality.texts import evaluation_text
 
@@ -110,3 +112,14 @@ def test_a_tokenizer_is_never_guessed(keys, cause, tmp_path):
     assert (report.verdict, report.level) == ("warn", "weights")
     assert cause in messages(report, "missing_tokenizer")
     assert not list((tmp_path / "out").glob("tokenizer*"))
+
+
+def test_phi3s_chat_markers_swallow_the_white_space_after_them(tmp_path):
+    contents = stand_in(write_original("phi3", tmp_path / "original"))
+    metadata = Contents.of("llama/model.gguf").metadata
+    contents.metadata |= {k: v for k, v in metadata.items() if k.startswith("tokenizer.ggml")}
+    for key, value in (("tokens", "<|assistant|>"), ("token_type", 3)):
+        contents.metadata[f"tokenizer.ggml.{key}"][-1] = value
+    ours = rebuilt(contents.save(tmp_path / "model.gguf"), tmp_path / "out")
+    for marker, swallows in (("<|assistant|>", True), ("</s>", True), ("<s>", False)):
+        assert (ours.encode(f"{marker}\nhi") == ours.encode(f"{marker}hi")) == swallows, marker

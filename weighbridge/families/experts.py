@@ -70,6 +70,13 @@ def unstack_experts(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors={tensor.name: tensor for tensor in renamed})
 
 
+def stacked_alike(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+    """If only one of them has its experts one by one, the other's stacks are split."""
+    if len({any(map(expert_stack_of, each.tensors)) for each in (first, second)}) == 1:
+        return first, second
+    return unstack_experts(first), unstack_experts(second)
+
+
 def _split(stack: str, gate_up: Tensor, down: Tensor, naming: _Naming) -> Iterator[Tensor]:
     if len(down.shape) != 3:
         return
@@ -115,12 +122,15 @@ def tensors_for_transformers(checkpoint: Checkpoint) -> dict[str, Tensor]:
     for stack in {stack for name in tensors if (stack := expert_stack_of(name))}:
         gate_ups: list[Tensor] = []
         downs: list[Tensor] = []
-        while f"{(prefix := f'{stack}.{len(downs)}')}.down_proj.weight" in tensors:
-            gate, up, down = (
-                tensors.pop(f"{prefix}.{n}_proj.weight") for n in ("gate", "up", "down")
-            )
-            gate_ups.append(Transposed(Concatenated(prefix, [gate, up])))
+        while True:
+            names = [f"{stack}.{len(downs)}.{n}_proj.weight" for n in ("gate", "up", "down")]
+            if not all(name in tensors for name in names):
+                break  # loading tells of what is left over or missing
+            gate, up, down = map(tensors.pop, names)
+            gate_ups.append(Transposed(Concatenated(gate.name, [gate, up])))
             downs.append(Transposed(down))
+        if not downs:
+            continue
         for name, matrices in ((f"{stack}.{_GATE_UP}", gate_ups), (f"{stack}.{_DOWN}", downs)):
             shape = (len(matrices), *matrices[0].shape)
             tensors[name] = stacked(name, shape, matrices)

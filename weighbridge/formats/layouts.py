@@ -9,6 +9,7 @@ from typing import Any
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.errors import CheckpointError
 from weighbridge.families.roles import Role, module_of, roles_of
+from weighbridge.formats.side_files import split_quantization
 from weighbridge.report import Finding
 
 # By `quant_method`. Each has `decode(stored, quantization_config) -> dict[str, Tensor]`, and
@@ -75,12 +76,7 @@ def _split_config(stored: Checkpoint) -> tuple[Config | None, Config]:
     """The model's own settings, and those that say how it is stored."""
     if stored.config is None:
         return None, {}
-    config = dict(stored.config)
-    found = [config.pop("quantization_config", None), config.pop("compression_config", None)]
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = dict(config["text_config"])
-        found.append(config["text_config"].pop("quantization_config", None))
-    quantization: Any = next(filter(None, found), {})
+    config, quantization = split_quantization(stored.config)
     if not isinstance(quantization, dict):
         raise inconsistent(stored, "`quantization_config` in config.json is not an object")
     return config, quantization

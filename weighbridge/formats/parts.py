@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 
 from weighbridge.checkpoint import Checkpoint
+from weighbridge.families.roles import module_of
 from weighbridge.formats.layouts import inconsistent
 from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import F32, DType
+
+_INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 
 
 class Parts:
@@ -48,6 +51,9 @@ class Parts:
         if weight.name != codes.name and weight.name in self._tensors:
             raise inconsistent(self.stored, f"{weight.name} is stored both plain and quantized")
         self._tensors[codes.name] = weight
+        # Left over from calibration, where the config does not call for them.
+        for suffix in _INPUT_SCALES:
+            self._tensors.pop(f"{module_of(weight.name)}.{suffix}", None)
 
     def joined(self) -> dict[str, Tensor]:
         return {tensor.name: tensor for tensor in self._tensors.values()}

@@ -53,7 +53,7 @@ def design_quantized(source: Checkpoint, target: QuantizingTarget, layout: Layou
         raise CheckpointError(
             "missing_config",
             f"{source.uri} has no {CONFIG_NAME}, and no runtime loads quantized weights without "
-            "one; put it beside the weights, or set `config_from`",
+            "one; set `config_from` to a folder that holds it",
         )
     kept = select_weights(source, target.skip, target.quantize_lm_head, layout.quantizes_head)
     stored_groups, quantized_groups, fates = [], [], []

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from weighbridge.checkpoint import CONFIG_NAME, Config
 from weighbridge.errors import RequestError
@@ -70,13 +71,23 @@ def read_config(snapshot: Snapshot) -> Config | None:
     return read_json_object(file) if file else None
 
 
+def split_quantization(whole: Config) -> tuple[Config, Any]:
+    """The config without what it says of quantization, in any of its places, and that."""
+    config = dict(whole)
+    found = [config.pop("quantization_config", None), config.pop("compression_config", None)]
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = dict(config["text_config"])
+        found.append(config["text_config"].pop("quantization_config", None))
+    return config, next(filter(None, found), {})
+
+
 def stand_in(side_files: Mapping[str, File], donor: Snapshot) -> tuple[Config, dict[str, File]]:
     """The config of `config_from`, and the side files with its tokenizer in place."""
     config = read_config(donor)
     if config is None:
         raise RequestError("invalid_request", f"config_from: {donor.uri} has no {CONFIG_NAME}")
     # How the donor's own weights are stored says nothing of ours.
-    config.pop("quantization_config", None)
+    config, _ = split_quantization(config)
     given = {
         name: file
         for name, file in select_side_files(donor).items()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.encoding import Tolerance
+from weighbridge.families.experts import stacked_alike
 from weighbridge.quality.matching import match_tensors
 from weighbridge.report import Finding
 from weighbridge.tensor import Tensor
@@ -29,7 +30,7 @@ def pair_tensors(
     reference: Checkpoint, source: Checkpoint, candidate: Checkpoint, actions: Mapping[str, str]
 ) -> tuple[list[Pair], list[Finding]]:
     """`actions` says what the job did to each of the source's tensors."""
-    matching = match_tensors(reference.tensors, candidate.tensors)
+    matching = match_tensors(*(each.tensors for each in stacked_alike(reference, candidate)))
     is_own = reference is source
     may_tie = any(c.setting("tie_word_embeddings", True) for c in (reference, candidate))
 

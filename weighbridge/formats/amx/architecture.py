@@ -56,8 +56,8 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     if config is None:
         raise CheckpointError(
             "missing_config",
-            f"{checkpoint.uri} has no {CONFIG_NAME}, which the layout `sglang` needs; put it "
-            "beside the weights, or use the layout `tensors`",
+            f"{checkpoint.uri} has no {CONFIG_NAME}, which the layout `sglang` needs; set "
+            "`config_from`, or use the layout `tensors`",
         )
     kind = _kind_of(checkpoint, config)
 

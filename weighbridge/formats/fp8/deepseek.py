@@ -66,7 +66,7 @@ def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Ten
             scale = parts.take_number(*(f"{module}.{name}" for name in _INPUT_SCALE_NAMES))
             inputs = static_inputs(scale, limit)
         # Scripts for Gaudi re-encode blocks as channels, and keep the name and the config.
-        if scales.shape == (codes.rows,) and codes.rows > 1:
+        if scales.shape in ((codes.rows,), (codes.rows, 1)) and codes.rows > 1:
             parts.put(codes, fp8_weight(parts, codes, scales, "channel", inputs, limit))
         else:
             parts.put(codes, fp8_weight(parts, codes, scales, block or "tensor", inputs, limit))

@@ -21,7 +21,8 @@ _STRUCTURAL = """
     num_attention_heads num_key_value_heads n_embd n_layer n_head n_positions state_size
     num_experts num_local_experts n_routed_experts kv_lora_rank num_layers num_single_layers
     attention_head_dim in_channels joint_attention_dim guidance_embeds dim n_layers n_heads
-    n_refiner_layers cap_feat_dim attention_bias mlp_bias
+    n_refiner_layers cap_feat_dim attention_bias mlp_bias head_dim q_lora_rank qk_nope_head_dim
+    qk_rope_head_dim v_head_dim n_shared_experts
 """
 
 

@@ -33,7 +33,7 @@ class TokenizerMetadata:
         self._keys = Metadata(uri, values, "tokenizer.ggml.")
         self._templates = Metadata(uri, values, "tokenizer.chat_template")
         self._vocab_size = vocab_size
-        self._is_gpt2 = values.get("general.architecture") == "gpt2"
+        self._architecture = values.get("general.architecture")
         self.findings: list[Finding] = []
 
     def token_ids(self) -> Config:
@@ -68,15 +68,24 @@ class TokenizerMetadata:
         model = self._keys.text("model")
         if model == "llama":
             adds_space = self._flag("add_space_prefix", True)
-            return sentencepiece(self._keys, vocabulary, adds_space), Splitting([], adds_bos=True)
+            document = sentencepiece(self._keys, vocabulary, adds_space)
+            if self._architecture == "phi3" and "<|assistant|>" in document["model"]["vocab"]:
+                self._strip_after_markers(document)
+            return document, Splitting([], adds_bos=True)
         if model != "gpt2":
             raise _NoTokenizer(f"those of the kind {model[:80]!r} cannot be rebuilt")
-        name = self._keys.text("pre", "gpt-2" if self._is_gpt2 else "default")
+        name = self._keys.text("pre", "gpt-2" if self._architecture == "gpt2" else "default")
         if name not in SPLITTINGS:
             raise _NoTokenizer(f"the way in which {name[:80]!r} splits text is unknown")
         why = "the file stores only this name, not the patterns that split text into words"
         self.findings.append(inferred("The pre-tokenizer", name, why))
         return byte_level(self._keys, vocabulary, SPLITTINGS[name]), SPLITTINGS[name]
+
+    def _strip_after_markers(self, document: Document) -> None:
+        why = "it is not stored, and Phi-3's chat markers swallow the white space that follows"
+        self.findings.append(inferred("rstrip", True, why))
+        for token in document["added_tokens"]:
+            token["rstrip"] = token["content"] not in ("<unk>", "<s>", "<|endoftext|>")
 
     def _files(self) -> dict[str, bytes]:
         if "tokens" not in self._keys:
