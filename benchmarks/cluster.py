@@ -128,7 +128,7 @@ def _print_rates(api: httpx.Client) -> None:
 def s3(source: Path) -> None:
     """FP8 from a bucket to a bucket, with the memory and disk writes of the worker's processes."""
     with tempfile.TemporaryDirectory(dir=WORK) as data, servers.s3_server(Path(data)) as settings:
-        bucket, client = f"s3://{servers.BUCKET}", servers.s3_client(settings)
+        bucket, client = f"s3://{servers.BUCKET}", servers.s3_client(settings, attempts=10)
         for file in source.iterdir():
             client.upload_file(str(file), servers.BUCKET, f"source/{file.name}")
         settings |= {"WEIGHBRIDGE_STORE": f"{bucket}/store", "WEIGHBRIDGE_ALLOW": bucket}

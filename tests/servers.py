@@ -98,7 +98,7 @@ def redis_server(folder, port=None):
         yield url
 
 
-def s3_client(environment):
+def s3_client(environment, attempts=1):
     return boto3.client(
         "s3",
         endpoint_url=environment["AWS_ENDPOINT_URL"],
@@ -110,7 +110,7 @@ def s3_client(environment):
             s3={"addressing_style": "path"},
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
-            retries={"total_max_attempts": 1},
+            retries={"total_max_attempts": attempts},
         ),
     )
 

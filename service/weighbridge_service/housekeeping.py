@@ -110,7 +110,9 @@ class Housekeeper:
     def _remove(self, record: JobRecord) -> None:
         if record.status in ("rejected", "failed"):
             Destination(record.context).expire()
-        open_folder(record.context.workspace).remove_all()
+        # A retry's receipts are in the first job's workspace, which may have expired before them.
+        for folder in filter(None, [record.context.receipts, record.context.workspace]):
+            open_folder(folder).remove_all()
         self._store.delete(record)  # Last, so that an expiry which breaks off is taken up again.
         _log.info("expired", extra={"job_id": record.context.id})
 

@@ -129,3 +129,6 @@ def test_the_rendered_commands_run_a_job(tmp_path):
         anonymous = httpx.get(f"http://127.0.0.1:{pods.ports['api']}/jobs", trust_env=False)
         assert anonymous.status_code == 401
     assert "WEIGHBRIDGE_API_TOKENS" not in pods.environment("worker")
+    logs = (tmp_path / "api.log").read_text() + (tmp_path / "worker.log").read_text()
+    for name in ("REDIS_PASSWORD", "AWS_SECRET_ACCESS_KEY", "WEIGHBRIDGE_API_TOKENS"):
+        assert pods.environment("api")[name] not in logs
