@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import os
 import shutil
+import ssl
 import statistics
 import tempfile
 import time
@@ -59,42 +60,48 @@ def seconds_of(api: httpx.Client, job_id: str) -> float:
     return (end - start).total_seconds()
 
 
-async def _poll(url: str, waits: bool, latencies: list[float], answers: Counter[str]) -> None:
-    # Plain HTTP has no use for certificates, and loading them 200 times would outlast the job.
-    async with httpx.AsyncClient(timeout=60, trust_env=False, verify=False) as client:
-        while True:
-            started = time.perf_counter()
-            try:
-                reply = await client.get(url, params={"wait": 30 if waits else 0})
-            except httpx.HTTPError as error:
-                answers[type(error).__name__] += 1
-                return
-            answers[str(reply.status_code)] += 1
-            if not waits:
-                latencies.append(time.perf_counter() - started)
-            if not reply.is_success or reply.json()["finished_at"]:
-                return
-            await asyncio.sleep(0 if waits else 1)
+async def _poll(
+    client: httpx.AsyncClient, path: str, wait: int, latencies: list[float], answers: Counter[str]
+) -> None:
+    while True:
+        started = time.perf_counter()
+        try:
+            reply = await client.get(path, params={"wait": wait})
+        except httpx.HTTPError as error:
+            answers[type(error).__name__] += 1
+            break
+        if not wait:
+            latencies.append(time.perf_counter() - started)
+        job = reply.json() if reply.is_success else {}
+        answers[job.get("status", f"HTTP {reply.status_code}")] += 1
+        if job.get("finished_at", True):
+            break
+        await asyncio.sleep(0 if wait else 1)
+    await client.aclose()
+
+
+async def _poll_a_job(api: httpx.Client, source: Path) -> str:
+    options = {"timeout": 90, "trust_env": False, "verify": ssl.create_default_context()}
+    clients = [httpx.AsyncClient(base_url=api.base_url, **options) for _ in range(POLLERS)]
+    job_id, latencies, answers = submit(api, request(source, format="nvfp4")), [], Counter()
+    polls = (
+        _poll(client, f"/jobs/{job_id}", 30 * (number % 2), latencies, answers)
+        for number, client in enumerate(clients)
+    )
+    await asyncio.gather(*polls)
+    cuts = statistics.quantiles(latencies, n=100, method="inclusive")
+    return (
+        f"{POLLERS} pollers during a job of {seconds_of(api, job_id):.1f} s were told "
+        f"{dict(answers)}; median {cuts[49] * 1e3:.0f} ms, p99 {cuts[98] * 1e3:.0f} ms"
+    )
 
 
 def pollers(source: Path) -> None:
     """Half of them ask once a second, and half use `?wait=30`."""
-
-    async def poll_all(url: str, latencies: list[float], answers: Counter[str]) -> None:
-        await asyncio.gather(*(_poll(url, n % 2 == 0, latencies, answers) for n in range(POLLERS)))
-
-    for mode, workers, settings in [
-        ("cluster", 1, {}),
-        ("embedded", 0, {"WEIGHBRIDGE_REDIS_URL": ""}),
-    ]:
-        with cluster(workers, **settings) as (api, _, _):
-            job_id, latencies, answers = submit(api, request(source, format="fp8")), [], Counter()
-            asyncio.run(poll_all(str(api.base_url.join(f"/jobs/{job_id}")), latencies, answers))
-            cuts = statistics.quantiles(latencies, n=100, method="inclusive")
-            print(
-                f"{mode}: {POLLERS} pollers during a job of {seconds_of(api, job_id):.1f} s got "
-                f"{dict(answers)}; median {cuts[49] * 1e3:.0f} ms, p99 {cuts[98] * 1e3:.0f} ms"
-            )
+    with cluster(1) as (api, _, _):
+        print("Cluster:", asyncio.run(_poll_a_job(api, source)), flush=True)
+    with cluster(0, WEIGHBRIDGE_REDIS_URL="") as (api, _, _):
+        print("Embedded:", asyncio.run(_poll_a_job(api, source)))
 
 
 def scaling(source: Path) -> None:
@@ -125,6 +132,12 @@ def _print_rates(api: httpx.Client) -> None:
         print(f"{stage}: {rate / 1e9:.3f} GB of source a second for one worker")
 
 
+def _peak_mebibytes(pid: int) -> int:
+    """The kernel's high-water mark. A sum of these counts shared libraries several times."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) // 1024
+
+
 def s3(source: Path) -> None:
     """FP8 from a bucket to a bucket, with the memory and disk writes of the worker's processes."""
     with tempfile.TemporaryDirectory(dir=WORK) as data, servers.s3_server(Path(data)) as settings:
@@ -133,16 +146,16 @@ def s3(source: Path) -> None:
             client.upload_file(str(file), servers.BUCKET, f"source/{file.name}")
         settings |= {"WEIGHBRIDGE_STORE": f"{bucket}/store", "WEIGHBRIDGE_ALLOW": bucket}
         with cluster(1, **settings, PYTHONDONTWRITEBYTECODE="1") as (api, (pid,), _):
-            job_id, peak, written = submit(api, request(f"{bucket}/source", format="fp8")), 0, {}
-            while not api.get(f"/jobs/{job_id}").json()["finished_at"]:
-                with suppress(psutil.Error):
-                    processes = family(pid)
-                    written |= {p.pid: p.io_counters().write_bytes for p in processes}
-                    for _ in range(10):
-                        peak = max(peak, sum(p.memory_info().rss for p in processes))
-                        time.sleep(0.02)
+            job_id = submit(api, request(f"{bucket}/source", format="fp8"))
+            peaks, written = {}, {}
+            while not api.get(f"/jobs/{job_id}", params={"wait": 0.5}).json()["finished_at"]:
+                with suppress(psutil.Error, OSError):
+                    for process in family(pid):
+                        peaks[process.pid] = _peak_mebibytes(process.pid)
+                        written[process.pid] = process.io_counters().write_bytes
             print(
-                f"S3 to S3 in {seconds_of(api, job_id):.1f} s; peak memory {peak / 2**20:.0f} MiB; "
+                f"S3 to S3 in {seconds_of(api, job_id):.1f} s; "
+                f"peak memory {sum(peaks.values())} MiB ({' + '.join(map(str, peaks.values()))}); "
                 f"{sum(written.values()) / 1024:.0f} KiB written to disk, the log included"
             )
             _print_rates(api)

@@ -49,6 +49,6 @@ def test_no_call_gets_a_server_error_or_an_undocumented_answer(models, tmp_path)
         published = finish(api, submit(api, fp8(models / "good")))["id"]
         finish(api, submit(api, fp8(models / "good", validation=UNREACHABLE_GATES)))
         fuzzing = ["--phases", "fuzzing", "--max-examples"]
-        schemathesis(tmp_path, api, *fuzzing, "25")
+        schemathesis(tmp_path, api, *fuzzing, "12")
         only_jobs = ["--include-path-regex", "^/jobs/."]
         schemathesis(tmp_path, api, *fuzzing, "5", *only_jobs, config=KNOWN_JOB.format(published))

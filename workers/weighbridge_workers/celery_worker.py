@@ -2,6 +2,7 @@
 
 import logging
 import mmap
+import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -45,6 +46,8 @@ def run_worker(
     heartbeat: Path | None,
 ) -> int:
     """Serves until SIGTERM or Ctrl-C, hands running units back, and returns an exit status."""
+    # For the units' subprocesses. glibc would keep freed bands for each thread that waits on S3.
+    os.environ.setdefault("MALLOC_ARENA_MAX", "2")
     queues = CeleryQueues(redis_url)
     stopping = _SharedFlag()
     # The pool's processes each get a copy of these by fork. The main process must not use them.
