@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,9 @@ def test_ctrl_c_on_a_terminal_leaves_the_job_for_cancel(run, held, monkeypatch):
     monkeypatch.setattr("weighbridge_service.cli.cancel._STOP_SECONDS", 0)
     screen, terminal = pty.openpty()
     command = [find_program("weighbridge"), "submit", "tiny", "--format", "fp8", "--wait"]
-    with subprocess.Popen(command, stderr=terminal) as process:
+    # A test run in the background of a shell inherits an ignored SIGINT.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=terminal, preexec_fn=heed) as process:
         os.close(terminal)
         shown = b""
         while b"\r[" not in shown:  # the bar

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import subprocess
+import time
 
 from playwright.sync_api import expect
 
@@ -141,6 +142,20 @@ def test_a_running_job_is_cancelled_and_retried(held, page):
     button(page, "Retry").click()
     expect(page.locator(".verdict")).to_contain_text("Passed")
     assert client.job(shown_job(page)).retry_of == job.id
+
+
+def test_progress_tells_its_rate_and_the_time_left(page, passed):
+    job, started = passed.model_dump(mode="json") | {"status": "running"}, time.monotonic()
+
+    def advance(route):
+        done = int((time.monotonic() - started) * 500e6)
+        progress = {"stage": "convert", "done_bytes": done, "total_bytes": 915 * 10**9}
+        route.fulfill(json=job | {"progress": progress, "finished_at": None})
+
+    page.route(f"**/jobs/{passed.id}", advance)
+    sign_in(page, f"#/jobs/{passed.id}")
+    pace = re.compile(r"(4[89]|5[01])\d\.\d MB/s · (2[89]|3[01]) min \d+ s left")
+    expect(page.locator(".progress")).to_contain_text(pace)
 
 
 def test_filters_and_pages_are_kept_in_the_address(page, passed, rejected):

@@ -34,9 +34,10 @@ function morphChildren(old, wanted) {
     if (!present) old.append(node);
     else if (!present.cloneNode().isEqualNode(node.cloneNode())) present.replaceWith(node);
     else if (!present.isEqualNode(node)) {
-      // A control that reads differently does something else, and its listener is on the new one.
-      if (node.nodeName === "BUTTON") present.replaceWith(node);
-      else morphChildren(present, node);
+      // A button that reads differently does something else, and its listener is on the new one.
+      // A live one only tells of its own success.
+      if (node.nodeName !== "BUTTON") morphChildren(present, node);
+      else if (!node.ariaLive) present.replaceWith(node);
     }
   });
 }
