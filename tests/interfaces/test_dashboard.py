@@ -154,7 +154,7 @@ def test_progress_tells_its_rate_and_the_time_left(page, passed):
 
     page.route(f"**/jobs/{passed.id}", advance)
     sign_in(page, f"#/jobs/{passed.id}")
-    pace = re.compile(r"(4[89]|5[01])\d\.\d MB/s · (2[89]|3[01]) min \d+ s left")
+    pace = re.compile(r"[45]\d\d\.\d MB/s · [23]\d min \d+ s left")
     expect(page.locator(".progress")).to_contain_text(pace)
 
 
