@@ -19,7 +19,8 @@ _WINDOWS = 8
 
 def llama_perplexity(model: Path, *options: str) -> str:
     command = [llama_cpp() / "bin/llama-perplexity", "-m", model, "-f", _TEXT, "-c", "512"]
-    command += ["--chunks", str(_WINDOWS), "--kl-divergence-base", _LOGITS, *options]
+    # Its threads spin while they wait, which is ruinous on a busy machine.
+    command += ["-t", "1", "--chunks", str(_WINDOWS), "--kl-divergence-base", _LOGITS, *options]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
