@@ -6,6 +6,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGES := .venv/.packages
 INSTALLED := .venv/.installed
+# Test processes share the cores, and torch's threads spin while they wait for one.
+ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 
 .PHONY: demo demo-cluster test lint install servers openapi constraints
 
@@ -17,7 +19,7 @@ demo-cluster: $(INSTALLED) servers
 
 test: lint
 	scripts/install-servers.sh kubernetes
-	$(BIN)/pytest
+	$(ONE_THREAD) $(BIN)/pytest --numprocesses 3 --dist loadfile --durations 15
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import re
+import os
 import shutil
 from contextlib import suppress
 
@@ -73,7 +74,10 @@ def browser():
     assert path, "Chromium is not on PATH; run `make servers`"
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+        # Chromium's sandbox does not start as root.
+        yield playwright.chromium.launch(
+            executable_path=path, args=QUIET, chromium_sandbox=os.geteuid() != 0
+        )
 
 
 @pytest.fixture

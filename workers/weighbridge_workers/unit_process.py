@@ -21,6 +21,8 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
 }
+# OpenMP's threads otherwise spin for long while they wait, and starve the job in the next slot.
+_SHARE_CORES = {"GOMP_SPINCOUNT": "10000", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class ProcessDiedError(Exception):
@@ -44,7 +46,7 @@ class UnitProcess:
         with theirs:
             process = subprocess.Popen(
                 [*command, self._function, str(theirs.fileno())],
-                env=_KEEP_FREED_MEMORY | dict(os.environ),
+                env=_KEEP_FREED_MEMORY | _SHARE_CORES | dict(os.environ),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,  # A library's prints must not land in the parent's `--json`.
