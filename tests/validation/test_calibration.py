@@ -8,8 +8,10 @@ import transformers
 from safetensors.torch import load_file
 
 import weighbridge
-from tests.models import write_llama, write_tokenizer
+from tests.formats.tiny import write_model
+from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama, write_tokenizer
 from weighbridge.errors import RequestError
+from weighbridge.families.experts import unstack_experts
 from weighbridge.quality.models import load_model
 from weighbridge.quality.texts import calibration_text, evaluation_text
 
@@ -170,3 +172,35 @@ def test_our_calibration_text_shares_no_sentence_with_our_evaluation_text():
     lines = [line for line in calibration_text().splitlines() if len(line) > 30]
     assert lines
     assert not [line for line in lines if line in evaluation_text()]
+
+
+def test_llama_4_s_experts_are_calibrated_and_run_one_by_one(source, tmp_path):
+    model = write_model(source.parent / "llama4", "llama4_text", num_hidden_layers=1)
+    stored, report = convert(model, STATIC, tmp_path / "out", "generation")
+    scales = [t.item() for n, t in stored.items() if ".experts." in n and "down_proj.input" in n]
+    assert len(set(scales)) == 2
+    assert not {"inputs_not_rounded", "not_calibrated"} & {f.code for f in report.findings}
+
+    tokens = torch.arange(3, 51).unsqueeze(0)
+    plain = weighbridge.open_checkpoint(model)
+    with torch.no_grad():
+        stacked, single = (
+            load_model(checkpoint, torch.device("cpu"), resident=False).module(tokens).logits
+            for checkpoint in (plain, unstack_experts(plain))
+        )
+    torch.testing.assert_close(single, stacked)
+
+
+def test_a_narrow_linear_layer_is_calibrated(source, tmp_path):
+    model = write_model(source.parent / "narrow", "llama", intermediate_size=4, num_hidden_layers=1)
+    assert "model.layers.0.mlp.up_proj.input_scale" in convert(model, STATIC, tmp_path / "out")[0]
+
+
+def test_a_vision_tower_gets_no_kv_scales(source, tmp_path):
+    tower = "vision_tower.vision_model.encoder.layers.0.self_attn.k_proj.weight"
+    tensors = llama_tensors()
+    tensors[tower] = tensors[f"{ATTENTION}.k_proj.weight"]
+    model = write_checkpoint(source.parent / "seeing", tensors, llama_config())
+    write_tokenizer(model)
+    stored, _ = convert(model, {"format": "fp8", "kv_cache": True}, tmp_path / "out")
+    assert {name.partition(".")[0] for name in stored if name.endswith("k_scale")} == {"model"}

@@ -33,6 +33,7 @@ FAMILIES = {
     "mamba": {"state_size": 8},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": EXPERTS | {"num_experts": 8},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96, "head_dim": 16},
     "gpt_oss": EXPERTS | {"num_local_experts": 4, "head_dim": 16},
     "deepseek_v3": EXPERTS
     | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}

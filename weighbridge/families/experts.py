@@ -1,5 +1,6 @@
 """Experts that are stacked in 3-D tensors, seen as one linear layer each."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from weighbridge.errors import CheckpointError
 from weighbridge.families.catalog import family_of, text_family_of
 from weighbridge.families.roles import from_tower_on
 from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import Concatenated, RowRange, Transposed, matrices_of, stacked
+from weighbridge.tensor_views import RowRange, Transposed, matrices_of
 
 _GATE_UP, _DOWN = "gate_up_proj", "down_proj"
 _EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.")
@@ -114,24 +115,18 @@ def require_unstacked(checkpoint: Checkpoint) -> None:
             )
 
 
-def tensors_for_transformers(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Llama 4's classes take experts only as transposed stacks."""
-    tensors = dict(checkpoint.tensors)
+def transposed_stacks(checkpoint: Checkpoint) -> dict[str, list[list[Tensor]]]:
+    """Llama 4's classes take experts only as such stacks. For each, every expert's layers."""
+    tensors = checkpoint.tensors
+    stacks: dict[str, list[list[Tensor]]] = {}
     if text_family_of(checkpoint) != "llama4_text":
-        return tensors
+        return stacks
     for stack in {stack for name in tensors if (stack := expert_stack_of(name))}:
-        gate_ups: list[Tensor] = []
-        downs: list[Tensor] = []
-        while True:
-            names = [f"{stack}.{len(downs)}.{n}_proj.weight" for n in ("gate", "up", "down")]
+        for expert in itertools.count():
+            names = [f"{stack}.{expert}.{part}_proj.weight" for part in ("gate", "up", "down")]
             if not all(name in tensors for name in names):
-                break  # loading tells of what is left over or missing
-            gate, up, down = map(tensors.pop, names)
-            gate_ups.append(Transposed(Concatenated(gate.name, [gate, up])))
-            downs.append(Transposed(down))
-        if not downs:
-            continue
-        for name, matrices in ((f"{stack}.{_GATE_UP}", gate_ups), (f"{stack}.{_DOWN}", downs)):
-            shape = (len(matrices), *matrices[0].shape)
-            tensors[name] = stacked(name, shape, matrices)
-    return tensors
+                break
+            gate, up, down = (tensors[name] for name in names)
+            stacks.setdefault(f"{stack}.{_GATE_UP}", []).append([gate, up])
+            stacks.setdefault(f"{stack}.{_DOWN}", []).append([down])
+    return stacks

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from weighbridge.engine import Stream
+from weighbridge.families.roles import from_tower_on
 from weighbridge.formats.stored import StoredTensor
 from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import Array, DType
@@ -18,7 +19,7 @@ def kv_key(layer: int, part: str) -> str:
 def attention_of(weight: Tensor) -> tuple[str, int] | None:
     """For the projection that makes a layer's keys: its attention module, and its layer."""
     found = _KEYS.fullmatch(weight.name)
-    return (found[1], int(found[2])) if found else None
+    return (found[1], int(found[2])) if found and not from_tower_on(weight.name) else None
 
 
 def calibrated_scale(

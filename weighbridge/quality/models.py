@@ -14,13 +14,13 @@ import transformers
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import RequestError, WeighbridgeError
-from weighbridge.families.experts import tensors_for_transformers
+from weighbridge.families.experts import transposed_stacks
 from weighbridge.families.roles import module_of
 from weighbridge.formats.side_files import has_tokenizer, is_tokenizer_file
 from weighbridge.parallel import Pool
 from weighbridge.report import Finding
 from weighbridge.runner.kv_cache import KvHook, hooked_cache, rounding_hook
-from weighbridge.runner.lazy_weights import Loader, lazy_weight
+from weighbridge.runner.lazy_weights import Loader, lazy_weight, transposed_stack
 from weighbridge_kernels.cpu import thread_count
 
 
@@ -60,9 +60,12 @@ def attempt(clause: str) -> Iterator[None]:
     """transformers fails in many ways on a model that it does not know."""
     try:
         yield
-    except (WeighbridgeError, CannotRun):
+    except (WeighbridgeError, CannotRun, MemoryError):
         raise
     except Exception as error:
+        # It says nothing of the model. On the CPU, torch has no class of error for it.
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise MemoryError(str(error)) from error
         cause = " ".join(str(error).split())[:300]
         raise CannotRun(f"{clause} ({type(error).__name__}: {cause})") from error
 
@@ -135,9 +138,11 @@ def choose_device(wish: str) -> torch.device:
 def load_model(checkpoint: Checkpoint, device: torch.device, resident: bool = True) -> Model:
     """In float32, so that the arithmetic adds no rounding of its own. No matrix is read yet."""
     config = load_config(checkpoint)
-    tensors = tensors_for_transformers(checkpoint)
+    tensors, stacks = checkpoint.tensors, transposed_stacks(checkpoint)
     loader = Loader(Pool(any(tensor.remote for tensor in tensors.values())), device, resident)
-    state = {name: lazy_weight(tensor, loader) for name, tensor in tensors.items()}
+    stacked = {layer for experts in stacks.values() for expert in experts for layer in expert}
+    state = {name: lazy_weight(t, loader) for name, t in tensors.items() if t not in stacked}
+    state |= {name: transposed_stack(experts, loader) for name, experts in stacks.items()}
     with attempt("transformers cannot build it"):
         model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if model_class.config_class is config.sub_configs.get("text_config"):

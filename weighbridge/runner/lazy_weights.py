@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map
 
 from weighbridge.encoding import InputQuantization
+from weighbridge.families.roles import Role, role_of
 from weighbridge.parallel import Pool
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import RowRange
@@ -92,6 +93,9 @@ class _Contents:
     matrices: list[list[Tensor]]
     """One for each expert, or just one. Each is the rows of its parts, one after another."""
 
+    is_transposed: bool = False
+    """Whether the module wants each of them as [in, out]."""
+
     changed: torch.Tensor | None = None
     """The values, once a module has written to them."""
 
@@ -119,7 +123,10 @@ class LazyWeight(torch.Tensor):
         parts = [part for matrix in contents.matrices for part in matrix]
         contents.loader.unrounded |= {part.name for part in parts if part.encoding.inputs}
         pieces = [contents.loader.whole(part) for part in parts]
-        values = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).reshape(self.shape)
+        values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        if contents.is_transposed:
+            values = values.reshape(self.shape[0], -1, self.shape[1]).mT
+        values = values.reshape(self.shape)
         if to_change:
             contents.changed = values
         return values
@@ -151,7 +158,9 @@ class LazyWeight(torch.Tensor):
 
 def lazy_weight(tensor: Tensor, loader: Loader) -> torch.Tensor:
     """Vectors, convolutions and integers are small, and are read at once."""
-    if not tensor.is_float or len(tensor.shape) not in (2, 3) or min(tensor.shape[-2:]) < 8:
+    is_large = tensor.is_float and len(tensor.shape) in (2, 3) and min(tensor.shape[-2:]) >= 8
+    # However narrow a linear layer is, its inputs are calibrated and rounded.
+    if not is_large and role_of(tensor) is not Role.LINEAR:
         return load_tensor(tensor, F32, loader.pool).to(loader.device)
     if len(tensor.shape) == 2:
         return LazyWeight(_Contents(loader, [[tensor]]), tensor.shape)
@@ -162,11 +171,36 @@ def lazy_weight(tensor: Tensor, loader: Loader) -> torch.Tensor:
     return LazyWeight(_Contents(loader, matrices), tensor.shape)
 
 
+def transposed_stack(experts: list[list[Tensor]], loader: Loader) -> LazyWeight:
+    shape = (len(experts), experts[0][0].cols, sum(part.rows for part in experts[0]))
+    return LazyWeight(_Contents(loader, experts, is_transposed=True), shape)
+
+
 # Each shortcut gives None where it does not apply.
-def _is_stored(weight: Any, axes: int) -> bool:
+def _is_stored(weight: Any, axes: int, or_transposed: bool = False) -> bool:
     return (
-        isinstance(weight, LazyWeight) and weight.contents.changed is None and weight.ndim == axes
+        isinstance(weight, LazyWeight)
+        and weight.contents.changed is None
+        and weight.ndim == axes
+        and (or_transposed or not weight.contents.is_transposed)
     )
+
+
+def _batched_product(input: Any, mat2: Any) -> torch.Tensor | None:
+    """Llama 4 gives each expert all tokens, with zeros for those that were routed elsewhere."""
+    if not _is_stored(mat2, 3, or_transposed=True):
+        return None
+    loader = mat2.contents.loader
+    outputs: torch.Tensor = input.new_zeros((*input.shape[:2], mat2.shape[2]))
+    for expert, parts in enumerate(mat2.contents.matrices):
+        routed = input[expert].any(-1)
+        if not len(tokens := input[expert, routed]):
+            continue
+        if mat2.contents.is_transposed:
+            outputs[expert, routed] = torch.cat([loader.linear(tokens, p) for p in parts], -1)
+        else:
+            outputs[expert, routed] = tokens @ mat2[expert]
+    return outputs
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
@@ -219,6 +253,7 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
     torch.Tensor.__getitem__: _index,
+    torch.bmm: _batched_product,
     torch.stack: _stack,
     torch.cat: _concatenate,
 }
