@@ -22,8 +22,10 @@ def plan_within(source, allow):
 
 def test_side_files_come_along_and_duplicate_weights_do_not(llama, tmp_path):
     wanted = ["LICENSE", "chat_template.jinja", "tokenizer.model", "1_Pooling/config.json"]
+    wanted += ["2_Dense/config.json", "2_Dense/model.safetensors"]
     unwanted = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors"]
     unwanted += ["onnx/model.onnx", "onnx/config.json", "original/consolidated.00.pth", ".git/HEAD"]
+    unwanted += ["lost+found/#12"]
     for name in wanted + unwanted:
         (llama / name).parent.mkdir(exist_ok=True)
         (llama / name).write_text(name)

@@ -15,6 +15,8 @@ _WEIGHTS = re.compile(
     r"(?i).*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|tflite|npz|nemo|pkl"
     r"|distcp|swizzled)(\.index(\.\w+)?\.json)?|consolidated\..*"
 )
+# Their weights are no copies: sentence-transformers' last layers, and speech models' codecs.
+_OTHER_PARTS = re.compile(r"(\d_(Dense|LayerNorm|WeightedLayerPooling)|(speech|audio)_tokenizer)/")
 # They describe the stored weights, which change.
 _OUTDATED = {
     CONFIG_NAME,
@@ -55,10 +57,13 @@ def select_side_files(snapshot: Snapshot) -> dict[str, File]:
     return {
         name: file
         for name, file in snapshot.files.items()
-        if name not in _OUTDATED
-        and not _WEIGHTS.fullmatch(name)
-        and name.partition("/")[0] not in folders_with_weights
-        and (not snapshot.named or _TOKENIZER.fullmatch(name) or _DESCRIBES_MODEL.fullmatch(name))
+        if _OTHER_PARTS.match(name)
+        or (
+            name not in _OUTDATED
+            and not _WEIGHTS.fullmatch(name)
+            and name.partition("/")[0] not in folders_with_weights
+            and (not snapshot.named or is_tokenizer_file(name) or _DESCRIBES_MODEL.fullmatch(name))
+        )
     }
 
 

@@ -55,7 +55,8 @@ def _hint(location: str) -> str:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.rpartition("/")[2].startswith(".")
+    # Only root may list the `lost+found` at the top of a mounted volume.
+    return name.rpartition("/")[2].startswith(".") or name == "lost+found"
 
 
 def _of_file(location: str) -> Snapshot | None:
