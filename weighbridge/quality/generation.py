@@ -11,6 +11,7 @@ import torch
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import RequestError
+from weighbridge.formats.side_files import has_tokenizer
 from weighbridge.quality.memory import fits_in_memory
 from weighbridge.quality.models import (
     CannotRun,
@@ -25,7 +26,7 @@ from weighbridge.quality.models import (
 from weighbridge.quality.scoring import Scores, layer_drift
 from weighbridge.quality.texts import DEFAULT_PROMPTS, Document
 from weighbridge.report import Finding, Generation, Sample
-from weighbridge.request import JobRequest
+from weighbridge.request import JobRequest, Validation
 from weighbridge.runner.forward import Tokens, batches, log_probabilities, run_body
 from weighbridge.runner.sampling import continue_prompts
 from weighbridge.runner.windows import context_length, make_windows
@@ -115,11 +116,16 @@ def compare_generation(
     validation, device = request.validation, choose_device(request.device)
     checkpoints = [candidate] if reference is None else [reference, candidate]
     resident = fits_in_memory(checkpoints, _free_on(device))
-    prompts = DEFAULT_PROMPTS * resident if validation.prompts is None else validation.prompts
     with quiet_transformers():
         config = load_config(checkpoints[0])
         context, vocabulary = context_length(config), config.get_text_config().vocab_size
-        tokenizer = load_tokenizer(*reversed(checkpoints))
+        try:
+            tokenizer = load_tokenizer(*reversed(checkpoints))
+        except CannotRun as obstacle:
+            if reference is None or not has_tokenizer(reference.side_files):
+                raise
+            load_tokenizer(reference)
+            return None, [_does_not_run(obstacle)]
         windows = make_windows(
             tokenizer, documents, validation.tokens, context, "validation.text_uri"
         )
@@ -133,12 +139,36 @@ def compare_generation(
                     return None, model.findings
             trial = _Trial(theirs, ours, vocabulary, lambda: on_progress(1 / steps))
             figures = trial.score(windows)
-            samples = trial.sample(tokenizer, prompts, context, validation.max_new_tokens)
+            samples, notes = _samples(trial, tokenizer, context, validation)
         except _CandidateFails as obstacle:
-            message = f"The reference runs, but the candidate fails, as {obstacle}."
-            return None, [Finding(severity="fail", code="does_not_run", message=message)]
+            return None, [_does_not_run(obstacle)]
     generation = Generation(samples=samples, streamed=not resident, **figures)
-    return generation, [*ours.findings, *ours.unrounded_inputs(), *_doubts(generation, vocabulary)]
+    doubts = _doubts(generation, vocabulary)
+    return generation, [*ours.findings, *ours.unrounded_inputs(), *doubts, *notes]
+
+
+def _does_not_run(obstacle: Exception) -> Finding:
+    message = f"The reference runs, but the candidate fails, as {obstacle}."
+    return Finding(severity="fail", code="does_not_run", message=message)
+
+
+def _samples(
+    trial: _Trial, tokenizer: Any, context: int, validation: Validation
+) -> tuple[list[Sample], list[Finding]]:
+    """The figures stand, and are held to their gates, even where no prompt can be continued."""
+    prompts = validation.prompts
+    if prompts is None and not trial.candidate.loader.resident:
+        message = (
+            "The model was streamed, and is read again for each new token, so it continued no "
+            "prompts. Set `validation.prompts` to have it do so."
+        )
+        return [], [Finding(severity="info", code="no_samples", message=message)]
+    try:
+        prompts = DEFAULT_PROMPTS if prompts is None else prompts
+        return trial.sample(tokenizer, prompts, context, validation.max_new_tokens), []
+    except CannotRun as obstacle:
+        message = f"The model was scored, but continued no prompts, as {obstacle}."
+        return [], [Finding(severity="warn", code="no_samples", message=message)]
 
 
 def _free_on(device: torch.device) -> int | None:
@@ -181,10 +211,4 @@ def _doubts(generation: Generation, vocabulary: int) -> list[Finding]:
     if generation.tokens < _STEADY_TOKENS:
         message = f"Only {generation.tokens} tokens were scored, so the figures are rough."
         findings.append(Finding(severity="info", code="few_tokens", message=message))
-    if generation.streamed and not generation.samples:
-        message = (
-            "The model was streamed, and is read again for each new token, so it continued no "
-            "prompts. Set `validation.prompts` to have it do so."
-        )
-        findings.append(Finding(severity="info", code="no_samples", message=message))
     return findings

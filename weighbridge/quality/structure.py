@@ -1,5 +1,6 @@
 """Checks a checkpoint as a runtime sees it, for faults that no tensor's values show."""
 
+import math
 from collections.abc import Iterator
 
 from weighbridge.checkpoint import Checkpoint
@@ -25,7 +26,16 @@ def check_structure(checkpoint: Checkpoint, is_ours: bool) -> list[Finding]:
     if checkpoint.format in _FOR_LINEAR_LAYERS and not is_ours:
         quantized = [tensor for tensor in checkpoint.tensors.values() if tensor.encoding.quantized]
         findings += [*_unloadable(checkpoint, quantized), *_unequal_scales(checkpoint, quantized)]
-    return findings
+    return [*findings, *_unusable_kv_scales(checkpoint)]
+
+
+def _unusable_kv_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
+    for scale in checkpoint.kv_scales.values():
+        if not 0 < (value := float(scale.read().item())) < math.inf:
+            message = f"{scale.name} is {value}, not a positive, finite number; calibrate it again"
+            yield Finding(
+                severity="fail", code="unusable_scale", tensor=scale.name, message=message
+            )
 
 
 def _unloadable(checkpoint: Checkpoint, quantized: list[Tensor]) -> Iterator[Finding]:

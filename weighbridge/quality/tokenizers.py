@@ -22,10 +22,14 @@ def compare_tokenizers(reference: Checkpoint, candidate: Checkpoint) -> list[Fin
     return _compare_tokens(reference, candidate) + _compare_templates(reference, candidate)
 
 
-def _fast_encoder(file: File) -> Encoder:
+def _fast_tokenizer(file: File) -> Any:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_str(file.read_all().decode("utf-8-sig"))
+    return Tokenizer.from_str(file.read_all().decode("utf-8-sig"))
+
+
+def _fast_encoder(file: File) -> Encoder:
+    tokenizer = _fast_tokenizer(file)
     # Calibration scripts leave these switched on, and transformers sets them anew for each call.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -61,12 +65,23 @@ def _compare_tokens(reference: Checkpoint, candidate: Checkpoint) -> list[Findin
             if file is theirs:
                 return [Finding(severity="info", code="tokenizer_not_compared", message=message)]
             return [Finding(severity="fail", code="tokenizer_differs", message=message)]
-    if tokens[0] == tokens[1]:
+    if tokens[0] != tokens[1]:
+        problem = "gives other tokens than the reference's for the same text"
+    elif name == "tokenizer.json" and (lost := _lost_special_token(theirs, ours)):
+        problem = f"lacks the reference's special token {lost!r}, or gives it another id"
+    else:
         return []
-    message = (
-        f"{name} gives other tokens than the reference's for the same text; copy that one over."
-    )
+    message = f"{name} {problem}; copy that one over."
     return [Finding(severity="fail", code="tokenizer_differs", message=message)]
+
+
+def _lost_special_token(reference: File, candidate: File) -> str | None:
+    """No plain text holds these, and every conversation does."""
+    theirs, ours = _fast_tokenizer(reference), _fast_tokenizer(candidate)
+    for number, token in sorted(theirs.get_added_tokens_decoder().items()):
+        if token.special and ours.token_to_id(token.content) != number:
+            return str(token.content)
+    return None
 
 
 def _chat_template(checkpoint: Checkpoint) -> Any:

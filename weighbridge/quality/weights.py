@@ -8,6 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from weighbridge.errors import CheckpointError
+from weighbridge.families.experts import expert_stack_of
 from weighbridge.formats.stored import is_sound
 from weighbridge.parallel import Pool
 from weighbridge.quality.diagnosis import Cause, diagnose, find_twin
@@ -25,6 +26,7 @@ _UNRELATED_DB = 3
 _PROBLEMS = {
     "non_finite": "holds NaN or Inf",
     "not_equal": "should hold the reference's values, and does not",
+    "unusable_scale": "has an input scale that is no positive, finite number; calibrate it again",
 }
 
 
@@ -96,10 +98,19 @@ def _compare(work: tuple[Pair, Band]) -> _Compared:
         return _Compared(pair, band)
     try:
         sums, problem = _measure(pair, band)
+        if band[0] == 0 and not _has_usable_input_scale(pair.candidate):
+            problem = "unusable_scale"
     except CheckpointError as error:  # a format's own rule, such as a code that is out of range
         return _Compared(pair, band, fault=_fault(pair, error.code, error.message))
     fault = problem and _fault(pair, problem, f"{pair.candidate.name} {_PROBLEMS[problem]}")
     return _Compared(pair, band, sums, fault or None)
+
+
+def _has_usable_input_scale(weight: Tensor) -> bool:
+    inputs = weight.encoding.inputs
+    scale = inputs.static_scale() if inputs and inputs.static_scale else 1
+    # Tools leave 0 where no token reached an expert, and runtimes take the experts' largest.
+    return 0 < scale < math.inf or (scale == 0 and expert_stack_of(weight.name) is not None)
 
 
 def _measure(pair: Pair, band: Band) -> tuple[Array | None, str | None]:

@@ -1,6 +1,7 @@
 """Reads the output back. Each unit verifies one file's bytes and weighs a share of the tensors."""
 
 from weighbridge.errors import CheckpointError
+from weighbridge.quality.configs import check_layer_count, compare_configs
 from weighbridge.quality.gates import worst_gates
 from weighbridge.quality.integrity import verify_file, verify_manifest
 from weighbridge.quality.moved_weights import Drift, excuse, find_drift
@@ -56,7 +57,10 @@ def _check_whole(state: JobState, output: StoredOutput) -> list[Finding]:
     conversion = state.conversion
     is_ours = conversion.request.target is not None
     findings = [*output.findings, *check_structure(output.checkpoint, is_ours)]
+    if not is_ours:
+        findings += check_layer_count(output.checkpoint)
     if conversion.reference and conversion.reference is not conversion.source:
+        findings += compare_configs(conversion.reference, output.checkpoint)
         findings += compare_tokenizers(conversion.reference, output.checkpoint)
     return findings
 
