@@ -126,8 +126,9 @@ def test_transformers_rounds_inputs_to_nvfp4_as_we_do(source, tmp_path):
     inputs = torch.randn(1, 50, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     layer = ours.get_submodule(f"{ATTENTION}.q_proj")
     rounded, unrounded = layer(inputs.float()), inputs.float() @ layer.weight.T
-    theirs = stock.get_submodule(f"{ATTENTION}.q_proj")(inputs)
-    assert (theirs - rounded).norm() < 0.3 * (unrounded - rounded).norm()
+    # In bfloat16 it would round the quotients too, and so move some codes.
+    theirs = stock.get_submodule(f"{ATTENTION}.q_proj").float()(inputs.float())
+    assert (theirs - rounded).norm() < 0.1 * (unrounded - rounded).norm()
 
 
 def test_experts_that_no_token_reached_borrow_a_scale_and_are_named(tmp_path):
