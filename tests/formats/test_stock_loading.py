@@ -1,5 +1,7 @@
 """Our layouts in stock transformers: it gives our logits, or the plan has said that it will not."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -16,6 +18,7 @@ from tests.formats.tiny import (
     stock_model,
     stored_tensors,
 )
+from weighbridge.quality.models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 
@@ -58,8 +61,12 @@ def test_compressed_tensors_fp8(saved, tmp_path, family, target):
             stock_model(output)
         return
     assert not warned
-    stock, ours = logits(stock_model(output)), logits(our_model(output))
-    assert_far_nearer_than_the_source(stock, ours, saved(family), 0.02)
+    checkpoint = weighbridge.open_checkpoint(output)
+    for name, tensor in checkpoint.tensors.items():
+        if ".experts." in name:  # vLLM rounds their inputs, as we do, but transformers does not
+            tensor.encoding = replace(tensor.encoding, inputs=None)
+    ours = logits(load_model(checkpoint, torch.device("cpu")).module)
+    assert_far_nearer_than_the_source(logits(stock_model(output)), ours, saved(family), 0.02)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "mixtral"])
