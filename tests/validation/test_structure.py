@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 
 import weighbridge
 from tests.models import llama_config, write_llama
@@ -78,6 +78,14 @@ def test_a_lost_special_token_is_rejected(original, copy):
     tokenizer.add_special_tokens(["<|end_of_turn|>"])
     tokenizer.save(str(original / "tokenizer.json"))
     assert found(weighbridge.validate(copy, original, **WEIGHTS)) == [("tokenizer_differs", None)]
+
+
+def test_a_lost_first_token_is_warned_of(original, copy):
+    tokenizer = Tokenizer.from_file(str(original / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing("! $A", special_tokens=[("!", 0)])
+    tokenizer.save(str(original / "tokenizer.json"))
+    report = weighbridge.validate(copy, original, **WEIGHTS)
+    assert found(report, "warn") == [("tokenizer_differs", None)]
 
 
 def test_a_tokenizer_that_loads_only_in_the_reference_is_rejected(original, copy):

@@ -25,14 +25,15 @@ def compare_tokenizers(reference: Checkpoint, candidate: Checkpoint) -> list[Fin
 def _fast_tokenizer(file: File) -> Any:
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_str(file.read_all().decode("utf-8-sig"))
+    tokenizer = Tokenizer.from_str(file.read_all().decode("utf-8-sig"))
+    # Calibration scripts leave these switched on, and transformers sets them anew for each call.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _fast_encoder(file: File) -> Encoder:
     tokenizer = _fast_tokenizer(file)
-    # Calibration scripts leave these switched on, and transformers sets them anew for each call.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
     return lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
@@ -70,7 +71,7 @@ def _compare_tokens(reference: Checkpoint, candidate: Checkpoint) -> list[Findin
     elif name == "tokenizer.json" and (lost := _lost_special_token(theirs, ours)):
         problem = f"lacks the reference's special token {lost!r}, or gives it another id"
     else:
-        return []
+        return _compare_frames(theirs, ours) if name == "tokenizer.json" else []
     message = f"{name} {problem}; copy that one over."
     return [Finding(severity="fail", code="tokenizer_differs", message=message)]
 
@@ -82,6 +83,15 @@ def _lost_special_token(reference: File, candidate: File) -> str | None:
         if token.special and ours.token_to_id(token.content) != number:
             return str(token.content)
     return None
+
+
+def _compare_frames(reference: File, candidate: File) -> list[Finding]:
+    """Only a warning, as some classes of tokenizer add these tokens whatever the file says."""
+    theirs, ours = (_fast_tokenizer(file).encode("").tokens for file in (reference, candidate))
+    if theirs == ours:
+        return []
+    message = f"tokenizer.json adds {ours} to each text, and the reference's adds {theirs}."
+    return [Finding(severity="warn", code="tokenizer_differs", message=message)]
 
 
 def _chat_template(checkpoint: Checkpoint) -> Any:
