@@ -1,5 +1,5 @@
-import re
 import os
+import re
 import shutil
 from contextlib import suppress
 
