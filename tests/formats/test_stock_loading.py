@@ -18,7 +18,7 @@ from tests.formats.tiny import (
     stock_model,
     stored_tensors,
 )
-from weighbridge.quality.models import load_model
+from weighbridge.runner.models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 

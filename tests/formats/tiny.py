@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import weighbridge
 from tests.models import write_tokenizer
-from weighbridge.quality.models import load_model
+from weighbridge.runner.models import load_model
 
 TOKENS = torch.arange(3, 51).unsqueeze(0)
 WEIGHTS_ONLY = {"level": "weights"}

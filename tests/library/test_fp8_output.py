@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import weighbridge
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama
-from weighbridge.quality.models import load_model
+from weighbridge.runner.models import load_model
 from weighbridge.torch.arrays import to_torch
 
 SCALE_WEIGHT = {"format": "fp8", "layout": "scale-weight"}

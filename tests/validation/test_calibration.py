@@ -12,8 +12,8 @@ from tests.formats.tiny import write_model
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama, write_tokenizer
 from weighbridge.errors import RequestError
 from weighbridge.families.experts import unstack_experts
-from weighbridge.quality.models import load_model
 from weighbridge.quality.texts import calibration_text, evaluation_text
+from weighbridge.runner.models import load_model
 
 TEXT = "A short text, with 12 digits and CAPITALS, to calibrate on. " * 3
 STATIC = {"format": "fp8", "activations": "static"}

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 import weighbridge
-from weighbridge.quality.models import load_model
 from weighbridge.runner import lazy_weights
 from weighbridge.runner.forward import log_probabilities, run_body
+from weighbridge.runner.models import load_model
 from weighbridge.runner.sampling import continue_prompts
 from weighbridge.tensor import PlainTensor
 

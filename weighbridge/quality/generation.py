@@ -12,8 +12,13 @@ import torch
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import RequestError
 from weighbridge.formats.side_files import has_tokenizer
-from weighbridge.quality.memory import fits_in_memory
-from weighbridge.quality.models import (
+from weighbridge.quality.scoring import Scores, layer_drift
+from weighbridge.quality.texts import DEFAULT_PROMPTS, Document
+from weighbridge.report import Finding, Generation, Sample
+from weighbridge.request import JobRequest, Validation
+from weighbridge.runner.forward import Tokens, batches, log_probabilities, run_body
+from weighbridge.runner.memory import fits_in_memory
+from weighbridge.runner.models import (
     CannotRun,
     Model,
     attempt,
@@ -23,11 +28,6 @@ from weighbridge.quality.models import (
     load_tokenizer,
     quiet_transformers,
 )
-from weighbridge.quality.scoring import Scores, layer_drift
-from weighbridge.quality.texts import DEFAULT_PROMPTS, Document
-from weighbridge.report import Finding, Generation, Sample
-from weighbridge.request import JobRequest, Validation
-from weighbridge.runner.forward import Tokens, batches, log_probabilities, run_body
 from weighbridge.runner.sampling import continue_prompts
 from weighbridge.runner.windows import context_length, make_windows
 

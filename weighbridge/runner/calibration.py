@@ -7,16 +7,16 @@ import torch
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.calibrated import kv_key
-from weighbridge.quality.models import (
+from weighbridge.quality.texts import Document
+from weighbridge.request import Calibration, JobRequest
+from weighbridge.runner.forward import batches, log_probabilities, run_body
+from weighbridge.runner.models import (
     attempt,
     choose_device,
     load_model,
     load_tokenizer,
     quiet_transformers,
 )
-from weighbridge.quality.texts import Document
-from weighbridge.request import Calibration, JobRequest
-from weighbridge.runner.forward import batches, log_probabilities, run_body
 from weighbridge.runner.windows import context_length, make_windows
 from weighbridge.tensor import Tensor
 

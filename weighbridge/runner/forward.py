@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from weighbridge.quality.models import Model
+from weighbridge.runner.models import Model
 
 # A streamed model is read once for each batch.
 _BATCH_TOKENS = 4096

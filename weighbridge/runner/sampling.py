@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 import transformers
 
-from weighbridge.quality.models import Model
 from weighbridge.runner.forward import Tokens
+from weighbridge.runner.models import Model
 
 _SMALLEST_BUCKET = 16
 

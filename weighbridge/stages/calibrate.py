@@ -21,8 +21,8 @@ class Calibrated(Document):
 
 
 def calibrate(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
-    from weighbridge.quality.models import CannotRun
     from weighbridge.runner.calibration import measure_peaks
+    from weighbridge.runner.models import CannotRun
 
     conversion, source = state.conversion, state.conversion.source
     wanted = _wanted(conversion)

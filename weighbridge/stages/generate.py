@@ -30,7 +30,7 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
         )
 
     from weighbridge.quality.generation import compare_generation
-    from weighbridge.quality.models import CannotRun
+    from weighbridge.runner.models import CannotRun
 
     output = state.read_back(results, state.weight_files())
     try:
