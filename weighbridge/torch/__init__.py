@@ -1,5 +1,6 @@
 """The parts of Weighbridge that work on torch tensors and modules."""
 
+from weighbridge.encoding import InputQuantization
 from weighbridge.torch.amx_ops import amx_pack_module
 from weighbridge.torch.fp4 import (
     Fp4QuantizedTensor,
@@ -15,6 +16,7 @@ from weighbridge.torch.qdq import QdqLinear
 
 __all__ = [
     "Fp4QuantizedTensor",
+    "InputQuantization",
     "QdqLinear",
     "amx_pack_module",
     "compute_swizzled_sf_shape",
