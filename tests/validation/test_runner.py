@@ -54,6 +54,7 @@ def saved(tmp_path, family, **options):
 @torch.no_grad()
 def test_streamed_and_resident_models_equal_the_stock_one(tmp_path, monkeypatch, family):
     monkeypatch.setattr(lazy_weights, "_CHUNK_ELEMENTS", 1500)
+    monkeypatch.setattr(lazy_weights, "_ONEDNN_ELEMENTS", 1000)
     stock, checkpoint = saved(tmp_path, family)
     tokens = torch.randint(3, 256, (3, 21), generator=torch.Generator().manual_seed(0))
     expected = stock(tokens).logits.flatten(0, 1).log_softmax(-1)

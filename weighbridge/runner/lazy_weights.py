@@ -23,7 +23,20 @@ from weighbridge.torch.qdq import round_inputs
 from weighbridge_kernels.dtypes import F32
 
 _CHUNK_ELEMENTS = 1 << 22
+_ONEDNN_ELEMENTS = 1 << 16
 _ATEN = torch.ops.aten
+
+
+def _multiply(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """torch's own float32 product goes to MKL, which on AMD's processors is 2 to 4 times slower."""
+    is_worth_it = weight.numel() >= _ONEDNN_ELEMENTS and inputs.ndim > 1 and inputs.numel() > 0
+    is_plain = inputs.is_cpu and inputs.dtype == weight.dtype and not torch.is_grad_enabled()
+    if is_worth_it and is_plain and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
+            inputs, weight, None, "none", [], ""
+        )
+        return product
+    return functional.linear(inputs, weight)
 
 
 @dataclass
@@ -66,11 +79,11 @@ class Loader:
             inputs = round_inputs(inputs, scheme, self._static_scales.get(scheme))
         step = max(1, _CHUNK_ELEMENTS // weight.cols)
         if self.resident or step >= weight.rows:
-            return functional.linear(inputs, self.whole(weight))
+            return _multiply(inputs, self.whole(weight))
         outputs = inputs.new_empty((*inputs.shape[:-1], weight.rows))
         for start in range(0, weight.rows, step):
             rows = self._rows(weight, start, step)
-            outputs[..., start : start + step] = functional.linear(inputs, rows)
+            outputs[..., start : start + step] = _multiply(inputs, rows)
         return outputs
 
     def look_up(self, ids: torch.Tensor, table: Tensor) -> torch.Tensor:
