@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from weighbridge.runner.memory import release_freed_memory
 from weighbridge.runner.models import Model
 
 # A streamed model is read once for each batch.
@@ -66,6 +67,8 @@ def run_body(model: Model, batch: list[Tokens]) -> Hidden:
         states = (output[0] if isinstance(output, tuple | list) else output).flatten(0, 1)
         # Not from the very first token, whose state is so large that it would hide all others.
         probes.append(states[1 :: max(1, len(states) // _PROBED_TOKENS) | 1].cpu().clone())
+        if not model.loader.resident:
+            release_freed_memory()
 
     def stop(module: nn.Module, inputs: Any, output: Any) -> None:
         raise _BodyDone(output)

@@ -1,5 +1,6 @@
-"""Whether models may stay in memory while they run, or are streamed from storage."""
+"""Keeps running models within the machine's memory."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,12 @@ def fits_in_memory(checkpoints: Sequence[Checkpoint], free_on_gpu: int | None) -
             raise WeighbridgeError("invalid_setting", message) from None
     # The other half is for activations, and for the job in the next slot.
     return needed <= (_available_bytes() if free_on_gpu is None else free_on_gpu) // 2
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed memory that lies between live blocks, which would add up layer by layer."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _available_bytes() -> int:
