@@ -17,7 +17,7 @@ MAX_ROW_ELEMENTS = 1 << 24
 
 # A local band stays in the CPU's cache; a remote one is large enough to be worth a request.
 _LOCAL_BAND_ELEMENTS = 1 << 19
-_REMOTE_BAND_ELEMENTS = 1 << 22
+_REMOTE_BAND_ELEMENTS = 1 << 21
 
 Band = tuple[int, int]
 
