@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from weighbridge.checkpoint import Checkpoint
+from weighbridge.families.catalog import CONV1D_FAMILIES
 from weighbridge.families.fusion import fused_groups
 from weighbridge.families.roles import Role, role_of
 from weighbridge.formats.fp8.tensor import Fp8Tensor
@@ -39,7 +40,7 @@ def _unusable_kv_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _unloadable(checkpoint: Checkpoint, quantized: list[Tensor]) -> Iterator[Finding]:
-    is_gpt2 = checkpoint.setting("model_type") in ("gpt2", "openai-gpt", "imagegpt", "gpt-sw3")
+    has_conv1d = checkpoint.setting("model_type") in CONV1D_FAMILIES
     is_compressed = checkpoint.format == "compressed-tensors"
     rules = {
         "quantized_embedding": (
@@ -48,7 +49,7 @@ def _unloadable(checkpoint: Checkpoint, quantized: list[Tensor]) -> Iterator[Fin
             "layers that are left out",
         ),
         "quantized_conv1d": (
-            [t for t in quantized if is_gpt2 and is_compressed and t.name.endswith(_CONV1D)],
+            [t for t in quantized if has_conv1d and is_compressed and t.name.endswith(_CONV1D)],
             "belongs to a Conv1D layer: loaders drop its scales and use the bare codes; serve "
             "this family unquantized",
         ),
