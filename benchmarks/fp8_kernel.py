@@ -3,12 +3,10 @@
 Run from the checkout: python -m benchmarks.fp8_kernel
 """
 
-import argparse
-
 import numpy as np
 import torch
 
-from benchmarks.timing import best_seconds, processor_name
+from benchmarks.timing import best_seconds, processor_name, set_up_one_thread
 from weighbridge_kernels import cpu, errors, floats, fp8
 from weighbridge_kernels.dtypes import BF16, F32, Array, DType
 
@@ -50,16 +48,7 @@ def measure(size: int, rounds: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=8192)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--instruction-set", choices=cpu.instruction_sets(), default=cpu.instruction_set()
-    )
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    cpu.use_instruction_set(options.instruction_set)
-
+    options = set_up_one_thread(__doc__, rounds=5)
     seconds = measure(options.size, options.rounds)
     print(f"{processor_name()}, {cpu.instruction_set()}, one thread, torch {torch.__version__}")
     print(f"{options.size} x {options.size} bf16, best of {options.rounds}\n")

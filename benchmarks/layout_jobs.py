@@ -11,10 +11,8 @@ import shutil
 import statistics
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 import weighbridge
-from benchmarks.checkpoints import llama_checkpoint
+from benchmarks.checkpoints import llama_checkpoint, smollm2
 from benchmarks.peers import llm_compressor
 from benchmarks.processes import WEIGHBRIDGE, WORK, Command, Run, run_measured
 from benchmarks.timing import processor_name
@@ -86,13 +84,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--format", choices=list(_FORMATS), action="append")
     arguments = parser.parse_args()
-    patterns = ["model.safetensors", "config.json", "tokenizer*"]
-    small = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
     print(processor_name())
     print("| Format | Tool | Median | Speed | Peak memory | SQNR | SmolLM2 SQNR | SmolLM2 KL |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for name in arguments.format or _FORMATS:
-        compare(name, llama_checkpoint(), small, arguments.rounds)
+        compare(name, llama_checkpoint(), smollm2(), arguments.rounds)
 
 
 if __name__ == "__main__":

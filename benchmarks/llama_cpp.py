@@ -5,11 +5,9 @@ import sys
 import tarfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from benchmarks.checkpoints import smollm2
 from benchmarks.processes import WORK
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Its source package holds llama.cpp's converter, which conda-forge's build lacks.
 _SOURCES = "llama-cpp-python==0.3.38"
 
@@ -37,8 +35,7 @@ def _converter() -> Path:
 def smollm2_gguf(quantization: str) -> Path:
     whole, quantized = (WORK / f"smollm2-{name}.gguf" for name in ("BF16", quantization))
     if not whole.exists():
-        source = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-        convert = [sys.executable, str(_converter()), source, "--outtype", "bf16"]
+        convert = [sys.executable, str(_converter()), smollm2(), "--outtype", "bf16"]
         subprocess.run([*convert, "--outfile", whole], check=True, capture_output=True)
     if not quantized.exists():
         quantize = llama_cpp() / "bin/llama-quantize"

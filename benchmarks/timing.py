@@ -1,10 +1,13 @@
 """Times rival implementations fairly on a machine that may be busy."""
 
+import argparse
 import math
 import platform
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+
+from weighbridge_kernels import cpu
 
 
 def best_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -16,6 +19,22 @@ def best_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dic
             run()
             best[name] = min(best[name], time.perf_counter() - started)
     return best
+
+
+def set_up_one_thread(description: str | None, rounds: int) -> argparse.Namespace:
+    """Parses the options of a kernel's benchmark against torch, and applies them."""
+    import torch
+
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--size", type=int, default=8192)
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument(
+        "--instruction-set", choices=cpu.instruction_sets(), default=cpu.instruction_set()
+    )
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    cpu.use_instruction_set(options.instruction_set)
+    return options
 
 
 def processor_name() -> str:

@@ -2,6 +2,7 @@
 
 import heapq
 
+from weighbridge.formats.layouts import CONFIG_MISMATCH
 from weighbridge.quality.gates import gravest_first, verdict_of
 from weighbridge.report import Finding, Report
 from weighbridge.stages import workspace
@@ -13,7 +14,7 @@ from weighbridge.stages.state import GENERATE, JobState
 
 _WORST_TENSORS = 10
 # What a reader says of a source is moot, or said again as a failure, when it is the candidate.
-_OF_SOURCES = ("config_mismatch", "kv_scales_dropped")
+_OF_SOURCES = (CONFIG_MISMATCH, "kv_scales_dropped")
 
 
 def make_report(state: JobState, results: Results) -> Report:

@@ -16,14 +16,7 @@ from weighbridge_service.cli.terminal import ExitStatus
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     remote.add_service_flags(parser)
     parser.add_argument("--status", choices=get_args(Status))
-    parser.add_argument(
-        "--label",
-        action="append",
-        default=[],
-        type=remote.label_pair,
-        metavar="NAME=VALUE",
-        help="only jobs that have it; repeat the flag for more",
-    )
+    remote.add_label_flag(parser, "only jobs that have it")
     parser.add_argument("--limit", type=int, default=20, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print the jobs as JSON")
 

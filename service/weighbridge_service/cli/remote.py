@@ -28,7 +28,18 @@ def add_wait_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--wait", action="store_true", help="follow the job until it has ended")
 
 
-def label_pair(text: str) -> tuple[str, str]:
+def add_label_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--label",
+        action="append",
+        default=[],
+        type=_label_pair,
+        metavar="NAME=VALUE",
+        help=f"{purpose}; repeat the flag for more",
+    )
+
+
+def _label_pair(text: str) -> tuple[str, str]:
     name, separator, value = text.partition("=")
     if not separator:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")

@@ -18,14 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     remote.add_service_flags(parser)
     remote.add_wait_flag(parser)
     parser.add_argument("--file", type=Path, help="a JSON or YAML job file, in place of SOURCE")
-    parser.add_argument(
-        "--label",
-        action="append",
-        default=[],
-        type=remote.label_pair,
-        metavar="NAME=VALUE",
-        help="to find the job by; repeat the flag for more",
-    )
+    remote.add_label_flag(parser, "to find the job by")
     parser.add_argument(
         "--idempotency-key", metavar="KEY", help="the same job under the same key is made only once"
     )
