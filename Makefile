@@ -9,7 +9,7 @@ INSTALLED := .venv/.installed
 # Test processes share the cores, and torch's threads spin while they wait for one.
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo demo-cluster test lint install servers openapi constraints
+.PHONY: demo demo-cluster test bench lint install servers openapi constraints
 
 demo: $(INSTALLED)
 	$(BIN)/python -m scripts.demo
@@ -20,6 +20,9 @@ demo-cluster: $(INSTALLED) servers
 test: lint
 	scripts/install-servers.sh kubernetes
 	$(ONE_THREAD) $(BIN)/pytest --numprocesses 3 --dist loadfile --durations 15
+
+bench: $(INSTALLED) servers
+	$(BIN)/python -m benchmarks.suite
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -23,8 +23,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.checkpoints import llama_checkpoint
+from benchmarks.machine import processor_name
 from benchmarks.processes import WORK
-from benchmarks.timing import processor_name
 from tests import servers
 from tests.faults.deployments import family
 from tests.service.driving import finish, submit

@@ -1,62 +1,60 @@
-"""The FP8 kernels on one thread, against eager torch and against a plain copy.
+"""bfloat16 to FP8, 8192 x 8192, on one thread. Every rival allocates its own output."""
 
-Run from the checkout: python -m benchmarks.fp8_kernel
-"""
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks.timing import best_seconds, processor_name, set_up_one_thread
-from weighbridge_kernels import cpu, errors, floats, fp8
-from weighbridge_kernels.dtypes import BF16, F32, Array, DType
+from benchmarks.table import Row
+from benchmarks.timing import time_in_turns
+from weighbridge.torch.arrays import to_numpy, to_torch
+from weighbridge_kernels import floats, fp8
+from weighbridge_kernels.blocks import Block
+from weighbridge_kernels.dtypes import BF16, F32, Array
 
-BACKED_OFF_LIMIT = fp8.E4M3_MAX * 0.5
-EAGER = "eager torch, per tensor"
-COPY = "plain copy"
-
-
-def quantize_eagerly(weight: torch.Tensor) -> torch.Tensor:
-    """The scale-weight recipe of Intel Neural Compressor's DeepSeek example, all in bfloat16."""
-    scale = weight.abs().max() / BACKED_OFF_LIMIT
-    return (weight / scale).clamp(-fp8.E4M3_MAX, fp8.E4M3_MAX).to(torch.float8_e4m3fn)
-
-
-def quantize_natively(weight: Array, block: tuple[int, int], limit: float, dtype: DType) -> Array:
-    scales = fp8.scales_for(floats.amax(weight, block), limit, dtype)
-    return fp8.quantize(weight, floats.cast(scales, F32), block)
+_SIZE = 8192
+_LIMIT = fp8.E4M3_MAX
+# The block that shares a scale, and the share of a copy's speed to reach.
+_GRANULARITIES = {
+    "Per tensor": ((_SIZE, _SIZE), 0.5),
+    "Per channel": ((1, _SIZE), 0.7),
+    "In blocks": ((128, 128), 0.7),
+}
 
 
-def measure(size: int, rounds: int) -> dict[str, float]:
-    """Every rival allocates its own output, so page faults are counted for all."""
-    weight = floats.cast(np.random.default_rng(0).standard_normal((size, size), F32) * 0.02, BF16)
-    tensor = torch.from_numpy(weight.view(np.uint16)).view(torch.bfloat16)
-    stored = (*fp8.quantize_rows(weight, fp8.E4M3_MAX), (1, size))
-    restored = fp8.dequantize(*stored, BF16)
-    rivals = {
-        EAGER: lambda: quantize_eagerly(tensor),
-        COPY: weight.view(np.uint16).copy,
-        "quantize, per tensor": lambda: quantize_natively(
-            weight, (size, size), BACKED_OFF_LIMIT, BF16
-        ),
-        "quantize, per row": lambda: fp8.quantize_rows(weight, fp8.E4M3_MAX),
-        "quantize, 128 x 128": lambda: quantize_natively(weight, (128, 128), fp8.E4M3_MAX, F32),
-        "dequantize to bf16": lambda: fp8.dequantize(*stored, BF16),
-        "row errors, FP8": lambda: fp8.row_errors(weight, *stored),
-        "row errors, bf16": lambda: errors.row_errors(weight, restored),
-    }
-    return best_seconds(rivals, rounds)
+def _in_torch(weight: torch.Tensor, block: Block) -> torch.Tensor:
+    blocks = weight.view(_SIZE // block[0], block[0], _SIZE // block[1], block[1])
+    scales = blocks.abs().amax(dim=(1, 3), keepdim=True).float() / _LIMIT
+    return (blocks.float() / scales).clamp(-_LIMIT, _LIMIT).to(torch.float8_e4m3fn).view_as(weight)
 
 
-def main() -> None:
-    options = set_up_one_thread(__doc__, rounds=5)
-    seconds = measure(options.size, options.rounds)
-    print(f"{processor_name()}, {cpu.instruction_set()}, one thread, torch {torch.__version__}")
-    print(f"{options.size} x {options.size} bf16, best of {options.rounds}\n")
-    print(f"{'':24}{'ms':>8}{'vs torch':>10}{'vs copy':>10}")
-    for name, taken in seconds.items():
-        versus_torch = f"{seconds[EAGER] / taken:.1f}x" if name.startswith("quantize") else ""
-        print(f"{name:24}{taken * 1e3:8.1f}{versus_torch:>10}{seconds[COPY] / taken:9.2f}x")
+def _neural_compressor_recipe(weight: torch.Tensor) -> torch.Tensor:
+    """The arithmetic of its DeepSeek example, all in bfloat16."""
+    scale = weight.abs().max() / (_LIMIT * 0.5)
+    return (weight / scale).clamp(-_LIMIT, _LIMIT).to(torch.float8_e4m3fn)
 
 
-if __name__ == "__main__":
-    main()
+def _natively(weight: Array, block: Block) -> Array:
+    if block[0] == 1:
+        return fp8.quantize_rows(weight, _LIMIT)[0]
+    return fp8.quantize(weight, fp8.scales_for(floats.amax(weight, block), _LIMIT, F32), block)
+
+
+def measure(rounds: int) -> Iterator[Row]:
+    torch.set_num_threads(1)
+    weight = floats.cast(np.random.default_rng(0).standard_normal((_SIZE, _SIZE), F32) * 0.02, BF16)
+    tensor = to_torch(weight)
+    for work, (block, share) in _GRANULARITIES.items():
+        if to_numpy(_in_torch(tensor, block)).tobytes() != _natively(weight, block).tobytes():
+            raise AssertionError(f"{work}: our codes are not torch's")
+        rivals = {
+            "ours": partial(_natively, weight, block),
+            "A copy": weight.view(np.uint16).copy,
+            "`torch.compile`": partial(torch.compile(_in_torch, dynamic=False), tensor, block),
+        }
+        if block[0] == _SIZE:
+            rivals["Eager torch"] = partial(_neural_compressor_recipe, tensor)
+        ours, *others = time_in_turns(rivals, rounds).values()
+        for other, speed in zip(others, (share, 8, 12), strict=False):
+            yield Row(work, ours, other, min_speed=speed)

@@ -1,4 +1,4 @@
-"""llama.cpp's library and quantizer, from conda-forge, and SmolLM2 as it quantizes that."""
+"""llama.cpp's library and quantizer, from conda-forge, and models as it quantizes them."""
 
 import subprocess
 import sys
@@ -33,9 +33,13 @@ def _converter() -> Path:
 
 
 def smollm2_gguf(quantization: str) -> Path:
-    whole, quantized = (WORK / f"smollm2-{name}.gguf" for name in ("BF16", quantization))
+    return gguf_of("smollm2", smollm2(), quantization)
+
+
+def gguf_of(name: str, checkpoint: Path, quantization: str) -> Path:
+    whole, quantized = (WORK / f"{name}-{kind}.gguf" for kind in ("BF16", quantization))
     if not whole.exists():
-        convert = [sys.executable, str(_converter()), smollm2(), "--outtype", "bf16"]
+        convert = [sys.executable, str(_converter()), checkpoint, "--outtype", "bf16"]
         subprocess.run([*convert, "--outfile", whole], check=True, capture_output=True)
     if not quantized.exists():
         quantize = llama_cpp() / "bin/llama-quantize"

@@ -1,4 +1,4 @@
-"""Other people's tools, in a virtual environment of their own: their pins differ from ours."""
+"""Other people's tools. llm-compressor gets a virtual environment: its pins differ from ours."""
 
 import subprocess
 import sys
@@ -6,13 +6,24 @@ from pathlib import Path
 
 from benchmarks.processes import WORK, Command
 
-_REQUIREMENTS = (["torch==2.13.0"], ["llmcompressor==0.15.0", "torch==2.13.0"])
+LLM_COMPRESSOR_VERSION = "0.15.0"
+_REQUIREMENTS = (["torch==2.13.0"], [f"llmcompressor=={LLM_COMPRESSOR_VERSION}", "torch==2.13.0"])
 _MODEL_FREE_PTQ = """
 import os, sys
 from llmcompressor import model_free_ptq
 source, output, scheme = sys.argv[1:]
 ignore = ["lm_head", "model.embed_tokens"]
 model_free_ptq(source, output, scheme, ignore=ignore, max_workers=os.cpu_count(), device="cpu")
+"""
+# `save_pretrained` refuses a model that came from a GGUF. Unlike our job, this makes no tokenizer.
+_LOAD_AND_SAVE = """
+import sys, torch
+from safetensors.torch import save_model
+from transformers import AutoModelForCausalLM
+folder, name, output = sys.argv[1:]
+model = AutoModelForCausalLM.from_pretrained(folder, gguf_file=name, dtype=torch.bfloat16)
+model.config.save_pretrained(output)
+save_model(model, f"{output}/model.safetensors")
 """
 
 
@@ -29,3 +40,7 @@ def peer_python() -> Path:
 
 def llm_compressor(source: Path, output: Path, scheme: str) -> Command:
     return [peer_python(), "-c", _MODEL_FREE_PTQ, source, output, scheme]
+
+
+def transformers_gguf(source: Path, output: Path) -> Command:
+    return [sys.executable, "-c", _LOAD_AND_SAVE, source.parent, source.name, output]

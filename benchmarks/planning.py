@@ -8,8 +8,8 @@ import resource
 import tempfile
 from pathlib import Path
 
+from benchmarks.machine import processor_name
 from benchmarks.processes import WEIGHBRIDGE, run_measured
-from benchmarks.timing import processor_name
 from tests.formats.header_only import write_deepseek_v3
 
 

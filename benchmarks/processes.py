@@ -1,19 +1,24 @@
 """Times whole commands, with the peak memory of all their processes together."""
 
+import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from benchmarks.table import Timing
+
 WORK = Path(__file__).parent / ".work"
+OUTPUT = WORK / "output"
+MAX_MEBIBYTES = 512
 WEIGHBRIDGE = Path(sys.executable).with_name("weighbridge")
 
 Command = Sequence[str | Path]
@@ -26,44 +31,68 @@ class Run:
     """The sum of resident sets, which counts shared libraries once for each process."""
 
 
+def conversion(source: Path, options: str) -> Command:
+    return [WEIGHBRIDGE, "convert", source, OUTPUT, "--level", "weights", *options.split()]
+
+
+def on_threads(count: int, command: Command) -> Command:
+    return ["env", f"WEIGHBRIDGE_THREADS={count}", f"OMP_NUM_THREADS={count}", *command]
+
+
 def run_measured(command: Command) -> Run:
-    with tempfile.TemporaryFile() as log:
-        started = time.perf_counter()
-        process = psutil.Popen([str(part) for part in command], stdout=log, stderr=log)
-        family, peak, samples = [process], 0, 0
-        while process.poll() is None:
+    ended, sizes = threading.Event(), [0]
+
+    def watch_memory() -> None:
+        family = [process]
+        while not ended.wait(0.02):
             with suppress(psutil.Error):
                 # Looking for children reads all of /proc, which would take a core from the job.
-                if samples % 10 == 0:
+                if len(sizes) % 10 == 1:
                     family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            samples += 1
-            time.sleep(0.02)
+                sizes.append(sum(member.memory_info().rss for member in family))
+                continue
+            sizes.append(0)
+
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        child = subprocess.Popen([str(part) for part in command], stdout=log, stderr=log)
+        process = psutil.Process(child.pid)
+        threading.Thread(target=watch_memory, daemon=True).start()
+        status = child.wait()
         seconds = time.perf_counter() - started
-        if process.returncode:
+        ended.set()
+        if status:
             log.seek(0)
             raise subprocess.SubprocessError(f"{command} failed:\n{log.read().decode()[-3000:]}")
-    return Run(seconds, peak)
+    return Run(seconds, max(sizes))
 
 
-def take_turns(commands: Mapping[str, Command], output: Path, rounds: int) -> dict[str, list[Run]]:
-    """Every command writes to `output`, which is removed before it starts."""
+def timing_of(name: str, runs: Sequence[Run]) -> Timing:
+    return Timing(name, [run.seconds for run in runs], max(run.peak_bytes for run in runs))
+
+
+def take_turns(
+    commands: Mapping[str, Command],
+    output: Path,
+    rounds: int,
+    check: Callable[[str], None] = lambda name: None,
+) -> dict[str, Timing]:
+    """Every command writes to `output`. `check` is told whose first output lies there."""
     runs: dict[str, list[Run]] = {name: [] for name in commands}
-    for _ in range(rounds):
+    for number in range(rounds):
         for name, command in commands.items():
             shutil.rmtree(output, ignore_errors=True)
+            os.sync()  # What one left unflushed must not fall on the next.
             runs[name].append(run_measured(command))
+            if number == 0:
+                check(name)
     shutil.rmtree(output, ignore_errors=True)
-    return runs
+    return {name: timing_of(name, done) for name, done in runs.items()}
 
 
-def print_runs(runs: Mapping[str, list[Run]], peer: str) -> None:
-    medians = {name: statistics.median(run.seconds for run in all_) for name, all_ in runs.items()}
-    print(f"| | Median | Range | Speed over {peer} | Peak memory |\n|---|--:|--:|--:|--:|")
-    for name, all_ in runs.items():
-        times = sorted(run.seconds for run in all_)
-        print(
-            f"| {name} | {medians[name]:.2f} s | {times[0]:.2f}-{times[-1]:.2f} s "
-            f"| {medians[peer] / medians[name]:.1f}x "
-            f"| {max(run.peak_bytes for run in all_) / 2**20:.0f} MiB |"
-        )
+def cache(source: Path) -> None:
+    """Reads a file, or a folder's files, into the page cache."""
+    for path in source.iterdir() if source.is_dir() else [source]:
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass

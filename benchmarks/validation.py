@@ -13,8 +13,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import weighbridge
 from benchmarks.checkpoints import llama_checkpoint, smollm2
-from benchmarks.processes import WEIGHBRIDGE, WORK, print_runs, run_measured, take_turns
-from benchmarks.timing import processor_name
+from benchmarks.machine import processor_name
+from benchmarks.processes import WEIGHBRIDGE, WORK, run_measured, take_turns
+from benchmarks.table import HEADER, Row
 from weighbridge.quality.texts import evaluation_text
 
 _OUTPUT = WORK / "validation-output"
@@ -36,7 +37,8 @@ def against_a_script(rounds: int) -> None:
             text,
         ],
     }
-    print_runs(take_turns(commands, _OUTPUT, rounds), peer="plain script")
+    ours, script = take_turns(commands, _OUTPUT, rounds).values()
+    print(HEADER, Row("Validating SmolLM2 in FP8", ours, script, min_speed=1), sep="\n")
 
 
 def streamed(tokens: int) -> None:
