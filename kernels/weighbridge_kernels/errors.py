@@ -3,9 +3,11 @@
 import numpy as np
 
 from weighbridge_kernels import _native
+from weighbridge_kernels.backend import replaceable
 from weighbridge_kernels.dtypes import Array, native_view
 
 
+@replaceable
 def row_errors(reference: Array, candidate: Array) -> Array:
     """Float64 [rows, 3]: each row's sums of r^2, (r - c)^2 and r * c.
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from weighbridge_kernels import _native
+from weighbridge_kernels.backend import replaceable
 from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import F32, Array, DType, native_view
 
@@ -16,6 +17,7 @@ def cast(values: Array, dtype: DType) -> Array:
     return output
 
 
+@replaceable
 def amax(values: Array, block: Block) -> Array:
     """The largest magnitude in each block, as float32. NaN and infinity propagate."""
     maxima = np.empty(grid_shape(values.shape, block), F32)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from weighbridge_kernels import _native
+from weighbridge_kernels.backend import replaceable
 from weighbridge_kernels.blocks import grid_shape
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType, native_view
 from weighbridge_kernels.fp8 import E4M3_MAX
@@ -35,19 +36,20 @@ def nvfp4_factors(global_scale: float, inverted: bool = False) -> Array:
     return factors
 
 
+@replaceable
 def quantize_nvfp4(values: Array, global_scale: float, search: bool) -> tuple[Array, Array]:
     """Codes [rows, cols / 2] and E4M3 scales [rows, cols / 16], by ModelOpt's recipe.
 
     With `search`, a block takes whichever of nine scale codes leaves the least squared error.
     A block that holds NaN or infinity gets a NaN scale.
     """
-    if not SMALLEST_GLOBAL_SCALE <= global_scale < np.inf:
-        raise ValueError(f"global_scale: expected finite and at least 2^-117, found {global_scale}")
+    check_global_scale(global_scale)
     codes, scales = _outputs(values, NVFP4_BLOCK)
     _native.fp4_quantize_nvfp4(native_view(values), global_scale, search, codes, scales)
     return codes, scales.view(E4M3)
 
 
+@replaceable
 def quantize_mxfp4(values: Array) -> tuple[Array, Array]:
     """Codes [rows, cols / 2] and E8M0 scales [rows, cols / 32] as uint8, by compressed-tensors'
     recipe. A block that holds NaN or infinity gets the scale 255, which is NaN."""
@@ -56,6 +58,7 @@ def quantize_mxfp4(values: Array) -> tuple[Array, Array]:
     return codes, scales
 
 
+@replaceable
 def dequantize(
     codes: Array, scales: Array, factors: Array, block: int, dtype: DType = F32
 ) -> Array:
@@ -65,11 +68,17 @@ def dequantize(
     return values
 
 
+@replaceable
 def row_errors(reference: Array, codes: Array, scales: Array, factors: Array, block: int) -> Array:
     """`errors.row_errors` against the dequantized float32 values, which are never stored."""
     sums = np.empty((*reference.shape[:1], 3), np.float64)
     _native.fp4_row_errors(native_view(reference), codes, scales.view(U8), factors, block, sums)
     return sums
+
+
+def check_global_scale(global_scale: float) -> None:
+    if not SMALLEST_GLOBAL_SCALE <= global_scale < np.inf:
+        raise ValueError(f"global_scale: expected finite and at least 2^-117, found {global_scale}")
 
 
 def _outputs(values: Array, block: int) -> tuple[Array, Array]:

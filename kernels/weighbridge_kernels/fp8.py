@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from weighbridge_kernels import _native
+from weighbridge_kernels import _native, floats
+from weighbridge_kernels.backend import replaceable
 from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.dtypes import E4M3, F16, F32, Array, DType, native_view
 
@@ -19,7 +20,7 @@ def scales_for(amax: Array, limit: float, dtype: DType) -> Array:
 
     A scale is never zero. NaN and infinity propagate; a scale beyond `dtype` is infinite.
     """
-    _check_limit(limit)
+    check_limit(limit)
     maxima = np.asarray(amax, F32)
     with np.errstate(all="ignore"):
         exact = np.maximum(maxima / np.float32(limit), np.float32(SMALLEST_SCALE))
@@ -31,6 +32,7 @@ def scales_for(amax: Array, limit: float, dtype: DType) -> Array:
     return np.where(maxima == 0, np.array(SCALE_OF_ZEROS, dtype), scales)
 
 
+@replaceable
 def quantize(values: Array, scales: Array, block: Block) -> Array:
     """Divide in float32, clamp to 448 and round once to nearest even. NaN becomes code 0x7F."""
     codes = np.empty(values.shape, E4M3)
@@ -38,15 +40,24 @@ def quantize(values: Array, scales: Array, block: Block) -> Array:
     return codes
 
 
+@replaceable
 def quantize_rows(values: Array, limit: float) -> tuple[Array, Array]:
     """Codes and float32 scales [rows, 1]: `amax`, `scales_for` and `quantize` in one pass."""
-    _check_limit(limit)
+    check_limit(limit)
     codes = np.empty(values.shape, E4M3)
     scales = np.empty((*values.shape[:1], 1), F32)
     _native.fp8_quantize_rows(native_view(values), limit, native_view(codes), scales)
     return codes, scales
 
 
+@replaceable
+def quantize_blocks(values: Array, block: Block, limit: float) -> tuple[Array, Array]:
+    """Codes and a float32 scale for each block: `amax`, `scales_for` and `quantize`."""
+    scales = scales_for(floats.amax(values, block), limit, F32)
+    return quantize(values, scales, block), scales
+
+
+@replaceable
 def dequantize(codes: Array, scales: Array, block: Block, dtype: DType = F32) -> Array:
     """Multiply in float32, then round to `dtype`."""
     values = np.empty(codes.shape, dtype)
@@ -54,6 +65,7 @@ def dequantize(codes: Array, scales: Array, block: Block, dtype: DType = F32) ->
     return values
 
 
+@replaceable
 def row_errors(reference: Array, codes: Array, scales: Array, block: Block) -> Array:
     """`errors.row_errors` against the dequantized float32 values, which are never stored."""
     sums = np.empty((*reference.shape[:1], 3), np.float64)
@@ -63,6 +75,6 @@ def row_errors(reference: Array, codes: Array, scales: Array, block: Block) -> A
     return sums
 
 
-def _check_limit(limit: float) -> None:
+def check_limit(limit: float) -> None:
     if not 0 < limit <= E4M3_MAX:
         raise ValueError(f"limit: expected above 0 and at most {E4M3_MAX:g}, found {limit}")

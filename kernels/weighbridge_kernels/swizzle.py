@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from weighbridge_kernels.backend import replaceable
 from weighbridge_kernels.dtypes import Array
 
 TILE_ROWS, TILE_COLS = 128, 4
@@ -35,6 +36,7 @@ def untile(tiled: Scales) -> Scales:
     return padded
 
 
+@replaceable
 def swizzle(scales: Array) -> Array:
     """Pads a matrix of scales with zeros, and tiles it."""
     padded = np.zeros(padded_shape(*scales.shape), scales.dtype)

@@ -62,15 +62,16 @@ class Fp4Tensor(Tensor):
     def _factors(self) -> Array:
         return fp4.MXFP4_FACTORS
 
-    def _band(self, start: int, stop: int) -> tuple[Array, Array, Array, int]:
+    def operands(self, start: int, stop: int) -> tuple[Array, Array, Array, int]:
+        """What `fp4.dequantize` takes to decode these rows, on whichever device."""
         codes, scales = self.codes.read(start, stop), self.scales.read(start, stop)
         return codes, scales, self._factors(), self.block
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        return fp4.dequantize(*self._band(start, stop), dtype)
+        return fp4.dequantize(*self.operands(start, stop), dtype)
 
     def row_errors(self, reference: Array, start: int, stop: int) -> Array:
-        return fp4.row_errors(reference, *self._band(start, stop))
+        return fp4.row_errors(reference, *self.operands(start, stop))
 
 
 class Nvfp4Tensor(Fp4Tensor):

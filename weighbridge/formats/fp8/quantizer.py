@@ -30,6 +30,10 @@ def quantize_blocks(
 ) -> tuple[Array, Array]:
     """Codes and float32 scales of a band that starts at the edge of a block."""
     values = weight.read(*band)
+    if not power_of_two:
+        codes, scales = fp8.quantize_blocks(values, block, limit)
+        require_finite(weight, scales)
+        return codes, scales
     amax = floats.amax(values, block)
     require_finite(weight, amax)
     scales = scales_for(amax, limit, F32, power_of_two)

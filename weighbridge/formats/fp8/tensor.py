@@ -59,15 +59,18 @@ class Fp8Tensor(Tensor):
         self._grid = grid if stop < self.rows else None
         return grid[np.arange(start, stop) // self.block[0]]
 
+    def operands(self, start: int, stop: int) -> tuple[Array, Array, Block]:
+        """What `fp8.dequantize` takes to decode these rows, on whichever device."""
+        return self.codes.read(start, stop), self._band_scales(start, stop), (1, self.block[1])
+
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        codes, scales = self.codes.read(start, stop), self._band_scales(start, stop)
-        return fp8.dequantize(codes, scales, (1, self.block[1]), dtype)
+        return fp8.dequantize(*self.operands(start, stop), dtype)
 
     def row_errors(self, reference: Array, start: int, stop: int) -> Array:
-        codes, scales = self.codes.read(start, stop), self._band_scales(start, stop)
+        codes, scales, block = self.operands(start, stop)
         if self.limit < fp8.E4M3_MAX:
             self._require_range(codes)
-        return fp8.row_errors(reference, codes, scales, (1, self.block[1]))
+        return fp8.row_errors(reference, codes, scales, block)
 
     def _require_range(self, codes: Array) -> None:
         peak = float((codes.view(U8) & 0x7F).max(initial=0).view(E4M3))
