@@ -7,11 +7,15 @@ from functools import partial
 from typing import NamedTuple
 
 from weighbridge.errors import StorageError
-from weighbridge.storage.block_cache import BLOCK_BYTES, cached_block
+from weighbridge.storage.read_cache import ReadCache
 
 CHUNK_BYTES = 8 << 20
 PRIVATE_FOLDER = ".weighbridge"
 """Inside a destination: its claim and unfinished files. Loaders do not look there."""
+
+# Small reads of a remote file share blocks, since a request costs about as much as a block does.
+_BLOCK_BYTES = 1 << 20
+_remote_reads = ReadCache()
 
 
 class Entry(NamedTuple):
@@ -52,14 +56,19 @@ class File(ABC):
 
     def read_data(self, start: int, stop: int) -> bytes:
         """As `read`, for a reader that will soon want the bytes around these too."""
-        if not self.remote or not 0 < stop - start < BLOCK_BYTES:
+        if not self.remote or not 0 <= start < stop <= self.size:
             return self.read(start, stop)
+        if stop - start >= _BLOCK_BYTES // 2:
+            return self._read_cached(start, stop)
         pieces = []
-        for first in range(start - start % BLOCK_BYTES, stop, BLOCK_BYTES):
-            fetch = partial(self.read, first, min(first + BLOCK_BYTES, self.size))
-            block = memoryview(cached_block((self.uri, self.version, first), fetch))
+        for first in range(start - start % _BLOCK_BYTES, stop, _BLOCK_BYTES):
+            block = memoryview(self._read_cached(first, min(first + _BLOCK_BYTES, self.size)))
             pieces.append(block[max(start - first, 0) : stop - first])
         return b"".join(pieces)
+
+    def _read_cached(self, start: int, stop: int) -> bytes:
+        key = self.uri, self.version, start, stop
+        return _remote_reads.get(key, stop - start, partial(self.read, start, stop))
 
     def read_all(self) -> bytes:
         return self.read(0, self.size)

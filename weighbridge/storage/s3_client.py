@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import boto3
 from botocore import exceptions
@@ -42,11 +42,20 @@ def _client(settings: tuple[tuple[str, str], ...], endpoint: str | None) -> "S3C
         # The default checksums use a framing that some S3 servers store as part of the object.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
+        # Each body of ours goes with its MD5, which the signature covers and the server verifies.
+        s3={"payload_signing_enabled": False},
         retries={"mode": "standard", "total_max_attempts": 5},
         connect_timeout=10,
         max_pool_connections=64,
     )
-    return boto3.Session().client("s3", endpoint_url=endpoint, config=config)
+    made = boto3.Session().client("s3", endpoint_url=endpoint, config=config)
+    made.meta.events.register("before-call.s3.UploadPart", _declare_binary)
+    return made
+
+
+def _declare_binary(params: dict[str, Any], **_: Any) -> None:
+    """By the name that AWS uses. SeaweedFS otherwise takes FP8 for text, and compresses it."""
+    params["headers"]["Content-Type"] = "binary/octet-stream"
 
 
 def status_of(error: exceptions.ClientError) -> int:

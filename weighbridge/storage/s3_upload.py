@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
 from weighbridge.errors import WeighbridgeError
@@ -12,7 +12,7 @@ from weighbridge.storage.s3_client import client, explained
 
 _MIN_PART_BYTES = 8 << 20
 _MAX_PARTS = 10_000
-_PARTS_IN_FLIGHT = 4
+_PARTS_IN_FLIGHT = 6
 
 
 def part_size(file_size: int) -> int:
@@ -29,8 +29,9 @@ class S3Upload(Upload):
         self._bucket, self._key, self._uri = bucket, key, f"s3://{bucket}/{key}"
         self._client = client()
         self._part_size = part_size(size)
-        self._pending = bytearray()
+        self._part, self._filled = bytearray(self._part_size), 0
         self._etags: list[Future[str]] = []
+        self._in_flight: dict[Future[str], bytearray] = {}
         with explained("write", self._uri):
             self._id = self._client.create_multipart_upload(Bucket=bucket, Key=key)["UploadId"]
         self._senders = ThreadPoolExecutor(_PARTS_IN_FLIGHT)
@@ -38,17 +39,25 @@ class S3Upload(Upload):
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            room = self._part_size - len(self._pending)
-            self._pending += rest[:room]
-            rest = rest[room:]
-            if len(self._pending) == self._part_size:
-                self._flush()
+            count = min(len(rest), self._part_size - self._filled)
+            memoryview(self._part)[self._filled : self._filled + count] = rest[:count]
+            self._filled += count
+            rest = rest[count:]
+            if self._filled == self._part_size:
+                self._start_sending(self._part)
+                self._part, self._filled = self._free_buffer(), 0
 
-    def _flush(self) -> None:
-        if len(self._etags) >= _PARTS_IN_FLIGHT:
-            self._etags[-_PARTS_IN_FLIGHT].result()
-        self._etags.append(self._senders.submit(self._send, len(self._etags) + 1, self._pending))
-        self._pending = bytearray()
+    def _start_sending(self, part: bytearray) -> None:
+        self._etags.append(self._senders.submit(self._send, len(self._etags) + 1, part))
+        self._in_flight[self._etags[-1]] = part
+
+    def _free_buffer(self) -> bytearray:
+        """That of any part which has arrived, so that one slow request holds up no other."""
+        if len(self._in_flight) < _PARTS_IN_FLIGHT:
+            return bytearray(self._part_size)
+        arrived = wait(self._in_flight, return_when=FIRST_COMPLETED).done.pop()
+        arrived.result()
+        return self._in_flight.pop(arrived)
 
     def _send(self, number: int, part: bytearray) -> str:
         with explained("write", self._uri):
@@ -57,13 +66,14 @@ class S3Upload(Upload):
                 Key=self._key,
                 UploadId=self._id,
                 PartNumber=number,
-                Body=bytes(part),
+                # boto3 sends a bytearray as it is. Bytes it copies, after a round trip to ask leave.
+                Body=part,
                 ContentMD5=content_md5(part),
             )["ETag"]
 
     def finish(self) -> str:
-        if self._pending or not self._etags:
-            self._flush()
+        if self._filled or not self._etags:
+            self._start_sending(self._part[: self._filled])
         etags = [etag.result() for etag in self._etags]
         self._senders.shutdown()
         return json.dumps([self._id, etags])
