@@ -25,6 +25,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.checkpoints import llama_checkpoint
 from benchmarks.machine import processor_name
 from benchmarks.processes import WORK
+from benchmarks.s3_job import s3_server_with
 from tests import servers
 from tests.faults.deployments import family
 from tests.service.driving import finish, submit
@@ -140,10 +141,8 @@ def _peak_mebibytes(pid: int) -> int:
 
 def s3(source: Path) -> None:
     """FP8 from a bucket to a bucket, with the memory and disk writes of the worker's processes."""
-    with tempfile.TemporaryDirectory(dir=WORK) as data, servers.s3_server(Path(data)) as settings:
-        bucket, client = f"s3://{servers.BUCKET}", servers.s3_client(settings, attempts=10)
-        for file in source.iterdir():
-            client.upload_file(str(file), servers.BUCKET, f"source/{file.name}")
+    with s3_server_with(source) as settings:
+        bucket = f"s3://{servers.BUCKET}"
         settings |= {"WEIGHBRIDGE_STORE": f"{bucket}/store", "WEIGHBRIDGE_ALLOW": bucket}
         with cluster(1, **settings, PYTHONDONTWRITEBYTECODE="1") as (api, (pid,), _):
             job_id = submit(api, request(f"{bucket}/source", format="fp8"))

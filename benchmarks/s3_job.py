@@ -51,7 +51,9 @@ def s3_server_with(source: Path) -> Iterator[dict[str, str]]:
 def _local_output(source: Path) -> list[OutputFile]:
     """But for the files that name their job."""
     with tempfile.TemporaryDirectory(dir=WORK) as folder:
-        files = weighbridge.convert(source, "fp8", folder, validation={"level": "none"}).output.files
+        files = weighbridge.convert(
+            source, "fp8", folder, validation={"level": "none"}
+        ).output.files
     return [file for file in files if file.name not in (MANIFEST_NAME, REPORT_NAME)]
 
 

@@ -1,5 +1,7 @@
 import json
 import threading
+import uuid
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -8,9 +10,12 @@ from huggingface_hub import constants
 
 import weighbridge
 from weighbridge.errors import StorageError
-from weighbridge.storage.files import Entry
+from weighbridge.storage import s3_upload
+from weighbridge.storage.files import Entry, MemoryFile
 from weighbridge.storage.hub import HubFile
 from weighbridge.storage.locations import open_folder
+from weighbridge.storage.read_cache import ReadCache
+from weighbridge.storage.s3_client import client
 from weighbridge.storage.snapshot import take_snapshot
 
 COMMIT = "a" * 40
@@ -34,6 +39,58 @@ def test_an_upload_of_several_parts_shows_once_committed(location):
     file = folder.file("a b.bin")
     assert b"".join(file.chunks()) == content
     assert (file.read(7, 7), file.read(5, 9)) == (b"", content[5:9])
+
+
+def test_an_upload_reuses_no_buffer_that_is_still_being_sent(s3_prefix, monkeypatch):
+    monkeypatch.setattr(s3_upload, "_PARTS_IN_FLIGHT", 2)
+    folder, content = open_folder(s3_prefix), np.random.default_rng(0).bytes(5 * 8 << 20)
+    folder.commit("a", upload(folder, "a", content))
+    assert folder.file("a").read_all() == content
+
+
+def test_the_server_refuses_a_part_that_was_damaged_on_its_way(s3_prefix):
+    def damage(request, **_):
+        signed.append(request.headers["Authorization"])
+        request.body = b"damaged" + request.body[7:]
+
+    events, signed = client().meta.events, []
+    events.register("before-send.s3.UploadPart", damage)
+    try:
+        with pytest.raises(StorageError, match="BadDigest"):
+            upload(open_folder(s3_prefix), "a", bytes(1000))
+    finally:
+        events.unregister("before-send.s3.UploadPart", damage)
+    assert b"content-md5" in signed[0]
+
+
+class RemoteFile(MemoryFile):
+    remote = True
+
+    def __init__(self, content):
+        super().__init__(uuid.uuid4().hex, content)
+        self.requests = []
+
+    def _read(self, start, stop):
+        self.requests.append((start, stop))
+        return super()._read(start, stop)
+
+
+def test_small_reads_share_requests_and_a_band_is_fetched_once_for_two_passes():
+    content, block = np.random.default_rng(0).bytes(5_000_000), 1 << 20
+    file, band = RemoteFile(content), (77, 4_000_000)
+    for start, stop in [band, (9, 99), (block - 5, block + 5), (4_999_000, 5_000_000), band]:
+        assert file.read_data(start, stop) == content[start:stop]
+    assert file.requests == [band, (0, block), (block, 2 * block), (4 * block, 5_000_000)]
+
+
+def test_the_read_cache_forgets_its_stalest_bytes_and_its_failures():
+    cache, fetched = ReadCache(max_bytes=10), []
+    with pytest.raises(ZeroDivisionError):
+        cache.get("a", 4, lambda: 1 / 0)
+    for key in "abacab":
+        cache.get(key, 4, partial(fetched.append, key))
+    assert fetched == list("abcb")
+    assert cache.get("too large", 11, lambda: b"all the same") == b"all the same"
 
 
 def test_a_name_is_created_once(location):

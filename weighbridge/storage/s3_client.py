@@ -42,7 +42,7 @@ def _client(settings: tuple[tuple[str, str], ...], endpoint: str | None) -> "S3C
         # The default checksums use a framing that some S3 servers store as part of the object.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
-        # Each body of ours goes with its MD5, which the signature covers and the server verifies.
+        # Data goes with its MD5, which the signature covers and the server verifies.
         s3={"payload_signing_enabled": False},
         retries={"mode": "standard", "total_max_attempts": 5},
         connect_timeout=10,

@@ -66,8 +66,8 @@ class S3Upload(Upload):
                 Key=self._key,
                 UploadId=self._id,
                 PartNumber=number,
-                # boto3 sends a bytearray as it is. Bytes it copies, after a round trip to ask leave.
-                Body=part,
+                # boto3 sends a bytearray at once, and bytes in copies after a `100 Continue`.
+                Body=part,  # type: ignore[arg-type]
                 ContentMD5=content_md5(part),
             )["ETag"]
 
