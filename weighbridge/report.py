@@ -2,18 +2,19 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
+
+from weighbridge.described import Described
 
 Verdict = Literal["pass", "warn", "fail"]
 
 
-class Document(BaseModel):
+class Document(Described):
     """Stored and served as strict JSON: a figure that is not finite becomes null."""
 
     model_config = ConfigDict(
         frozen=True,
         ser_json_inf_nan="null",
-        use_attribute_docstrings=True,
         json_schema_serialization_defaults_required=True,
     )
 
@@ -78,7 +79,7 @@ class Generation(Document):
     """Mean KL(reference || candidate) per token, in nats."""
 
     kl_standard_error: float | None = None
-    kl_percentiles: dict[str, float | None] = {}
+    kl_percentiles: dict[str, float | None] = {}  # noqa: RUF012 - pydantic copies defaults
     """`p50`, `p90`, `p99` and `max`."""
 
     reference_perplexity: float | None = None

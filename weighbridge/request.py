@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
     ConfigDict,
@@ -14,11 +13,11 @@ from pydantic import (
     model_validator,
 )
 
+from weighbridge.described import Described
 
-class _Options(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+
+class _Options(Described):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -283,7 +282,7 @@ class JobRequest(_Options):
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """Where generation and calibration run."""
 
-    labels: Annotated[dict[LabelText, LabelText], Field(max_length=64)] = {}
+    labels: Annotated[dict[LabelText, LabelText], Field(max_length=64)] = {}  # noqa: RUF012
     webhook: Webhook | None = None
 
     @model_validator(mode="after")

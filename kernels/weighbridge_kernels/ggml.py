@@ -2,7 +2,6 @@
 
 from functools import cache
 
-import gguf
 import numpy as np
 
 from weighbridge_kernels import _native, fp8
@@ -28,8 +27,10 @@ def dequantize(
 
 @cache
 def _grid(type_name: str) -> Array:
-    codec = getattr(gguf.quants, type_name, None)
-    if codec is None or codec.grid_hex is None:
+    if not type_name.startswith(("IQ1_", "IQ2_", "IQ3_")):
         return np.empty((1, 0), np.int8)
+    import gguf  # It is slow to import, and only these types need its tables.
+
+    codec = getattr(gguf.quants, type_name)
     codec.init_grid()
     return np.asarray(codec.grid, np.int8).reshape(1, -1)

@@ -14,6 +14,7 @@ from tests.gguf.converters import to_gguf
 from tests.gguf.files import Contents, Type, fixture, relabel, tiny_llama
 from tests.gguf.outputs import assert_same_tensors, convert, messages, refusal, stored
 from tests.gguf.test_families import write_original
+from weighbridge.formats.gguf.types import TYPES
 from weighbridge.torch import load_state_dict
 
 
@@ -195,3 +196,10 @@ def test_a_setting_that_the_config_cannot_hold_draws_a_warning(tmp_path):
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["rope_scaling"] == {"rope_type": "linear", "factor": 2.0}
     assert config["rms_norm_eps"] == 1e-5
+
+
+def test_block_sizes_are_those_of_the_gguf_package():
+    theirs = {int(kind): (kind.name, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
+    theirs[9] = ("Q8_1", 32, 36)  # gguf 0.19 has 40, from when its two floats were wider.
+    ours = {kind.id: (kind.name, kind.block_elements, kind.block_bytes) for kind in TYPES.values()}
+    assert theirs.items() <= ours.items()

@@ -1,5 +1,6 @@
 """Drives a running service as a pipeline would, and gets in the way of its subprocesses."""
 
+import os
 from contextlib import suppress
 
 import psutil
@@ -49,9 +50,10 @@ def freeze_unit_processes(parent, count):
     """A unit that is given to one of these stays `running` for as long as the test needs."""
 
     def unit_processes():
-        with suppress(psutil.NoSuchProcess):
+        """Each leads a session of its own."""
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
             children = psutil.Process(parent.pid).children(recursive=True)
-            found = [c for c in children if "weighbridge_workers.unit_main" in c.cmdline()]
+            found = [child for child in children if os.getsid(child.pid) == child.pid]
             return found if len(found) == count else None
 
     processes = wait_until(unit_processes, f"{count} unit processes")

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -52,8 +53,9 @@ def test_run_prints_one_document_and_leaves_only_its_result(models, tmp_path):
 
 def test_run_loads_nothing_that_it_does_not_use(models):
     packages = imported("run", job_file(fp8(models / "good")), "--json")
-    assert not {"torch", "transformers", "fastapi", "celery", "redis", "boto3"} & set(packages)
-    assert (packages.count("pydantic"), packages.count("numpy")) == (2, 1)
+    unused = {"torch", "transformers", "fastapi", "celery", "redis", "boto3", "rich", "gguf"}
+    assert not unused & set(packages)
+    assert [packages.count(name) for name in ("pydantic", "numpy", "psutil")] == [1, 1, 1]
 
 
 def test_the_api_imports_neither_torch_nor_transformers():
@@ -139,12 +141,42 @@ def test_plan_writes_nothing(models, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_ctrl_c_cancels(models):
-    command = [find_program("weighbridge"), "run", job_file(fp8(models / "good")), "--json"]
+@contextmanager
+def waiting_for_its_job_file():
+    os.mkfifo("job.json")
+    command = [find_program("weighbridge"), "run", "job.json", "--json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
+        yield process
+
+
+@contextmanager
+def frozen_in_its_first_unit(request):
+    with waiting_for_its_job_file() as process:
         (frozen,) = freeze_unit_processes(process, 1)
+        Path("job.json").write_text(json.dumps(request))
         assert process.stderr.readline()  # the first line of progress
+        yield process, frozen
+
+
+def test_a_forked_unit_process_that_is_killed_is_replaced(models):
+    with frozen_in_its_first_unit(fp8(models / "good")) as (process, frozen):
+        frozen.kill()
+        out, _ = process.communicate(timeout=60)
+    assert (process.returncode, json.loads(out)["status"]) == (0, "succeeded")
+
+
+def test_a_forked_unit_process_dies_with_the_command():
+    with waiting_for_its_job_file() as process:
+        (child,) = freeze_unit_processes(process, 1)
+        child.resume()
+        process.kill()
+        # The pipes close only when the child, which shares one, has ended too.
+        assert process.communicate(timeout=60) == ("", "")
+
+
+def test_ctrl_c_cancels(models):
+    with frozen_in_its_first_unit(fp8(models / "good")) as (process, frozen):
         process.send_signal(signal.SIGINT)
         out, err = process.communicate(timeout=60)
     assert (process.returncode, json.loads(out)["status"]) == (1, "cancelled")

@@ -14,7 +14,7 @@ from weighbridge.storage.snapshot import Snapshot
 
 # Each has `recognizes(snapshot)`, which goes by file names, and `read(snapshot)`. The first wins.
 _READERS = [
-    "weighbridge.formats.amx.sglang_reader",
+    "weighbridge.formats.amx.reader",
     "weighbridge.formats.safetensors.reader",
     "weighbridge.formats.pytorch.reader",
 ]

@@ -9,7 +9,6 @@ import socket
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import psutil
 from pydantic import BaseModel, ValidationError
 
 from weighbridge.errors import StorageError
@@ -38,6 +37,8 @@ class _Held:
 
 
 def this_process() -> str:
+    import psutil
+
     process = psutil.Process()
     return f"{socket.gethostname()} {process.pid} {process.create_time()}"
 
@@ -50,6 +51,8 @@ def _has_died(owner: str | None) -> bool:
     host, pid, started = (owner or "- 0 0").rsplit(" ", 2)
     if host != socket.gethostname():
         return False
+    import psutil
+
     try:
         return abs(psutil.Process(int(pid)).create_time() - float(started)) > 2
     except psutil.NoSuchProcess:

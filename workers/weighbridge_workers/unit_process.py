@@ -1,7 +1,6 @@
 """The subprocess in which units run, seen from its parent. They exchange lines of JSON.
 
-A subprocess contains crashes, can be stopped at any point, and gives back all its memory. This
-module imports little, so that a command can start the subprocess before its own slow imports.
+A subprocess contains crashes, can be stopped at any point, and gives back all its memory.
 """
 
 import json
@@ -10,29 +9,56 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
+import traceback
 from contextlib import suppress
 from typing import Any
 
+from weighbridge_workers import unit_main
+
 UNIT_FUNCTION = "weighbridge.stages.units:run_unit"
-_STDERR = 2
+_STDIN, _STDOUT, _STDERR = range(3)
 _SEND_SECONDS = 10
-# By default glibc hands each band's memory back to the kernel, and the next band faults it in anew.
-_KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
-}
-# OpenMP's threads otherwise spin for long while they wait, and starve the job in the next slot.
-_SHARE_CORES = {"GOMP_SPINCOUNT": "10000", "OPENBLAS_NUM_THREADS": "1"}
+_EXIT_SECONDS = 2
 
 
 class ProcessDiedError(Exception):
     pass
 
 
+class _Fork:
+    """A forked child, with as much of `Popen` as is used here."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self.returncode: int | None = None
+
+    def poll(self) -> int | None:
+        return self._reap(os.WNOHANG)
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self._pid, signal.SIGKILL)
+
+    def wait(self) -> int:
+        return self._reap(0) or 0
+
+    def _reap(self, options: int) -> int | None:
+        if self.returncode is None:
+            try:
+                pid, status = os.waitpid(self._pid, options)
+            except ChildProcessError:  # Whoever started us ignores SIGCHLD, so no status is kept.
+                pid, status = self._pid, 0
+            if pid:
+                self.returncode = os.waitstatus_to_exitcode(status)
+        return self.returncode
+
+
 class UnitProcess:
     def __init__(self, function: str = UNIT_FUNCTION) -> None:
         self._function = function
-        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._child: tuple[subprocess.Popen[bytes] | _Fork, socket.socket] | None = None
         self._received = bytearray()
 
     def start(self) -> socket.socket:
@@ -46,7 +72,6 @@ class UnitProcess:
         with theirs:
             process = subprocess.Popen(
                 [*command, self._function, str(theirs.fileno())],
-                env=_KEEP_FREED_MEMORY | _SHARE_CORES | dict(os.environ),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,  # A library's prints must not land in the parent's `--json`.
@@ -54,6 +79,32 @@ class UnitProcess:
             )
         self._child = process, ours
         return ours
+
+    def fork(self) -> None:
+        """Starts the first subprocess as a copy of this one, which spares it the same imports.
+
+        The caller must hold no file, lock or signal handler that the copy should not have.
+        """
+        # Threads do not survive a fork, numpy starts its own, and macOS's libraries may have.
+        if sys.platform != "linux" or threading.active_count() > 1 or "numpy" in sys.modules:
+            self.start()
+            return
+        ours, theirs = socket.socketpair()
+        sys.stdout.flush()
+        if pid := os.fork():
+            theirs.close()
+            self._child = _Fork(pid), ours
+            return
+        try:
+            os.setsid()
+            ours.close()
+            os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
+            os.dup2(_STDERR, _STDOUT)
+            unit_main.serve(self._function, theirs)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(1)  # It must never return into the parent's code.
 
     def send(self, order: dict[str, Any]) -> None:
         try:
@@ -85,10 +136,12 @@ class UnitProcess:
             except ConnectionError:
                 data = b""
             if not data:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(2)  # The channel closes just before the exit status is known.
+                # The channel closes just before the exit status is known.
+                deadline = time.monotonic() + _EXIT_SECONDS
+                while process.poll() is None and time.monotonic() < deadline:
+                    time.sleep(0.005)
                 self.stop()
-                raise ProcessDiedError(_describe_exit(process.returncode))
+                raise ProcessDiedError(_describe_exit(process.wait()))
             self._received += data
         line, _, self._received = self._received.partition(b"\n")
         message: dict[str, Any] = json.loads(line)

@@ -11,8 +11,10 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from weighbridge.errors import RequestError, WeighbridgeError
+from weighbridge_service.cli.head_start import early_unit_process
 from weighbridge_service.cli.terminal import ExitStatus, printable
 from weighbridge_service.cli.usage import EXAMPLES, Parser, suggestion
 
@@ -31,6 +33,8 @@ COMMANDS = {
     "cancel": "stop a service's job",
     "download": "fetch a job's files from a service, and check their hashes",
 }
+_LOCAL_JOBS = ("convert", "validate", "run")
+"""Their arguments also hold the `process` in which the job's units are to run."""
 
 
 def parse_command(words: Sequence[str]) -> argparse.Namespace:
@@ -58,10 +62,14 @@ def parse_command(words: Sequence[str]) -> argparse.Namespace:
 
 
 def main() -> int:
-    arguments = argparse.Namespace()
+    words, arguments = sys.argv[1:], argparse.Namespace()
     try:
-        arguments = parse_command(sys.argv[1:])
-        status: int = arguments.main(arguments)
+        with (
+            early_unit_process() if words and words[0] in _LOCAL_JOBS else nullcontext() as process
+        ):
+            arguments = parse_command(words)
+            arguments.process = process
+            status: int = arguments.main(arguments)
         sys.stdout.flush()
         return status
     except WeighbridgeError as error:

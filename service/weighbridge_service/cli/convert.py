@@ -2,9 +2,9 @@
 
 import argparse
 
+from weighbridge_service.cli.local_job import run_and_show
 from weighbridge_service.cli.outcome import add_outcome_flags
 from weighbridge_service.cli.request_flags import add_request_flags, request_from_flags
-from weighbridge_workers.unit_process import UnitProcess
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,12 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    request = request_from_flags(arguments)
-    process = UnitProcess()
-    process.start()
-    try:
-        from weighbridge_service.cli.local_job import run_and_show
-
-        return run_and_show(request, process, arguments)
-    finally:
-        process.stop()
+    return run_and_show(request_from_flags(arguments), arguments)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from importlib import import_module
 from pathlib import Path
 
 from weighbridge.errors import WeighbridgeError
@@ -24,20 +25,22 @@ from weighbridge_service.cli.terminal import ExitStatus, printable
 from weighbridge_workers.slots import LocalSlots
 from weighbridge_workers.stores.sqlite import SqliteStore
 from weighbridge_workers.transitions import JobStateError
+from weighbridge_workers.unit_main import finish_loading
 from weighbridge_workers.unit_process import UnitProcess
 
 _REFRESH_SECONDS = 0.2
 
 
-def run_and_show(
-    request: JobRequest, process: UnitProcess, arguments: argparse.Namespace
-) -> ExitStatus:
+def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStatus:
+    if not arguments.json:
+        import_module("weighbridge_service.cli.summary")  # The unit process is still loading.
+    finish_loading()
     context = Admission(settings.store(), allow=None).admit(request)
     logging.getLogger("weighbridge_workers").setLevel(logging.ERROR)  # The summary has the cause.
     # The workspace is temporary too, so a job with a destination leaves nothing anywhere else.
     with tempfile.TemporaryDirectory(prefix="weighbridge-") as workspace:
         private = context.model_copy(update={"workspace": workspace, "owner": this_process()})
-        job = _run(private, process)
+        job = _run(private, arguments.process)
         report = Path(workspace, REPORT_NAME).read_bytes() if job.status in WEIGHED else None
 
     status = show_outcome(job, json.loads(report) if report else None, arguments)

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
+from weighbridge.request_parsing import read_job_file
+from weighbridge_service.cli.local_job import run_and_show
 from weighbridge_service.cli.outcome import add_outcome_flags
-from weighbridge_workers.unit_process import UnitProcess
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,13 +14,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    # The subprocess loads its libraries while this process loads its own.
-    process = UnitProcess()
-    process.start()
-    try:
-        from weighbridge.request_parsing import read_job_file
-        from weighbridge_service.cli.local_job import run_and_show
-
-        return run_and_show(read_job_file(arguments.job_file), process, arguments)
-    finally:
-        process.stop()
+    return run_and_show(read_job_file(arguments.job_file), arguments)

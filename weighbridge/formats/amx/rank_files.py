@@ -1,6 +1,5 @@
 """The files of the layout `sglang`: their names, what their headers say, and the guard."""
 
-import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -11,8 +10,6 @@ from weighbridge.formats.amx.members import Spelling
 from weighbridge.formats.amx.unpacking import file_metadata
 from weighbridge.formats.documents import json_bytes
 from weighbridge.formats.safetensors.writer import Documents, Group, fill_shards, safetensors_file
-
-RANK_FILE = re.compile(r"model-rank-\d+-part-\d+\.safetensors")
 
 # The `sharded_state` loader never opens an index. The usual loaders of SGLang and transformers
 # do, and stop at a file that is not there; its name is all that they tell the user.

@@ -17,7 +17,8 @@ from weighbridge.formats.amx.parameters import (
     kv_scale_names,
     rank_parameters,
 )
-from weighbridge.formats.amx.rank_files import RANK_FILE, RankRecord
+from weighbridge.formats.amx.rank_files import RankRecord
+from weighbridge.formats.amx.reader import RANK_FILE
 from weighbridge.formats.amx.unpacking import METADATA_KEY, Narrowed, StoredWeights, damaged
 from weighbridge.formats.amx.views import Agreed, SideBySide, Window
 from weighbridge.formats.safetensors.header import read_header
@@ -33,10 +34,6 @@ from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import E4M3, F32, I8, Array, DType
 
 _CODES_BY_METHOD = {"fp8": E4M3, "w8a8_int8": I8}
-
-
-def recognizes(snapshot: Snapshot) -> bool:
-    return any(map(RANK_FILE.fullmatch, [snapshot.named] if snapshot.named else snapshot.files))
 
 
 def read(snapshot: Snapshot) -> Checkpoint:

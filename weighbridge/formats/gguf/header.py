@@ -137,11 +137,24 @@ class _Cursor:
         self._strings += count
         if self._strings > MAX_STRINGS:
             raise damaged(self.file, f"{self.subject} claims {count} strings, over the limit")
-        take, order = self.take, self.order
-        return [
-            take(int.from_bytes(take(8), order)).decode(errors="surrogateescape")
-            for _ in range(count)
-        ]
+        texts: list[str] = []
+        while len(texts) < count:
+            texts.append(self.take(self.unsigned(8)).decode(errors="surrogateescape"))
+            texts += self._held_texts(count - len(texts))
+        return texts
+
+    def _held_texts(self, most: int) -> list[str]:
+        """Those that lie wholly in the buffer. A vocabulary has too many for a call each."""
+        size_at = struct.Struct("<Q" if self.order == "little" else ">Q").unpack_from
+        buffer, used, held, texts = self._buffer, self._used, len(self._buffer), []
+        for _ in range(most):
+            start = used + 8
+            if start > held or (stop := start + size_at(buffer, used)[0]) > held:
+                break
+            texts.append(buffer[start:stop].decode("utf-8", "surrogateescape"))
+            used = stop
+        self._used = used
+        return texts
 
 
 def read_header(file: File) -> Header:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
-
-from gguf import TokenType
 
 from weighbridge.formats.gguf.metadata import Metadata
 from weighbridge.formats.gguf.splitting import Splitting
 
 _SPACE = "\u2581"
-_ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # llama.cpp's token types
+_ADDED = (_UNKNOWN, _CONTROL, _USER_DEFINED)
 _BYTE_LEVEL = {
     "type": "ByteLevel",
     "add_prefix_space": False,
@@ -30,17 +30,17 @@ class Vocabulary:
     def read(cls, keys: Metadata) -> "Vocabulary":
         """Less the filler with which the converter pads it to the embedding's rows."""
         tokens = keys.texts("tokens")
-        types = keys.numbers("token_type", len(tokens), [TokenType.NORMAL] * len(tokens))
+        types = keys.numbers("token_type", len(tokens), [_NORMAL] * len(tokens))
         size = len(tokens)
-        while size and types[size - 1] == TokenType.UNUSED and tokens[size - 1].startswith("[PAD"):
+        while size and types[size - 1] == _UNUSED and tokens[size - 1].startswith("[PAD"):
             size -= 1
         return cls(tokens[:size], types[:size])
 
     def ids(self) -> dict[str, int]:
         """Of two equal tokens, the first counts."""
-        ids: dict[str, int] = {}
-        for index, token in enumerate(self.tokens):
-            ids.setdefault(token, index)
+        ids = dict(zip(self.tokens, count()))
+        if len(ids) < len(self.tokens):
+            ids.update(reversed(list(zip(self.tokens, count()))))
         return ids
 
 
@@ -76,7 +76,7 @@ def sentencepiece(keys: Metadata, vocabulary: Vocabulary, adds_space: bool) -> D
         vocabulary = Vocabulary(tokens, vocabulary.types)
     ids = vocabulary.ids()
     scores = keys.numbers("scores", len(keys.texts("tokens")))
-    unknown = (token for token in ids if vocabulary.types[ids[token]] == TokenType.UNKNOWN)
+    unknown = (token for token in ids if vocabulary.types[ids[token]] == _UNKNOWN)
     escape = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
     prepend = {"type": "Prepend", "prepend": _SPACE}
     decoders: list[Document] = [
@@ -106,7 +106,7 @@ def _merges_by_score(
     vocabulary: Vocabulary, ids: dict[str, int], scores: Sequence[float]
 ) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the piece of the highest score."""
-    pieces = {token for token, index in ids.items() if vocabulary.types[index] == TokenType.NORMAL}
+    pieces = {token for token, index in ids.items() if vocabulary.types[index] == _NORMAL}
     lengths = {len(piece) for piece in pieces}
     merges = []
     for piece in sorted(pieces, key=lambda piece: (-scores[ids[piece]], ids[piece])):
@@ -128,8 +128,8 @@ def _added_tokens(vocabulary: Vocabulary, ids: dict[str, int], normalized: bool)
             "single_word": False,
             "lstrip": False,
             "rstrip": False,
-            "normalized": normalized and kind == TokenType.USER_DEFINED,
-            "special": kind != TokenType.USER_DEFINED,
+            "normalized": normalized and kind == _USER_DEFINED,
+            "special": kind != _USER_DEFINED,
         }
         for token, index in ids.items()
         if (kind := vocabulary.types[index]) in _ADDED and token
