@@ -8,11 +8,13 @@ from typing import Any
 
 from weighbridge.engine import write_file
 from weighbridge.errors import StorageError
+from weighbridge.parallel import Pool
 from weighbridge.stages import receipts, workspace
 from weighbridge.stages.calibrate import load_calibration
 from weighbridge.stages.destination import Destination, staged_name
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.state import CONVERT, JobState
+from weighbridge.storage.locations import is_local
 
 
 def convert(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
@@ -78,8 +80,11 @@ def store(state: JobState, index: int, results: Results, on_progress: OnProgress
     """Commits the uploads of the attempts that the ledger accepted, and drops all others."""
     Destination(state.job).require_held()
     names = [state.stored_name(file.name) for file in state.conversion.blueprint.files]
-    for name, written in zip(names, workspace.load_all(state.job, results[CONVERT]), strict=True):
-        state.folder.commit(name, written["ticket"])
-        on_progress(0)
+    tickets = (written["ticket"] for written in workspace.load_all(state.job, results[CONVERT]))
+    with Pool(remote=not is_local(state.job.destination)) as pool:
+        for _ in pool.map(
+            lambda pair: state.folder.commit(*pair), zip(names, tickets, strict=True)
+        ):
+            on_progress(0)
     state.folder.abort_uploads(set(names))
     return {}

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from weighbridge.errors import StorageError
 from weighbridge.stages import receipts
 from weighbridge.stages.protocol import JobContext
-from weighbridge.storage.files import PRIVATE_FOLDER, Folder
+from weighbridge.storage.files import PRIVATE_FOLDER, Entry, Folder
 from weighbridge.storage.locations import open_folder
 
 _CLAIM_NAME = re.compile(rf"{re.escape(PRIVATE_FOLDER)}/claim-(\d+)\.json")
@@ -126,17 +126,17 @@ class Destination:
             self._clear(held.claim.files)
             self._drop_claims()
 
-    def _claim_numbers(self) -> list[int]:
-        names = (entry.name for entry in self.folder.list(PRIVATE_FOLDER).files)
-        return sorted(int(match[1]) for match in map(_CLAIM_NAME.fullmatch, names) if match)
+    def _claims(self) -> list[tuple[int, Entry]]:
+        """In the order of their numbers."""
+        entries = self.folder.list(PRIVATE_FOLDER).files
+        return sorted((int(m[1]), e) for e in entries if (m := _CLAIM_NAME.fullmatch(e.name)))
 
     def _holder(self) -> _Held | None:
-        for number in self._claim_numbers()[-1:]:
-            if file := self.folder.file(_claim_name(number)):
-                try:
-                    return _Held(number, _Claim.model_validate_json(file.read_all()))
-                except ValidationError:
-                    raise self._not_empty(file.name) from None
+        for number, entry in self._claims()[-1:]:
+            try:
+                return _Held(number, _Claim.model_validate_json(self.folder.open(entry).read_all()))
+            except ValidationError:
+                raise self._not_empty(entry.name) from None
         return None
 
     def _ours(self) -> _Held | None:
@@ -183,8 +183,8 @@ class Destination:
                 self.folder.delete(name)
 
     def _drop_claims(self) -> None:
-        for number in self._claim_numbers():
-            self.folder.delete(_claim_name(number))
+        for _, entry in self._claims():
+            self.folder.delete(entry.name)
 
     def _busy(self, holder: str) -> StorageError:
         return StorageError(

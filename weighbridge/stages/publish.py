@@ -29,16 +29,17 @@ def publish(state: JobState, index: int, results: Results, on_progress: OnProgre
     if state.job.request.target is None:
         return _conclude(state, results)[1].model_dump(mode="json")
     destination = Destination(state.job)
-    if not _is_published(state):
+    manifest = _published_manifest(state)
+    if manifest is None:
         destination.require_held()
         report, outcome = _conclude(state, results)
         report_file = _put(state.folder, REPORT_NAME, report.model_dump_json(indent=1).encode())
         if outcome.status == "rejected":
             destination.end()
             return outcome.model_dump(mode="json")
-        _write_all(state, results, report, report_file)
+        manifest = _write_all(state, results, report, report_file)
     destination.release()
-    return _success(state).model_dump(mode="json")
+    return _success(state, manifest).model_dump(mode="json")
 
 
 def _conclude(state: JobState, results: Results) -> tuple[Report, Outcome]:
@@ -62,7 +63,8 @@ def _rejection(state: JobState, report: Report) -> Failure | None:
     return Failure(code="validation_failed", message=failures[0].message + others)
 
 
-def _write_all(state: JobState, results: Results, report: Report, report_file: OutputFile) -> None:
+def _write_all(state: JobState, results: Results, report: Report, report_file: OutputFile) -> bytes:
+    """Returns the manifest."""
     conversion, folder = state.conversion, state.folder
     documents = dict(state.documents(results))
     config = documents.pop(CONFIG_NAME, None)
@@ -76,10 +78,11 @@ def _write_all(state: JobState, results: Results, report: Report, report_file: O
     if conversion.is_staged:
         for file in conversion.blueprint.files:
             folder.move(state.stored_name(file.name), file.name)
-    manifest = make_manifest(state, report.verdict, files)
-    folder.put(MANIFEST_NAME, manifest.model_dump_json(indent=1).encode())
+    manifest = make_manifest(state, report.verdict, files).model_dump_json(indent=1).encode()
+    folder.put(MANIFEST_NAME, manifest)
     if config is not None:
         folder.put(CONFIG_NAME, config)
+    return manifest
 
 
 def _describe(name: str, content: bytes) -> OutputFile:
@@ -108,20 +111,15 @@ def _copy(folder: Folder, name: str, file: File) -> OutputFile:
     return OutputFile(name=name, size=file.size, sha256=digest.hexdigest())
 
 
-def _stored_manifest(state: JobState) -> bytes:
-    file = state.folder.file(MANIFEST_NAME)
-    return file.read_all() if file else b""
+def _published_manifest(state: JobState) -> bytes | None:
+    """If an earlier attempt of this job got to the end."""
+    file = state.folder.file(state.conversion.seal) and state.folder.file(MANIFEST_NAME)
+    content = file.read_all() if file else None
+    is_ours = content and Manifest.model_validate_json(content).job_id == state.job.id
+    return content if is_ours else None
 
 
-def _is_published(state: JobState) -> bool:
-    if not state.folder.file(state.conversion.seal):
-        return False
-    content = _stored_manifest(state)
-    return bool(content) and Manifest.model_validate_json(content).job_id == state.job.id
-
-
-def _success(state: JobState) -> Outcome:
-    content = _stored_manifest(state)
+def _success(state: JobState, content: bytes) -> Outcome:
     manifest = Manifest.model_validate_json(content)
     files = sorted([*manifest.files, _describe(MANIFEST_NAME, content)], key=lambda f: f.name)
     output = Output(uri=state.folder.uri, files=files)

@@ -3,11 +3,13 @@
 import json
 import secrets
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from weighbridge.errors import StorageError
+from weighbridge.parallel import Pool
 from weighbridge.stages.protocol import JobContext, UnitResult
-from weighbridge.storage.locations import open_folder
+from weighbridge.storage.locations import is_local, open_folder
 
 _MAX_INLINE_BYTES = 8000
 _FOLDER = "units"
@@ -39,4 +41,9 @@ def load(job: JobContext, result: UnitResult) -> dict[str, Any]:
 
 
 def load_all(job: JobContext, results: Iterable[UnitResult]) -> Iterator[dict[str, Any]]:
-    return (load(job, result) for result in results)
+    """In order, with several requests under way: a large model has hundreds of results."""
+    if is_local(job.workspace):
+        yield from map(partial(load, job), results)
+        return
+    with Pool(remote=True) as pool:
+        yield from pool.map(partial(load, job), results)
