@@ -132,12 +132,15 @@ class Destination:
         return sorted((int(m[1]), e) for e in entries if (m := _CLAIM_NAME.fullmatch(e.name)))
 
     def _holder(self) -> _Held | None:
-        for number, entry in self._claims()[-1:]:
-            try:
-                return _Held(number, _Claim.model_validate_json(self.folder.open(entry).read_all()))
-            except ValidationError:
-                raise self._not_empty(entry.name) from None
-        return None
+        if not (claims := self._claims()):
+            return None
+        number, entry = claims[-1]
+        # The listing names the version, so a process need not fetch one twice.
+        content = self.folder.open(entry).read_cached(0, entry.size)
+        try:
+            return _Held(number, _Claim.model_validate_json(content))
+        except ValidationError:
+            raise self._not_empty(entry.name) from None
 
     def _ours(self) -> _Held | None:
         held = self._holder()

@@ -59,14 +59,17 @@ class File(ABC):
         if not self.remote or not 0 <= start < stop <= self.size:
             return self.read(start, stop)
         if stop - start >= _BLOCK_BYTES // 2:
-            return self._read_cached(start, stop)
+            return self.read_cached(start, stop)
         pieces = []
         for first in range(start - start % _BLOCK_BYTES, stop, _BLOCK_BYTES):
-            block = memoryview(self._read_cached(first, min(first + _BLOCK_BYTES, self.size)))
+            block = memoryview(self.read_cached(first, min(first + _BLOCK_BYTES, self.size)))
             pieces.append(block[max(start - first, 0) : stop - first])
         return b"".join(pieces)
 
-    def _read_cached(self, start: int, stop: int) -> bytes:
+    def read_cached(self, start: int, stop: int) -> bytes:
+        """As `read`, but a remote file's server is not asked again for what it has just sent."""
+        if not self.remote:
+            return self.read(start, stop)
         key = self.uri, self.version, start, stop
         return _remote_reads.get(key, stop - start, partial(self.read, start, stop))
 
