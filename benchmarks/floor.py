@@ -6,6 +6,7 @@ own, and lets the disk work meanwhile. Usage: floor.py SOURCE OUTPUT_FOLDER OUTP
 
 import ctypes
 import hashlib
+import mmap
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,8 @@ def _spans(descriptor: int) -> list[Span]:
 
 
 def _one_share(spans: list[Span], path: Path, size: int) -> None:
-    buffer, digest = memoryview(bytearray(_STEP)), hashlib.sha256()
+    # Aligned to a page: AMD's Zen 3 copies three times slower to 16 bytes past one.
+    buffer, digest = memoryview(mmap.mmap(-1, _STEP)), hashlib.sha256()
     output = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
     written = handed_over = 0
     for done, (descriptor, start) in enumerate(spans, 1):
