@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
-from weighbridge.parallel import Pool
+from weighbridge.parallel import Lane, Pool
 from weighbridge.storage.files import Upload
 from weighbridge_kernels.dtypes import Array
 
@@ -17,6 +17,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 Piece = bytes | Array
+
+_WRITES_IN_FLIGHT = 4
 
 
 class Stream:
@@ -37,7 +39,7 @@ class Stream:
 
     def submit(self, work: Callable[[], Piece]) -> None:
         """Appends a piece that is made on another thread."""
-        self.then(self._pool.submit(work).result)
+        self.then(self._pool.submit(work))
 
     def then(self, work: Callable[[], Piece]) -> None:
         """Appends a piece that is made only after all those before it have been."""
@@ -123,16 +125,19 @@ def write_file(
 
     def forward(data: memoryview) -> None:
         sha256.update(data)
-        upload.write(data)
+        writes.put(data)
         on_written(len(data))
 
     with Pool(remote) as pool:
+        # SHA-256 cannot be shared between cores, so its thread should do little else.
+        writes = Lane(pool, upload.write, depth=0 if remote else _WRITES_IN_FLIGHT)
         stream = Stream(pool, peaks)
         sinks = [_SegmentSink(segment, stream, forward) for segment in file.segments]
         for segment, sink in zip(file.segments, sinks, strict=True):
             stream._sink = sink
             segment.write(stream)
         stream._drain(0)
+        writes.drain()
     for segment, sink in zip(file.segments, sinks, strict=True):
         if sink.size != segment.size:
             raise RuntimeError(f"{segment.tensor}: wrote {sink.size} bytes of {segment.size}")

@@ -1,10 +1,13 @@
 """Runs work on threads, a bounded distance ahead of whoever takes the results."""
 
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from types import TracebackType
-from typing import Self, TypeVar
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, Self, TypeVar
 
 from weighbridge_kernels.cpu import thread_count
 
@@ -13,35 +16,115 @@ R = TypeVar("R")
 
 # Threads that wait for a server outnumber the cores, but each holds a large band.
 _REMOTE_THREADS = 8
-_MAX_LOCAL_THREADS = 32
+_MAX_LOCAL_THREADS = 16
+
+
+class _Task(Generic[R]):
+    def __init__(self, work: Callable[[], R]) -> None:
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
+        self._work = work
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self._result = self._work()
+        except BaseException as error:
+            self._error = error
+        self.unfinished.release()
+
+    def result(self) -> R:
+        with self.unfinished:
+            if self._error:
+                raise self._error
+            return self._result
+
+
+_Queue = SimpleQueue[_Task[Any] | None]
+
+
+def _serve(queue: _Queue) -> None:
+    while task := queue.get():
+        task.run()
+        del task  # Its result may be large.
+    queue.put(None)
 
 
 class Pool:
+    """For local files, whoever waits for a result is one of the threads, and works meanwhile.
+
+    With an executor, it would sleep and be woken for each band, which takes as long as a band does.
+    """
+
     def __init__(self, remote: bool) -> None:
         threads = _REMOTE_THREADS if remote else min(thread_count(), _MAX_LOCAL_THREADS)
-        self.window = threads + 2 if remote else 2 * threads + 2
-        self._executor = ThreadPoolExecutor(threads)
+        self.window = threads + 2 if remote else 2 * threads + 1
+        self._caller_works = not remote
+        self._max_threads = threads - self._caller_works
+        self._threads: list[threading.Thread] = []
+        self._queue: _Queue = SimpleQueue()
+        self._dismiss = weakref.finalize(self, self._queue.put, None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._executor.shutdown(cancel_futures=True)
+    def __exit__(self, *_: object) -> None:
+        """Drops the work that has not begun, and waits for the rest."""
+        with suppress(Empty):
+            while True:
+                self._queue.get_nowait()
+        self._dismiss()
+        for thread in self._threads:
+            thread.join()
 
-    def submit(self, work: Callable[[], R]) -> Future[R]:
-        return self._executor.submit(work)
+    def submit(self, work: Callable[[], R]) -> Callable[[], R]:
+        """Returns the function that waits for its result."""
+        task = _Task(work)
+        self._queue.put(task)
+        if len(self._threads) < self._max_threads:
+            self._threads.append(threading.Thread(target=_serve, args=[self._queue], daemon=True))
+            self._threads[-1].start()
+        return partial(self._wait_for, task)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Results in the order of their items."""
-        pending: deque[Future[R]] = deque()
+        pending: deque[Callable[[], R]] = deque()
         for item in items:
-            pending.append(self._executor.submit(work, item))
+            pending.append(self.submit(partial(work, item)))
             if len(pending) >= self.window:
-                yield pending.popleft().result()
+                yield pending.popleft()()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()()
+
+    def _wait_for(self, task: _Task[R]) -> R:
+        with suppress(Empty):
+            while self._caller_works and task.unfinished.locked():
+                if other := self._queue.get_nowait():
+                    other.run()
+        return task.result()
+
+
+class Lane(Generic[T]):
+    """Hands items to `consume` one at a time and in order, on whichever thread is free."""
+
+    def __init__(self, pool: Pool, consume: Callable[[T], None], depth: int) -> None:
+        self._pool, self._consume, self._depth = pool, consume, depth
+        self._items: deque[T] = deque()
+        self._pending: deque[Callable[[], None]] = deque()
+        self._turn = threading.Lock()
+
+    def put(self, item: T) -> None:
+        if not self._depth:
+            self._consume(item)
+            return
+        self._items.append(item)
+        self._pending.append(self._pool.submit(self._consume_next))
+        self.drain(self._depth)
+
+    def drain(self, keep: int = 0) -> None:
+        while len(self._pending) > keep:
+            self._pending.popleft()()
+
+    def _consume_next(self) -> None:
+        with self._turn:
+            self._consume(self._items.popleft())

@@ -16,7 +16,7 @@ from weighbridge_kernels.dtypes import FLOATS, Array, DType
 MAX_ROW_ELEMENTS = 1 << 24
 
 # A local band stays in the CPU's cache; a remote one is large enough to be worth a request.
-_LOCAL_BAND_ELEMENTS = 1 << 19
+_LOCAL_BAND_ELEMENTS = 1 << 20
 _REMOTE_BAND_ELEMENTS = 1 << 21
 
 Band = tuple[int, int]
@@ -102,5 +102,8 @@ class PlainTensor(Tensor):
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         row_bytes = self.cols * self.dtype.itemsize
-        data = self.file.read_data(self.offset + start * row_bytes, self.offset + stop * row_bytes)
+        first = self.offset + start * row_bytes
+        data = self.file.read_data(first, self.offset + stop * row_bytes)
+        if self.file.watcher:
+            self.file.watcher(first, data)
         return np.frombuffer(data, self.dtype).reshape(stop - start, self.cols)

@@ -1,7 +1,10 @@
 """Checks that a stored file holds the bytes that were sent to it."""
 
 import hashlib
+import threading
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from weighbridge.engine import Segment, WeightFile, segment_hasher
 from weighbridge.formats.documents import read_json_object
@@ -14,26 +17,80 @@ from weighbridge.storage.snapshot import Snapshot
 
 _LOCAL_READ_BYTES = 1 << 20
 _REMOTE_READ_BYTES = 8 << 20
+_MAX_EARLY_BYTES = 64 << 20
+
+Span = tuple[int, int]
 
 
-def verify_file(planned: WeightFile, digests: Sequence[str], stored: File | None) -> list[Finding]:
-    if stored is None:
-        return [_damage(None, f"{planned.name} is missing from the destination")]
-    if stored.size != planned.size:
-        return [_damage(None, f"{planned.name} has {stored.size} bytes, not {planned.size}")]
-    findings = []
-    with Pool(stored.remote) as pool:
-        chunks, rest = _chunks(stored, pool), memoryview(b"")
-        for segment, digest in zip(planned.segments, digests, strict=True):
-            hasher, needed = segment_hasher(), segment.size
-            while needed:
-                rest = rest or memoryview(next(chunks))
-                piece, rest = rest[:needed], rest[needed:]
-                hasher.update(piece)
-                needed -= len(piece)
-            if hasher.hexdigest() != digest:
-                findings.append(_segment_damage(planned, segment))
-    return findings
+class FileVerifier:
+    """Hashes the reads that weighing makes anyway, so that the file is fetched only once."""
+
+    def __init__(self, planned: WeightFile, stored: File | None) -> None:
+        self._planned, self._stored = planned, stored
+        self._edges = list(accumulate((segment.size for segment in planned.segments), initial=0))
+        self._hashed_to = self._edges[:-1]
+        self._hashers = [segment_hasher() for _ in planned.segments]
+        self._early: dict[int, memoryview] = {}
+        """Reads that overtook the one before them, by offset."""
+
+        self._early_bytes = 0
+        self._lock = threading.Lock()
+
+    def see(self, offset: int, data: bytes) -> None:
+        rest = memoryview(data)
+        with self._lock:
+            while rest and offset < self._edges[-1]:
+                index = bisect_right(self._edges, offset) - 1
+                size = self._edges[index + 1] - offset
+                self._take(index, offset, rest[:size])
+                offset, rest = offset + size, rest[size:]
+
+    def finish(self, digests: Sequence[str]) -> list[Finding]:
+        """Reads whatever has not been seen, and compares."""
+        planned, stored = self._planned, self._stored
+        if stored is None:
+            return [_damage(None, f"{planned.name} is missing from the destination")]
+        if stored.size != planned.size:
+            return [_damage(None, f"{planned.name} has {stored.size} bytes, not {planned.size}")]
+        for offset, chunk in _read_spans(stored, self._gaps()):
+            self.see(offset, chunk)
+        segments = zip(planned.segments, self._hashers, digests, strict=True)
+        return [
+            _segment_damage(planned, segment)
+            for segment, hasher, digest in segments
+            if hasher.hexdigest() != digest
+        ]
+
+    def _take(self, index: int, offset: int, piece: memoryview) -> None:
+        if offset > self._hashed_to[index]:
+            self._keep(offset, piece)
+            return
+        piece = piece[self._hashed_to[index] - offset :]
+        while piece:
+            self._hashers[index].update(piece)
+            self._hashed_to[index] += len(piece)
+            piece = self._release(self._hashed_to[index])
+
+    def _keep(self, offset: int, piece: memoryview) -> None:
+        self._release(offset)
+        self._early[offset] = piece
+        self._early_bytes += len(piece)
+        while self._early_bytes > _MAX_EARLY_BYTES:
+            self._release(next(iter(self._early)))
+
+    def _release(self, offset: int) -> memoryview:
+        piece = self._early.pop(offset, memoryview(b""))
+        self._early_bytes -= len(piece)
+        return piece
+
+    def _gaps(self) -> list[Span]:
+        gaps: list[Span] = []
+        for start, stop in zip(self._hashed_to, self._edges[1:], strict=True):
+            if gaps and gaps[-1][1] == start:
+                gaps[-1] = gaps[-1][0], stop
+            elif start < stop:
+                gaps.append((start, stop))
+        return gaps
 
 
 def verify_manifest(snapshot: Snapshot, share: int, shares: int) -> list[Finding]:
@@ -59,16 +116,19 @@ def verify_manifest(snapshot: Snapshot, share: int, shares: int) -> list[Finding
 
 def _sha256(file: File) -> str:
     digest = hashlib.sha256()
-    with Pool(file.remote) as pool:
-        for chunk in _chunks(file, pool):
-            digest.update(chunk)
+    for _, chunk in _read_spans(file, [(0, file.size)]):
+        digest.update(chunk)
     return digest.hexdigest()
 
 
-def _chunks(file: File, pool: Pool) -> Iterator[bytes]:
+def _read_spans(file: File, spans: Sequence[Span]) -> Iterator[tuple[int, bytes]]:
+    """Chunks in order, each with its offset."""
     step = _REMOTE_READ_BYTES if file.remote else _LOCAL_READ_BYTES
-    starts = range(0, file.size, step)
-    return pool.map(lambda start: file.read(start, min(start + step, file.size)), starts)
+    chunks = (
+        (at, min(at + step, stop)) for start, stop in spans for at in range(start, stop, step)
+    )
+    with Pool(file.remote) as pool:
+        yield from pool.map(lambda chunk: (chunk[0], file.read(*chunk)), chunks)
 
 
 def _segment_damage(file: WeightFile, segment: Segment) -> Finding:

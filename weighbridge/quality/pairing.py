@@ -1,7 +1,7 @@
 """Pairs a checkpoint's tensors with the reference's, and says what each may cost."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from weighbridge.checkpoint import Checkpoint
@@ -89,13 +89,3 @@ def model_tolerance(pairs: Collection[Pair]) -> Tolerance:
     tolerances = [pair.tolerance for pair in pairs]
     tolerances += [p.reference.encoding.tolerance for p in pairs if p.reference.encoding.inputs]
     return max(tolerances, key=lambda tolerance: tolerance.max_kl_mean.warn)
-
-
-def share_of(pairs: Sequence[Pair], index: int, count: int) -> list[Pair]:
-    """One of `count` parts of about equal size. Not by file: a tensor may be split over several."""
-    total, before, share = sum(pair.reference.stored_bytes for pair in pairs) + 1, 0, []
-    for pair in pairs:
-        if before * count // total == index:
-            share.append(pair)
-        before += pair.reference.stored_bytes
-    return share

@@ -1,18 +1,21 @@
 """Reads the output back. Each unit verifies one file's bytes and weighs a share of the tensors."""
 
+from collections.abc import Mapping
+from functools import partial
+
 from weighbridge.errors import CheckpointError
 from weighbridge.quality.configs import check_layer_count, compare_configs
 from weighbridge.quality.gates import worst_gates
-from weighbridge.quality.integrity import verify_file, verify_manifest
+from weighbridge.quality.integrity import FileVerifier, verify_manifest
 from weighbridge.quality.moved_weights import Drift, excuse, find_drift
-from weighbridge.quality.pairing import share_of
 from weighbridge.quality.structure import check_structure
 from weighbridge.quality.tokenizers import compare_tokenizers
-from weighbridge.quality.weights import weigh_tensors
+from weighbridge.quality.weights import Weighed, weigh_tensors
 from weighbridge.report import Document, Finding, GateResult, TensorQuality
 from weighbridge.stages import workspace
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.state import CHECK, CONVERT, JobState, StoredOutput
+from weighbridge.storage.files import File, Watcher
 
 
 class Checked(Document):
@@ -25,32 +28,51 @@ class Checked(Document):
 
 
 def check(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
-    conversion, units = state.conversion, state.conversion.check_units
-    weight_files, versions, weighed = state.weight_files(), [], []
+    conversion, weight_files = state.conversion, state.weight_files()
+    weigh = partial(_weigh, state, index, results, weight_files, on_progress)
+    versions = []
     if conversion.request.target:
         planned = conversion.blueprint.files[index]
         stored = weight_files.get(planned.name)
-        digests = workspace.load(state.job, results[CONVERT][index])["digests"]
-        findings = verify_file(planned, digests, stored)
+        verifier = FileVerifier(planned, stored)
+        findings, weighed = weigh({planned.name: verifier.see})
+        damage = verifier.finish(workspace.load(state.job, results[CONVERT][index])["digests"])
         versions.append(stored.version if stored else None)
+        if stored:
+            stored.flush()  # A power cut must not undo what the ledger is told has been checked.
     else:
-        findings = verify_manifest(conversion.inputs["source"], index, units)
-    try:
-        output = state.read_back(results, weight_files)
-        if index == 0:
-            findings += _check_whole(state, output)
-        references = conversion.reference.tensors.values() if conversion.reference else ()
-        pairs, gates = share_of(output.pairs, index, units), conversion.request.validation.gates
-        weighed = list(weigh_tensors(pairs, references, gates, on_progress))
-    except CheckpointError as error:  # from its headers, or from rows that contradict each other
-        findings.append(Finding(severity="fail", code="unreadable_output", message=error.message))
+        damage = verify_manifest(conversion.inputs["source"], index, conversion.check_units)
+        findings, weighed = weigh({})
     checked = Checked(
         versions=versions,
-        findings=findings + [tensor.finding for tensor in weighed if tensor.finding],
+        findings=damage + findings + [tensor.finding for tensor in weighed if tensor.finding],
         gates=worst_gates(gate for tensor in weighed for gate in tensor.gates),
         tensors=[tensor.quality for tensor in weighed if tensor.quality],
     )
     return workspace.save(state.job, checked.model_dump(mode="json"))
+
+
+def _weigh(
+    state: JobState,
+    index: int,
+    results: Results,
+    weight_files: dict[str, File],
+    on_progress: OnProgress,
+    watchers: Mapping[str, Watcher],
+) -> tuple[list[Finding], list[Weighed]]:
+    conversion, findings = state.conversion, []
+    references = conversion.reference.tensors.values() if conversion.reference else ()
+    gates = conversion.request.validation.gates
+    try:
+        output = state.read_back(results, weight_files)
+        for name, file in output.weight_files.items():
+            file.watcher = watchers.get(name)
+        if index == 0:
+            findings = _check_whole(state, output)
+        return findings, list(weigh_tensors(output.shares[index], references, gates, on_progress))
+    except CheckpointError as error:  # from its headers, or from rows that contradict each other
+        unreadable = Finding(severity="fail", code="unreadable_output", message=error.message)
+        return [*findings, unreadable], []
 
 
 def _check_whole(state: JobState, output: StoredOutput) -> list[Finding]:

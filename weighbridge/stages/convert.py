@@ -69,6 +69,8 @@ def _write(
         written = write_file(
             file, upload, remote, lambda size: on_progress(int(size * source_bytes_per_byte)), peaks
         )
+        if conversion.level == "none":  # Otherwise the check flushes, and the disk works meanwhile.
+            upload.flush()
         ticket = upload.finish()
     except BaseException:
         upload.abort()

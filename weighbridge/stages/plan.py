@@ -28,8 +28,9 @@ def _stages(conversion: Conversion) -> list[Stage]:
         stages += [Stage(name=CONVERT, unit_bytes=converting), Stage(name=STORE, unit_bytes=[0])]
     if conversion.level != "none":
         units = conversion.check_units
-        share = (conversion.reference or conversion.source).stored_bytes // units
-        stages.append(Stage(name=CHECK, unit_bytes=[share] * units))
+        total = (conversion.reference or conversion.source).stored_bytes
+        shares = [file.size * total // output_bytes for file in files] or [total // units] * units
+        stages.append(Stage(name=CHECK, unit_bytes=shares))
     if conversion.level == "generation":
         stages.append(Stage.on(conversion.request.device, GENERATE, [source_bytes]))
     return [*stages, Stage(name=PUBLISH, unit_bytes=[0])]

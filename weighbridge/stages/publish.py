@@ -104,6 +104,7 @@ def _copy(folder: Folder, name: str, file: File) -> OutputFile:
         for chunk in file.chunks():
             digest.update(chunk)
             upload.write(chunk)
+        upload.flush()
         folder.commit(name, upload.finish())
     except BaseException:
         upload.abort()

@@ -10,6 +10,7 @@ from weighbridge.formats.registry import read_checkpoint
 from weighbridge.inputs import inputs_from_json
 from weighbridge.planning import Conversion, plan_conversion
 from weighbridge.quality.pairing import Pair, pair_tensors
+from weighbridge.quality.shares import equal_shares, shares_by_file
 from weighbridge.report import Finding
 from weighbridge.stages import workspace
 from weighbridge.stages.destination import staged_name
@@ -26,6 +27,11 @@ class StoredOutput:
     checkpoint: Checkpoint
     pairs: list[Pair]
     findings: list[Finding]
+    weight_files: dict[str, File]
+    """Those that `checkpoint` reads."""
+
+    shares: list[list[Pair]]
+    """The pairs that each unit of the check weighs."""
 
 
 class JobState:
@@ -89,6 +95,10 @@ class JobState:
                 stored = read_checkpoint(Snapshot(self.folder.uri, files))
             actions = {fate.name: fate.action for fate in conversion.blueprint.fates}
             reference = conversion.reference or stored
-            paired = pair_tensors(reference, conversion.source, stored, actions)
-            self._output = versions, StoredOutput(stored, *paired)
+            pairs, findings = pair_tensors(reference, conversion.source, stored, actions)
+            if planned := conversion.blueprint.files:
+                shares = shares_by_file(pairs, planned)
+            else:
+                shares = equal_shares(pairs, conversion.check_units)
+            self._output = versions, StoredOutput(stored, pairs, findings, weight_files, shares)
         return self._output[1]

@@ -1,7 +1,7 @@
 """The one interface behind local folders, S3 and the Hub."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +16,8 @@ PRIVATE_FOLDER = ".weighbridge"
 # Small reads of a remote file share blocks, since a request costs about as much as a block does.
 _BLOCK_BYTES = 1 << 20
 _remote_reads = ReadCache()
+
+Watcher = Callable[[int, bytes], None]
 
 
 class Entry(NamedTuple):
@@ -36,6 +38,8 @@ class File(ABC):
     """One version of a file. Reading is thread-safe, and fails if the file has changed."""
 
     remote = False
+    watcher: Watcher | None = None
+    """Is shown the offset and the bytes of each read of a tensor's data."""
 
     def __init__(self, uri: str, entry: Entry) -> None:
         self.uri = uri
@@ -81,6 +85,9 @@ class File(ABC):
         for offset in range(start, stop, CHUNK_BYTES):
             yield self.read(offset, min(offset + CHUNK_BYTES, stop))
 
+    def flush(self) -> None:  # noqa: B027
+        """Returns once the file would survive a power cut. A committed object already would."""
+
     def _changed(self) -> StorageError:
         return StorageError(
             "file_changed",
@@ -105,6 +112,9 @@ class Upload(ABC):
 
     @abstractmethod
     def write(self, data: bytes | memoryview) -> None: ...
+
+    def flush(self) -> None:  # noqa: B027
+        """As `File.flush`, for what has been written."""
 
     @abstractmethod
     def finish(self) -> str:
@@ -144,7 +154,7 @@ class Folder(ReadableFolder):
 
     @abstractmethod
     def commit(self, name: str, ticket: str) -> None:
-        """Makes an upload visible. It may be repeated, and never replaces a file."""
+        """Makes an upload visible. It may be repeated, and neither flushes nor replaces."""
 
     @abstractmethod
     def abort_uploads(self, names: set[str]) -> None:

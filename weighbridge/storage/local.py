@@ -12,6 +12,7 @@ from pathlib import Path
 
 from weighbridge.errors import StorageError
 from weighbridge.storage.files import PRIVATE_FOLDER, Entry, File, Folder, Listing, Upload, taken
+from weighbridge.storage.writeback import Writeback
 
 _CODES = {
     errno.ENOENT: "not_found",
@@ -70,6 +71,10 @@ class LocalFile(File):
                 raise self._changed()
         return data
 
+    def flush(self) -> None:
+        with _explained("write", self.uri):
+            _sync(Path(self.uri))
+
 
 class LocalUpload(Upload):
     def __init__(self, path: Path) -> None:
@@ -77,10 +82,16 @@ class LocalUpload(Upload):
         with _explained("write", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("xb")
+        self._writeback = Writeback(self._file.fileno())
 
     def write(self, data: bytes | memoryview) -> None:
         with _explained("write", self._path):
-            self._file.write(data)
+            self._writeback.note(self._file.write(data))
+
+    def flush(self) -> None:
+        with _explained("write", self._path):
+            self._file.flush()
+            os.fsync(self._file.fileno())
 
     def finish(self) -> str:
         with _explained("write", self._path):
@@ -160,7 +171,6 @@ class LocalFolder(Folder):
         with _explained("write", new):
             if new.exists() and not old.exists():
                 return
-            _sync(old)
             if not _rename_unless_taken(old, new):
                 raise taken(str(new))
         self.delete(name)
