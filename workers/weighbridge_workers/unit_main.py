@@ -119,6 +119,12 @@ def _failure(code: str, message: str, retry: str) -> dict[str, Any]:
     return {"error": {"code": code, "message": text}, "retry": retry, "spent": True}
 
 
+def begin_loading() -> None:
+    gc.disable()  # Imports leave little garbage.
+    # To look for plugins, pydantic reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+
+
 def finish_loading() -> None:
     """Spares the collector all that has been imported, now and when the process ends."""
     gc.freeze()
@@ -137,7 +143,7 @@ def _tune_libraries() -> None:
 def serve(function_name: str, channel: socket.socket) -> NoReturn:
     channel.set_inheritable(False)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    gc.disable()
+    begin_loading()
     _tune_libraries()
     parent = _Parent(channel)
     function = pkgutil.resolve_name(function_name)

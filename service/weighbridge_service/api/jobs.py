@@ -22,6 +22,7 @@ from weighbridge_workers.records import Idempotency
 
 MAX_WAIT_SECONDS = 300
 MAX_PLANS_AT_ONCE = 16
+_FASTEST_POLL_SECONDS = 0.01
 _POLL_SECONDS = 0.2
 _SLOWEST_POLL_SECONDS = 1.0
 
@@ -113,7 +114,9 @@ async def get_job(
         remaining = deadline - time.monotonic()
         if job.finished_at or remaining <= 0:
             return job
-        pause = max(_POLL_SECONDS, (wait - remaining) / 20)
+        # A young job may be about to end, so it is looked at often.
+        age = time.time() - job.created_at.timestamp()
+        pause = max(_FASTEST_POLL_SECONDS, min(age / 20, _POLL_SECONDS), (wait - remaining) / 20)
         await asyncio.sleep(min(remaining, pause, _SLOWEST_POLL_SECONDS))
 
 

@@ -35,9 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    import uvicorn
-
-    from weighbridge_service.api.app import create_app
     from weighbridge_service.backend import open_backend
 
     settings = read_settings(arguments.data_dir)
@@ -56,6 +53,11 @@ def main(arguments: argparse.Namespace) -> int:
         _listen(arguments.host, arguments.port) as listener,
         open_backend(settings) as backend,
     ):
+        # Only now, so that the unit processes load meanwhile, and are ready for the first job.
+        import uvicorn
+
+        from weighbridge_service.api.app import create_app
+
         backend.probe()
         _log.info(
             "serving http://%s:%d in %s mode, with results in %s",
