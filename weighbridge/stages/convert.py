@@ -22,7 +22,7 @@ def convert(state: JobState, index: int, results: Results, on_progress: OnProgre
     if job.receipts is None:
         return workspace.save(job, _write(state, index, results, on_progress))
     name = state.stored_name(state.conversion.blueprint.files[index].name)
-    recipe = _recipe(state, results)
+    recipe = state.once(_recipe, results)
     if job.retry_of and (written := _take_over(state, index, recipe)):
         return workspace.save(job, written) | {"reused": True}
     written = _write(state, index, results, on_progress)
@@ -63,7 +63,7 @@ def _write(
     file = conversion.blueprint.files[index]
     remote = any(stored.remote for stored in conversion.inputs["source"].files.values())
     source_bytes_per_byte = conversion.source.stored_bytes / conversion.output_bytes
-    peaks = load_calibration(state, results).peaks
+    peaks = state.once(load_calibration, results).peaks
     upload = state.folder.upload(state.stored_name(file.name), file.size)
     try:
         written = write_file(

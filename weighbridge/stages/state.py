@@ -1,7 +1,8 @@
 """What a unit rebuilds from the ledger's results: the plan, and the output as it is stored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import WeighbridgeError
@@ -20,6 +21,8 @@ from weighbridge.storage.locations import open_folder
 from weighbridge.storage.snapshot import Snapshot
 
 CALIBRATE, CONVERT, STORE, CHECK, GENERATE = "calibrate", "convert", "store", "check", "generate"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class JobState:
         self.folder = open_folder(job.destination)
         self._documents: dict[str, bytes] | None = None
         self._output: tuple[Any, StoredOutput] | None = None
+        self._derived: dict[Callable[..., Any], Any] = {}
 
     @classmethod
     def restore(cls, job: JobContext, results: Results) -> "JobState":
@@ -55,6 +59,12 @@ class JobState:
                 "version of Weighbridge on all workers, and submit the job again",
             )
         return cls(job, conversion)
+
+    def once(self, derive: Callable[["JobState", Results], T], results: Results) -> T:
+        """For what every unit of one stage derives from the earlier stages, which are settled."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self, results)
+        return cast(T, self._derived[derive])
 
     def stored_name(self, name: str) -> str:
         return staged_name(name) if self.conversion.is_staged else name
