@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -92,6 +93,17 @@ def test_a_plan_foretells_the_weight_files(api, models, published):
     written = [f for f in published["output"]["files"] if f["name"].endswith(".safetensors")]
     assert plan["files"] == [{"name": f["name"], "size": f["size"]} for f in written]
     assert problem(api.post("/plans", json=fp8(models / "truncated")))[0] == 422
+
+
+def test_a_pattern_that_backtracks_for_ever_is_refused_and_holds_up_nobody(api, models):
+    endless = r"re:(.*.*)*\1!"
+    request = fp8(models / "good", target={"format": "fp8", "skip": ["re:.*o_proj", endless]})
+    with ThreadPoolExecutor(1) as pool:
+        planning = pool.submit(api.post, "/plans", json=request)
+        job = finish(api, submit(api, request))
+    assert problem(planning.result()) == (422, "invalid_request")
+    assert job["error"]["message"] == planning.result().json()["detail"]
+    assert f"{endless!r} was still being matched" in job["error"]["message"]
 
 
 def test_the_api_process_loads_neither_torch_nor_transformers(server, models, published):

@@ -8,6 +8,7 @@ from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import CheckpointError, RequestError
 from weighbridge.families.catalog import REFUSED, family_of, text_family_of
 from weighbridge.families.experts import expert_stack_of, require_unstacked
+from weighbridge.families.expressions import match_expressions
 from weighbridge.families.fusion import fused_groups
 from weighbridge.families.roles import Role, has_tied_head, module_of, role_of, roles_of
 from weighbridge.tensor import Tensor
@@ -52,14 +53,11 @@ def _require_quantizable(source: Checkpoint) -> None:
 
 def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, str]:
     skipped: dict[str, str] = {}
+    modules = list(dict.fromkeys([*map(module_of, source.tensors), "lm_head"])) if patterns else []
+    expressions = match_expressions([p for p in patterns if p.startswith("re:")], modules)
     for pattern in patterns:
-        if pattern.startswith("re:"):
-            matches = re.compile(pattern.removeprefix("re:")).match
-        else:
-            # A glob also covers what lies inside the module that it names.
-            matches = re.compile(f"{translate(pattern)}|{translate(pattern + '.*')}").match
-        names = [name for name in source.tensors if matches(module_of(name))]
-        if not names and not matches("lm_head"):
+        matched = expressions[pattern] if pattern in expressions else _match_glob(pattern, modules)
+        if not matched:
             example = next(
                 (t.name for t in source.tensors.values() if role_of(t) is Role.LINEAR), ""
             )
@@ -68,8 +66,14 @@ def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, st
                 f"target.skip: {pattern!r} matches no module; it must match a whole name, "
                 f"such as {module_of(example)!r}",
             )
+        names = [name for name in source.tensors if module_of(name) in matched]
         skipped |= dict.fromkeys(names, f"skipped by {pattern!r}")
     return skipped
+
+
+def _match_glob(glob: str, modules: Sequence[str]) -> set[str]:
+    """It also covers what lies inside the module that it names."""
+    return set(filter(re.compile(f"{translate(glob)}|{translate(glob + '.*')}").match, modules))
 
 
 def _require_whole_groups(source: Checkpoint, linear: list[str], kept: dict[str, str]) -> None:

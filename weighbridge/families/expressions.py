@@ -1,0 +1,48 @@
+"""Matches a request's regular expressions against module names, in bounded time.
+
+Nothing can stop `re` while it backtracks, and it holds the GIL meanwhile. So it runs in a process
+of its own, which the kernel ends once it has used its share of processor time.
+"""
+
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from weighbridge.errors import RequestError, TransientError
+
+_SECONDS = 2.0
+_MORE_SECONDS_PER_MATCH = 5e-6  # An ordinary match takes about a tenth of this.
+_PROGRAM = """
+import json, re, signal, sys
+expressions, names, seconds = json.load(sys.stdin)
+signal.signal(signal.SIGPROF, signal.SIG_DFL)
+signal.setitimer(signal.ITIMER_PROF, seconds)
+for matches in (re.compile(expression).match for expression in expressions):
+    print(json.dumps([name for name in names if matches(name)]), flush=True)
+"""
+
+
+def match_expressions(patterns: Sequence[str], names: Sequence[str]) -> dict[str, set[str]]:
+    """The names that each of these `re:` patterns matches."""
+    if not patterns:
+        return {}
+    seconds = _SECONDS + _MORE_SECONDS_PER_MATCH * len(patterns) * len(names)
+    order = [[pattern.removeprefix("re:") for pattern in patterns], names, seconds]
+    done = subprocess.run(
+        [sys.executable, "-I", "-S", "-c", _PROGRAM],
+        input=json.dumps(order).encode(),
+        capture_output=True,
+    )
+    answers = done.stdout.split(b"\n")[:-1]
+    if len(answers) == len(patterns):
+        return {p: set(json.loads(answer)) for p, answer in zip(patterns, answers, strict=True)}
+    if done.returncode != -signal.SIGPROF:
+        cause = f"the process that matches `target.skip` ended with status {done.returncode}"
+        raise TransientError("unit_crashed", f"{cause}; try again")
+    raise RequestError(
+        "invalid_request",
+        f"target.skip: {patterns[len(answers)]!r} was still being matched after {seconds:.0f} s; "
+        "take out any repeat inside a repeat, such as (.*)*, or use a glob",
+    )
