@@ -10,10 +10,14 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    ValidationInfo,
     model_validator,
 )
 
 from weighbridge.described import Described
+
+FROM_NEWER_VERSION = object()
+"""As the `context` of a validation, drops unknown fields: the request is only to be shown."""
 
 
 class _Options(Described):
@@ -21,7 +25,9 @@ class _Options(Described):
 
     @model_validator(mode="before")
     @classmethod
-    def _suggest_known_names(cls, fields: Any) -> Any:
+    def _suggest_known_names(cls, fields: Any, info: ValidationInfo) -> Any:
+        if isinstance(fields, dict) and info.context is FROM_NEWER_VERSION:
+            return {name: value for name, value in fields.items() if name in cls.model_fields}
         for name in fields if isinstance(fields, dict) else ():
             if name not in cls.model_fields:
                 nearest = difflib.get_close_matches(str(name), cls.model_fields, n=1)

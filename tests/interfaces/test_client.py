@@ -1,5 +1,6 @@
 """`weighbridge.Client`, against a real service and through a proxy that misbehaves."""
 
+import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -29,9 +30,10 @@ def through_proxy(url, *faults):
             if isinstance(fault, int):
                 return self.send_error(fault)
             self.send_response(reply.status_code)
-            self.send_header("Content-Length", len(reply.content))
+            content = fault(reply.content) if fault else reply.content
+            self.send_header("Content-Length", max(len(reply.content), len(content)))
             self.end_headers()
-            return self.wfile.write(fault(reply.content) if fault else reply.content)
+            return self.wfile.write(content)
 
         do_GET = do_POST = relay
 
@@ -53,6 +55,18 @@ def code_of(call, *arguments):
     with pytest.raises(WeighbridgeError) as caught:
         call(*arguments)
     return caught.value.code
+
+
+def test_a_newer_services_request_fields_are_left_out_but_never_sent(url, client, passed):
+    def from_a_newer_version(content):
+        job = json.loads(content)
+        for section in (job, job["request"], job["request"]["target"]):
+            section["new"] = {"a": 1}
+        return json.dumps(job).encode()
+
+    with through_proxy(url, from_a_newer_version) as older:
+        assert older.job(passed.id) == passed
+    assert code_of(client.submit, "tiny", {"format": "fp8", "new": 1}) == "invalid_request"
 
 
 def test_a_submission_whose_replies_are_lost_makes_one_job(url, client):

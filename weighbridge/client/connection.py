@@ -12,6 +12,7 @@ import httpx2
 from pydantic import BaseModel, ValidationError
 
 from weighbridge.errors import RequestError, TransientError, WeighbridgeError
+from weighbridge.request import FROM_NEWER_VERSION
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -54,10 +55,9 @@ class Connection:
         self._http.close()
 
     def call(self, model: type[_Model], method: str, route: str, **options: Any) -> _Model:
+        content = self.stream(httpx2.Response.read, method, route, **options)
         try:
-            return model.model_validate_json(
-                self.stream(httpx2.Response.read, method, route, **options)
-            )
+            return model.model_validate_json(content, context=FROM_NEWER_VERSION)
         except ValidationError:
             raise self._unexpected("with a document that this version cannot read") from None
 
