@@ -11,7 +11,7 @@ import pytest
 from tests.servers import wait_until
 from tests.workers.scripted_units import FUNCTION, new_context, starts
 from weighbridge.errors import TransientError
-from weighbridge_workers import transitions
+from weighbridge_workers import roster, transitions
 from weighbridge_workers.slots import LocalSlots
 from weighbridge_workers.stores.sqlite import SqliteStore
 from weighbridge_workers.unit_process import UnitProcess
@@ -43,6 +43,16 @@ def start_hanging(slots, workspace):
 
 def stages(workspace):
     return [stage for stage, _ in starts(workspace)]
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_the_gpu_queue_is_served_only_with_a_gpu_yet_never_waits(tmp_path, monkeypatch, has_gpu):
+    monkeypatch.setattr(roster, "_GPU_DEVICE", tmp_path if has_gpu else tmp_path / "absent")
+    with closing(SqliteStore()) as store, LocalSlots(store, [UnitProcess(FUNCTION)]) as slots:
+        queues = slots.ledger.roster.fleet().queues
+        assert {queue.name: queue.slots for queue in queues} == {"cpu": 1, "gpu": int(has_gpu)}
+        run(slots, tmp_path, "behave")
+    assert stages(tmp_path) == EVERY_STAGE
 
 
 def test_one_subprocess_serves_a_whole_job_and_keeps_off_stdout(tmp_path, capfd):

@@ -3,11 +3,19 @@
 import secrets
 import socket
 from importlib.metadata import version
+from pathlib import Path
 
 from weighbridge.job import Fleet, Queue, RunningUnit, Worker
-from weighbridge_workers.records import QUEUES, moment, worker_tag
+from weighbridge_workers.records import CPU_QUEUE, QUEUES, moment, worker_tag
 from weighbridge_workers.stores.protocol import Store
 from weighbridge_workers.transitions import LEASE_SECONDS
+
+_GPU_DEVICE = Path("/dev/nvidiactl")
+
+
+def queues_of_this_machine() -> list[str]:
+    """By the device file of NVIDIA's driver: to ask torch would take seconds."""
+    return list(QUEUES) if _GPU_DEVICE.exists() else [CPU_QUEUE]
 
 
 def new_worker(queues: list[str], slots: int) -> Worker:

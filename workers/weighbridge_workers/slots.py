@@ -10,7 +10,7 @@ from weighbridge.job import Job
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.reaper import Reaper
 from weighbridge_workers.records import QUEUES, Message, UnitName
-from weighbridge_workers.roster import new_worker
+from weighbridge_workers.roster import new_worker, queues_of_this_machine
 from weighbridge_workers.stores.protocol import Store
 from weighbridge_workers.supervisor import STALL_SECONDS, Pace, Supervisor
 from weighbridge_workers.unit_process import UnitProcess
@@ -21,7 +21,10 @@ _log = logging.getLogger(__name__)
 
 
 class LocalSlots:
-    """One slot per process, serving every queue. Nothing else may work on the store."""
+    """One slot per process. Nothing else may work on the store.
+
+    Slots take units of any queue, so one that needs a GPU fails without one, and does not wait.
+    """
 
     def __init__(
         self,
@@ -31,7 +34,7 @@ class LocalSlots:
         archives: bool = False,
     ) -> None:
         self.ledger = Ledger(store, self, archives=archives)
-        self._worker = new_worker(list(QUEUES), len(processes))
+        self._worker = new_worker(queues_of_this_machine(), len(processes))
         self._pace = Pace(_HEARTBEAT_SECONDS, stall_seconds)
         self._line: deque[UnitName] = deque()
         self._changed = threading.Condition()

@@ -6,13 +6,14 @@ from pathlib import Path
 from weighbridge.errors import RequestError
 from weighbridge_service import settings
 from weighbridge_service.logs import log_to_stderr
-from weighbridge_workers.records import CPU_QUEUE, QUEUES
+from weighbridge_workers.records import QUEUES
+from weighbridge_workers.roster import queues_of_this_machine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--queues",
-        default=",".join(QUEUES) if Path("/dev/nvidiactl").exists() else CPU_QUEUE,
+        default=",".join(queues_of_this_machine()),
         help="the queues to serve, with commas between; default: cpu, and gpu if there is one",
     )
     parser.add_argument(
