@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,9 @@ from weighbridge.job import OutputFile
 from weighbridge.stages.protocol import MANIFEST_NAME, REPORT_NAME
 
 _MAX_TIMES = {"none": 1.5, "weights": 2.5}
-_DELAY_SECONDS = 0.03
-# MiB in a part, and threads each way. None from 8 to 64 MiB and from 2 to 16 threads was faster.
-_PEER_SETTINGS = ("8", "8")
+# By the seconds added to a request: MiB in a part, and threads each way. They were the fastest
+# of those tried, from 8 to 64 MiB and from 2 to 16 threads.
+_PEER_SETTINGS = {0: ("16", "4"), 0.03: ("8", "16")}
 _BUCKET = f"s3://{servers.BUCKET}"
 
 
@@ -64,13 +64,15 @@ def _check_output(client: Any, prefix: str, expected: list[OutputFile]) -> None:
             raise AssertionError(f"{file.name} differs from that of a local run")
 
 
-def _time(settings: Mapping[str, str], expected: list[OutputFile], rounds: int) -> list[Timing]:
+def _time(
+    settings: Mapping[str, str], tuning: Sequence[str], expected: list[OutputFile], rounds: int
+) -> list[Timing]:
     size = str(sum(file.size for file in expected))
     variables = [f"{name}={value}" for name, value in settings.items()]
 
     def command(name: str, prefix: str) -> Command:
         if name == "boto3":
-            arguments = [servers.BUCKET, "source/", prefix, size, *_PEER_SETTINGS]
+            arguments = [servers.BUCKET, "source/", prefix, size, *tuning]
             return [sys.executable, boto3_copy.__file__, *arguments]
         places = [f"{_BUCKET}/source", f"{_BUCKET}/{prefix}"]
         return [WEIGHBRIDGE, "convert", *places, "--format", "fp8", "--level", name]
@@ -86,18 +88,21 @@ def _time(settings: Mapping[str, str], expected: list[OutputFile], rounds: int) 
     return [timing_of(name, done) for name, done in runs.items()]
 
 
-def measure(rounds: int) -> Iterator[Row]:
+def measure_at(delay: float, rounds: int) -> Iterator[Row]:
     source = llama_checkpoint(layers=6)
     expected = _local_output(source)
-    for delay in (0, _DELAY_SECONDS):
-        # A server for each, since SeaweedFS is slow to free the room of what is deleted.
-        with s3_server_with(source) as settings, ExitStack() as stack:
-            if delay:
-                proxy = delay_proxy(settings["AWS_ENDPOINT_URL"], delay)
-                settings["AWS_ENDPOINT_URL"] = stack.enter_context(proxy)
-            peer, *ours = _time(settings, expected, rounds)
-        for timing in ours:
-            work = f"S3 to S3, level `{timing.name}`"
-            work += f", {delay * 1e3:.0f} ms added to each request" if delay else ""
-            limit = _MAX_TIMES[timing.name]
-            yield Row(work, timing, peer, max_time=limit, max_mebibytes=MAX_MEBIBYTES)
+    with s3_server_with(source) as settings, ExitStack() as stack:
+        if delay:
+            proxy = delay_proxy(settings["AWS_ENDPOINT_URL"], delay)
+            settings["AWS_ENDPOINT_URL"] = stack.enter_context(proxy)
+        peer, *ours = _time(settings, _PEER_SETTINGS[delay], expected, rounds)
+    for timing in ours:
+        work = f"S3 to S3, level `{timing.name}`"
+        work += f", {delay * 1e3:.0f} ms added to each request" if delay else ""
+        limit = _MAX_TIMES[timing.name]
+        yield Row(work, timing, peer, max_time=limit, max_mebibytes=MAX_MEBIBYTES)
+
+
+def measure(rounds: int) -> Iterator[Row]:
+    for delay in _PEER_SETTINGS:
+        yield from measure_at(delay, rounds)
