@@ -1,0 +1,61 @@
+"""Which device a request's work runs on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from weighbridge.errors import RequestError, WeighbridgeError
+from weighbridge_kernels import backend
+from weighbridge_kernels.cpu import thread_count
+from weighbridge_kernels.gpu import support
+
+# Only torch's own allocator raises OutOfMemoryError. These are the driver's and cuBLAS's words.
+_OUT_OF_MEMORY = ("CUDA error: out of memory", "[CUDA]: out of memory", "_STATUS_ALLOC_FAILED")
+
+
+def choose_device(wish: str) -> torch.device:
+    torch.set_num_threads(thread_count())
+    if wish != "cpu" and torch.cuda.is_available():
+        # By its number, as other threads do not share this one's current device.
+        return torch.device("cuda", torch.cuda.current_device())
+    if wish == "gpu" and not support.is_interpreting():
+        raise _no_gpu("torch finds no GPU here")
+    return torch.device("cpu")
+
+
+@contextmanager
+def gpu_kernels() -> Iterator[None]:
+    """Inside, this process converts and weighs on the GPU."""
+    try:
+        device = choose_device("gpu")
+        if obstacle := support.obstacle(device):
+            raise _no_gpu(obstacle)
+        from weighbridge_kernels.gpu.host import backend_on
+
+        with backend.using(backend_on(device)):
+            yield
+    except RuntimeError as error:
+        if is_out_of_gpu_memory(error):
+            raise out_of_gpu_memory("on a few rows of one tensor", str(error)) from error
+        raise
+
+
+def is_out_of_gpu_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)
+
+
+def out_of_gpu_memory(when: str, cause: str) -> WeighbridgeError:
+    return WeighbridgeError(
+        "out_of_gpu_memory",
+        f"the GPU's memory ran out {when} ({' '.join(cause.split())[:200]}); stop what else uses "
+        "it, or set `device` to `cpu`",
+    )
+
+
+def _no_gpu(obstacle: str) -> RequestError:
+    return RequestError(
+        "no_gpu",
+        f"device: {obstacle}; `gpu` needs an NVIDIA GPU, torch's CUDA build and "
+        "`pip install 'weighbridge[gpu]'`, so install those, or use `auto` or `cpu`",
+    )
