@@ -34,7 +34,7 @@ ARG PIP_FIND_LINKS
 ARG PIP_CERT
 RUN pip install --constraint /source/constraints.txt torch
 COPY . /source
-RUN pip install --constraint /source/constraints.txt /source
+RUN pip install --constraint /source/constraints.txt '/source[gpu]'
 
 FROM python AS runtime
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home weighbridge \

@@ -42,7 +42,9 @@ def agree(on_gpu):
     def check(kernel, reference, *arguments):
         found = on_gpu(kernel, *arguments)
         for expected in (kernel(*arguments), reference(*arguments)):
-            pairs = zip(found, expected, strict=True) if type(found) is tuple else [(found, expected)]
+            pairs = (
+                zip(found, expected, strict=True) if type(found) is tuple else [(found, expected)]
+            )
             for ours, theirs in pairs:
                 assert_same_bits(ours, theirs)
                 assert ours.itemsize > 1 or ours.tobytes() == theirs.tobytes()
@@ -71,7 +73,9 @@ def hard_blocks(dtype):
 
 @pytest.mark.parametrize("scale", [1, 0.0123, 2.0**-126, 3e37])
 def test_every_bfloat16_gets_its_fp8_code(agree, scale):
-    agree(fp8.quantize, reference_fp8.quantize, every_value(BF16), np.float32([[scale]]), (256, 256))
+    agree(
+        fp8.quantize, reference_fp8.quantize, every_value(BF16), np.float32([[scale]]), (256, 256)
+    )
 
 
 def test_every_float16_and_float32_tie_gets_its_fp8_code(agree):
@@ -238,7 +242,11 @@ def test_offsets_past_32_bits(device, monkeypatch):
         (ValueError, fp8.quantize_rows, (np.ones((2, 2), F32), 449)),
         (ValueError, fp4.quantize_nvfp4, (np.ones((2, 24), F32), 1, False)),
         (ValueError, fp4.quantize_nvfp4, (np.ones((2, 16), F32), 0, False)),
-        (ValueError, fp4.dequantize, (np.ones((2, 16), U8), np.ones((2, 1), U8), fp4.MXFP4_FACTORS, 16)),
+        (
+            ValueError,
+            fp4.dequantize,
+            (np.ones((2, 16), U8), np.ones((2, 1), U8), fp4.MXFP4_FACTORS, 16),
+        ),
         (ValueError, errors.row_errors, (np.ones((2, 3), F32), np.ones((2, 2), F32))),
     ],
 )

@@ -47,7 +47,11 @@ def launch_everything():
 def kernel_names():
     modules = pkgutil.iter_modules(gpu.__path__, f"{gpu.__name__}.")
     kernels = (item for m in modules for item in vars(importlib.import_module(m.name)).items())
-    return {f"{k.__module__}.{name}" for name, k in kernels if re.fullmatch(r"_\w+_kernel", name) and hasattr(k, "warmup")}
+    return {
+        f"{k.__module__}.{name}"
+        for name, k in kernels
+        if re.fullmatch(r"_\w+_kernel", name) and hasattr(k, "warmup")
+    }
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -16,13 +17,13 @@ from weighbridge.quality.scoring import Scores, layer_drift
 from weighbridge.quality.texts import DEFAULT_PROMPTS, Document
 from weighbridge.report import Finding, Generation, Sample
 from weighbridge.request import JobRequest, Validation
+from weighbridge.runner.devices import choose_device
 from weighbridge.runner.forward import Tokens, batches, log_probabilities, run_body
-from weighbridge.runner.memory import fits_in_memory
+from weighbridge.runner.memory import Footprint, run_within_memory
 from weighbridge.runner.models import (
     CannotRun,
     Model,
     attempt,
-    choose_device,
     load_config,
     load_model,
     load_tokenizer,
@@ -32,7 +33,6 @@ from weighbridge.runner.sampling import continue_prompts
 from weighbridge.runner.windows import context_length, make_windows
 
 _STEADY_TOKENS = 512
-_CHUNK_LOGITS = 1 << 24
 # A model that has learned nothing has a perplexity near the size of its vocabulary.
 _NEAR_CHANCE = 0.1
 
@@ -58,12 +58,13 @@ class _Trial:
     reference: Model | None
     candidate: Model
     vocabulary: int
+    footprint: Footprint
     on_step: Callable[[], None]
 
     def score(self, windows: list[Tokens]) -> dict[str, Any]:
         scores, drift = Scores(), None
-        chunk = max(16, _CHUNK_LOGITS // self.vocabulary)
-        for batch in batches(windows):
+        chunk = max(16, self.footprint.chunk_logits // self.vocabulary)
+        for batch in batches(windows, self.footprint.batch_tokens):
             inputs = [window[:-1] for window in batch]
             expected: Iterator[torch.Tensor | None] = repeat(None)
             if self.reference:
@@ -113,9 +114,22 @@ def compare_generation(
     on_progress: Callable[[float], None],
 ) -> tuple[Generation | None, list[Finding]]:
     """Raises `CannotRun` if the reference cannot, or a candidate that has none."""
-    validation, device = request.validation, choose_device(request.device)
+    device = choose_device(request.device)
     checkpoints = [candidate] if reference is None else [reference, candidate]
-    resident = fits_in_memory(checkpoints, _free_on(device))
+    work = partial(_compare, checkpoints, documents, request.validation, device)
+    return run_within_memory(work, checkpoints, device, on_progress, may_keep_weights=True)
+
+
+def _compare(
+    checkpoints: Sequence[Checkpoint],
+    documents: Sequence[Document],
+    validation: Validation,
+    device: torch.device,
+    footprint: Footprint,
+    on_progress: Callable[[float], None],
+) -> tuple[Generation | None, list[Finding]]:
+    reference, candidate = checkpoints[0] if len(checkpoints) > 1 else None, checkpoints[-1]
+    placing = device, footprint.resident, footprint.prefetch_bytes
     with quiet_transformers():
         config = load_config(checkpoints[0])
         context, vocabulary = context_length(config), config.get_text_config().vocab_size
@@ -129,20 +143,20 @@ def compare_generation(
         windows = make_windows(
             tokenizer, documents, validation.tokens, context, "validation.text_uri"
         )
-        steps = 2 * len(batches(windows)) + 1
-        theirs = load_model(reference, device, resident) if reference else None
+        steps = 2 * len(batches(windows, footprint.batch_tokens)) + 1
+        theirs = load_model(reference, *placing) if reference else None
         try:
             with _as_candidate(reference is None):
-                ours = load_model(candidate, device, resident)
+                ours = load_model(candidate, *placing)
             for model in (ours, theirs):
                 if model and any(finding.severity == "fail" for finding in model.findings):
                     return None, model.findings
-            trial = _Trial(theirs, ours, vocabulary, lambda: on_progress(1 / steps))
+            trial = _Trial(theirs, ours, vocabulary, footprint, lambda: on_progress(1 / steps))
             figures = trial.score(windows)
             samples, notes = _samples(trial, tokenizer, context, validation)
         except _CandidateFails as obstacle:
             return None, [_does_not_run(obstacle)]
-    generation = Generation(samples=samples, streamed=not resident, **figures)
+    generation = Generation(samples=samples, streamed=not footprint.resident, **figures)
     doubts = _doubts(generation, vocabulary)
     return generation, [*ours.findings, *ours.unrounded_inputs(), *doubts, *notes]
 
@@ -169,10 +183,6 @@ def _samples(
     except CannotRun as obstacle:
         message = f"The model was scored, but continued no prompts, as {obstacle}."
         return [], [Finding(severity="warn", code="no_samples", message=message)]
-
-
-def _free_on(device: torch.device) -> int | None:
-    return torch.cuda.mem_get_info()[0] if device.type == "cuda" else None
 
 
 def _sample(tokenizer: Any, prompt: str, expected: Tokens | None, actual: Tokens) -> Sample:

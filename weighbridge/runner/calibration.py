@@ -1,6 +1,7 @@
 """Runs a model on a text, and notes the largest input of each layer and of each KV cache."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -9,10 +10,11 @@ from weighbridge.errors import CheckpointError
 from weighbridge.formats.calibrated import kv_key
 from weighbridge.quality.texts import Document
 from weighbridge.request import Calibration, JobRequest
+from weighbridge.runner.devices import choose_device
 from weighbridge.runner.forward import batches, log_probabilities, run_body
+from weighbridge.runner.memory import Footprint, run_within_memory
 from weighbridge.runner.models import (
     attempt,
-    choose_device,
     load_model,
     load_tokenizer,
     quiet_transformers,
@@ -47,9 +49,23 @@ def measure_peaks(
     on_progress: Callable[[float], None],
 ) -> tuple[dict[str, float], int]:
     """Largest magnitudes, by a weight's name or a `kv_key`, and the number of tokens."""
+    device = choose_device(request.device)
+    work = partial(_measure, source, documents, request, with_head, device)
+    return run_within_memory(work, [source], device, on_progress, may_keep_weights=False)
+
+
+def _measure(
+    source: Checkpoint,
+    documents: Sequence[Document],
+    request: JobRequest,
+    with_head: bool,
+    device: torch.device,
+    footprint: Footprint,
+    on_progress: Callable[[float], None],
+) -> tuple[dict[str, float], int]:
     peaks, tokens = _Peaks(), (request.calibration or Calibration()).tokens
     with quiet_transformers():
-        model = load_model(source, choose_device(request.device), resident=False)
+        model = load_model(source, device, footprint.resident, footprint.prefetch_bytes)
         for finding in model.findings:
             if finding.severity == "fail":
                 raise CheckpointError(finding.code, finding.message)
@@ -58,7 +74,7 @@ def measure_peaks(
         context = context_length(model.module.config)
         tokenizer = load_tokenizer(source)
         windows = make_windows(tokenizer, documents, tokens, context, "calibration.text_uri")
-        inputs = batches([window[:-1] for window in windows])
+        inputs = batches([window[:-1] for window in windows], footprint.batch_tokens)
         with attempt("it does not run"):
             for batch in inputs:
                 hidden = run_body(model, batch)

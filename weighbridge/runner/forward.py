@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -12,8 +13,6 @@ from torch import nn
 from weighbridge.runner.memory import release_freed_memory
 from weighbridge.runner.models import Model
 
-# A streamed model is read once for each batch.
-_BATCH_TOKENS = 4096
 _PROBED_TOKENS = 128
 
 Tokens = list[int]
@@ -35,11 +34,11 @@ class Hidden:
     """What the body returned, less its tensors."""
 
 
-def batches(windows: Sequence[Tokens]) -> list[list[Tokens]]:
+def batches(windows: Sequence[Tokens], tokens: int) -> list[list[Tokens]]:
     """In order. Only windows of one length go together, so that none is padded."""
     made = []
     for length, group in groupby(windows, key=len):
-        alike, size = list(group), max(1, _BATCH_TOKENS // length)
+        alike, size = list(group), max(1, tokens // length)
         made += [alike[start : start + size] for start in range(0, len(alike), size)]
     return made
 
@@ -70,10 +69,19 @@ def run_body(model: Model, batch: list[Tokens]) -> Hidden:
         if not model.loader.resident:
             release_freed_memory()
 
+    def look_ahead(number: int, module: nn.Module, inputs: Any) -> None:
+        model.loader.expect(
+            p for layer in list(layers)[number : number + 2] for p in layer.parameters()
+        )
+
     def stop(module: nn.Module, inputs: Any, output: Any) -> None:
         raise _BodyDone(output)
 
     hooks = [
+        *(
+            layer.register_forward_pre_hook(partial(look_ahead, n))
+            for n, layer in enumerate(layers)
+        ),
         *(layer.register_forward_hook(probe) for layer in layers),
         body.register_forward_hook(stop),
     ]
@@ -86,6 +94,7 @@ def run_body(model: Model, batch: list[Tokens]) -> Hidden:
     finally:
         for hook in hooks:
             hook.remove()
+        model.loader.expect(())
     raise RuntimeError("the model did not call its own body")
 
 

@@ -5,7 +5,7 @@ linear layer streams its rows, an embedding reads the rows that are looked up, a
 that tokens reach are read. Any other operation gets the whole weight for its duration.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,10 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map
 
 from weighbridge.encoding import InputQuantization
+from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import Role, role_of
 from weighbridge.parallel import Pool
+from weighbridge.runner.fetching import Prefetcher, Rows
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import RowRange
 from weighbridge.torch.arrays import load_tensor
@@ -39,6 +41,11 @@ def _multiply(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return functional.linear(inputs, weight)
 
 
+def _pieces(tensor: Tensor) -> list[Rows]:
+    step = max(1, _CHUNK_ELEMENTS // tensor.cols)
+    return [Rows(tensor, top, min(top + step, tensor.rows)) for top in range(0, tensor.rows, step)]
+
+
 @dataclass
 class Loader:
     """What all weights of one model share."""
@@ -47,6 +54,9 @@ class Loader:
     device: torch.device
     resident: bool
     """Whether a weight is kept once it has been read."""
+
+    prefetcher: Prefetcher | None = None
+    """Without one, rows are read when they are needed, by all threads."""
 
     on_input: Callable[[Tensor, torch.Tensor], None] | None = None
     """Sees each linear layer's weight and input."""
@@ -60,15 +70,28 @@ class Loader:
     def whole(self, tensor: Tensor) -> torch.Tensor:
         values = self.kept.get(tensor)
         if values is None:
-            values = load_tensor(tensor, F32, self.pool).to(self.device)
+            if self.prefetcher and tensor.is_float and tensor.stored_bytes:
+                parts = list(self.prefetcher.fetch(_pieces(tensor)))
+                values = (parts[0] if len(parts) == 1 else torch.cat(parts)).view(tensor.shape)
+            else:
+                values = load_tensor(tensor, F32, self.pool).to(self.device)
             if self.resident:
                 self.kept[tensor] = values
         return values
 
-    def _rows(self, tensor: Tensor, start: int, count: int) -> torch.Tensor:
-        shape = (min(count, tensor.rows - start), tensor.cols)
-        part = RowRange(tensor.name, shape, tensor, start)
-        return load_tensor(part, F32, self.pool).to(self.device)
+    def expect(self, parameters: Iterable[Any]) -> None:
+        """Starts to fetch those that are about to be used. Which experts will be is not known."""
+        if self.prefetcher:
+            matrices = (p.contents.matrices for p in parameters if _is_stored(p, 2))
+            parts = (part for (matrix,) in matrices for part in matrix if part not in self.kept)
+            dense = (part for part in parts if not expert_stack_of(part.name))
+            self.prefetcher.expect([piece for part in dense for piece in _pieces(part)])
+
+    def _fetch(self, pieces: Sequence[Rows]) -> Iterator[torch.Tensor]:
+        if self.prefetcher:
+            return self.prefetcher.fetch(pieces)
+        parts = (RowRange(t.name, (stop - start, t.cols), t, start) for t, start, stop in pieces)
+        return (load_tensor(part, F32, self.pool).to(self.device) for part in parts)
 
     def linear(self, inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
         if self.on_input:
@@ -77,26 +100,27 @@ class Loader:
             if scheme.static_scale and scheme not in self._static_scales:
                 self._static_scales[scheme] = scheme.static_scale()
             inputs = round_inputs(inputs, scheme, self._static_scales.get(scheme))
-        step = max(1, _CHUNK_ELEMENTS // weight.cols)
-        if self.resident or step >= weight.rows:
+        if self.resident or len(pieces := _pieces(weight)) == 1:
             return _multiply(inputs, self.whole(weight))
         outputs = inputs.new_empty((*inputs.shape[:-1], weight.rows))
-        for start in range(0, weight.rows, step):
-            rows = self._rows(weight, start, step)
-            outputs[..., start : start + step] = _multiply(inputs, rows)
+        for piece, rows in zip(pieces, self._fetch(pieces), strict=True):
+            outputs[..., piece.start : piece.stop] = _multiply(inputs, rows)
         return outputs
 
     def look_up(self, ids: torch.Tensor, table: Tensor) -> torch.Tensor:
-        if self.resident:
-            return functional.embedding(ids, self.whole(table))
+        # On a GPU, torch's own check of this would leave the device unusable.
         if not 0 <= int(ids.min()) <= int(ids.max()) < table.rows:
             raise IndexError(f"{table.name} has no row {int(ids.max())}")
-        step = max(1, _CHUNK_ELEMENTS // table.cols)
+        if self.resident:
+            return functional.embedding(ids, self.whole(table))
+        pieces = _pieces(table)
+        step = pieces[0].stop
         outputs = torch.empty((*ids.shape, table.cols), device=ids.device)
         chunks = ids // step
-        for chunk in chunks.unique().tolist():
+        used = chunks.unique().tolist()
+        for chunk, rows in zip(used, self._fetch([pieces[n] for n in used]), strict=True):
             inside = chunks == chunk
-            outputs[inside] = self._rows(table, chunk * step, step)[ids[inside] % step]
+            outputs[inside] = rows[ids[inside] % step]
         return outputs
 
 
@@ -187,6 +211,24 @@ def lazy_weight(tensor: Tensor, loader: Loader) -> torch.Tensor:
 def transposed_stack(experts: list[list[Tensor]], loader: Loader) -> LazyWeight:
     shape = (len(experts), experts[0][0].cols, sum(part.rows for part in experts[0]))
     return LazyWeight(_Contents(loader, experts, is_transposed=True), shape)
+
+
+def move_to(module: torch.nn.Module, loader: Loader, device: torch.device) -> None:
+    """`module.to(device)`, which would read every weight."""
+    loader.device = device
+    loader.kept.clear()
+    moved: dict[torch.Tensor, torch.Tensor] = {}
+    for holder in module.modules():
+        for name, old in [*holder._parameters.items(), *holder._buffers.items()]:
+            if old is None:
+                continue
+            if old not in moved:  # Tied weights stay one.
+                is_lazy = isinstance(old, LazyWeight) and old.contents.changed is None
+                # A lazy weight is on the device that its loader had when it was made.
+                new = old.detach() if is_lazy else old.detach().clone().to(device)
+                is_parameter = name in holder._parameters
+                moved[old] = torch.nn.Parameter(new, requires_grad=False) if is_parameter else new
+            setattr(holder, name, moved[old])
 
 
 # Each shortcut gives None where it does not apply.

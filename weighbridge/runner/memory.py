@@ -1,22 +1,105 @@
-"""Keeps running models within the machine's memory."""
+"""Keeps running models within the memory of the machine and of its GPU."""
 
 import ctypes
+import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
+import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import WeighbridgeError
+from weighbridge.runner.devices import is_out_of_gpu_memory, out_of_gpu_memory
+from weighbridge_kernels.gpu.support import is_interpreting
+
+R = TypeVar("R")
 
 _CGROUP = Path("/sys/fs/cgroup")
 _LIMIT_FILES = ("memory.max", "memory/memory.limit_in_bytes")
 _SETTING = "WEIGHBRIDGE_MODEL_MEMORY"
+_SMALLEST_BATCH_TOKENS = 512
 
 
-def fits_in_memory(checkpoints: Sequence[Checkpoint], free_on_gpu: int | None) -> bool:
+@dataclass(frozen=True)
+class Footprint:
+    """What a run may hold at once."""
+
+    resident: bool
+    batch_tokens: int = 4096
+    """A streamed model is read once for each batch."""
+
+    chunk_logits: int = 1 << 24
+    """And its head once for each chunk."""
+
+    prefetch_bytes: int = 0
+
+    def smaller(self) -> "Footprint | None":
+        if self.resident:
+            return replace(self, resident=False)
+        if self.batch_tokens <= _SMALLEST_BATCH_TOKENS:
+            return None
+        shrunk = self.batch_tokens // 2, self.chunk_logits // 4, self.prefetch_bytes // 4
+        return Footprint(False, *shrunk)
+
+
+def run_within_memory(
+    work: Callable[[Footprint, Callable[[float], None]], R],
+    checkpoints: Sequence[Checkpoint],
+    device: torch.device,
+    on_progress: Callable[[float], None],
+    may_keep_weights: bool,
+) -> R:
+    """Starts `work` again with less whenever the GPU's memory runs out. Progress is told once."""
+    told = done = 0.0
+
+    def advance(share: float) -> None:
+        nonlocal told, done
+        done += share
+        on_progress(max(0, done - told))
+        told = max(told, done)
+
+    footprint: Footprint | None = None
+    cause = ""
+    try:
+        footprint = _first_footprint(checkpoints, device, may_keep_weights)
+    except RuntimeError as error:  # Even to ask for the free memory takes some.
+        if not is_out_of_gpu_memory(error):
+            raise
+        cause = str(error)
+    while footprint:
+        try:
+            return work(footprint, advance)
+        except RuntimeError as error:
+            if not is_out_of_gpu_memory(error):
+                raise
+            cause = str(error)
+        # Outside the handler, whose traceback holds the tensors.
+        gc.collect()
+        torch.cuda.empty_cache()
+        footprint, done = footprint.smaller(), 0
+    raise out_of_gpu_memory("even for a streamed model and the smallest batch", cause)
+
+
+def _first_footprint(
+    checkpoints: Sequence[Checkpoint], device: torch.device, may_keep_weights: bool
+) -> Footprint:
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    resident = may_keep_weights and _fits_in_memory(checkpoints, free)
+    if free is not None:
+        return Footprint(
+            resident, chunk_logits=min(1 << 28, free // 64), prefetch_bytes=min(1 << 32, free // 16)
+        )
+    # The cores are busy with the layer in hand, so only a wait for a server is worth hiding.
+    is_remote = any(tensor.remote for c in checkpoints for tensor in c.tensors.values())
+    return Footprint(resident, prefetch_bytes=1 << 27 if is_remote or is_interpreting() else 0)
+
+
+def _fits_in_memory(checkpoints: Sequence[Checkpoint], free_on_gpu: int | None) -> bool:
     needed = sum(4 * t.rows * t.cols for c in checkpoints for t in c.tensors.values())
     if setting := os.environ.get(_SETTING):
         try:

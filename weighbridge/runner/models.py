@@ -13,15 +13,16 @@ import torch
 import transformers
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
-from weighbridge.errors import RequestError, WeighbridgeError
+from weighbridge.errors import WeighbridgeError
 from weighbridge.families.experts import transposed_stacks
 from weighbridge.families.roles import module_of
 from weighbridge.formats.side_files import has_tokenizer, is_tokenizer_file
 from weighbridge.parallel import Pool
 from weighbridge.report import Finding
+from weighbridge.runner.devices import is_out_of_gpu_memory
+from weighbridge.runner.fetching import Prefetcher
 from weighbridge.runner.kv_cache import KvHook, hooked_cache, rounding_hook
-from weighbridge.runner.lazy_weights import Loader, lazy_weight, transposed_stack
-from weighbridge_kernels.cpu import thread_count
+from weighbridge.runner.lazy_weights import Loader, lazy_weight, move_to, transposed_stack
 
 
 class CannotRun(Exception):
@@ -63,8 +64,10 @@ def attempt(clause: str) -> Iterator[None]:
     except (WeighbridgeError, CannotRun, MemoryError):
         raise
     except Exception as error:
-        # It says nothing of the model. On the CPU, torch has no class of error for it.
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        # These say nothing of the model. On the CPU, torch has no class of error for it.
+        if is_out_of_gpu_memory(error):
+            raise
+        if "DefaultCPUAllocator" in str(error):
             raise MemoryError(str(error)) from error
         cause = " ".join(str(error).split())[:300]
         raise CannotRun(f"{clause} ({type(error).__name__}: {cause})") from error
@@ -126,20 +129,15 @@ def load_tokenizer(*checkpoints: Checkpoint) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def choose_device(wish: str) -> torch.device:
-    torch.set_num_threads(thread_count())
-    if wish != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda")
-    if wish == "gpu":
-        raise RequestError("no_gpu", "device: torch finds no GPU here; use `auto` or `cpu`")
-    return torch.device("cpu")
-
-
-def load_model(checkpoint: Checkpoint, device: torch.device, resident: bool = True) -> Model:
+def load_model(
+    checkpoint: Checkpoint, device: torch.device, resident: bool = True, prefetch_bytes: int = 0
+) -> Model:
     """In float32, so that the arithmetic adds no rounding of its own. No matrix is read yet."""
     config = load_config(checkpoint)
     tensors, stacks = checkpoint.tensors, transposed_stacks(checkpoint)
-    loader = Loader(Pool(any(tensor.remote for tensor in tensors.values())), device, resident)
+    # Built on the CPU: given a device, transformers reserves room there for all the weights.
+    pool = Pool(any(tensor.remote for tensor in tensors.values()))
+    loader = Loader(pool, torch.device("cpu"), resident)
     stacked = {layer for experts in stacks.values() for expert in experts for layer in expert}
     state = {name: lazy_weight(t, loader) for name, t in tensors.items() if t not in stacked}
     state |= {name: transposed_stack(experts, loader) for name, experts in stacks.items()}
@@ -152,11 +150,14 @@ def load_model(checkpoint: Checkpoint, device: torch.device, resident: bool = Tr
             config=config,
             state_dict=state,
             dtype=torch.float32,
-            device_map=None if device.type == "cpu" else {"": device},
             experts_implementation="eager",  # the one that asks for each expert by itself
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+    if device != loader.device:
+        move_to(module, loader, device)
+    if prefetch_bytes:
+        loader.prefetcher = Prefetcher(device, prefetch_bytes)
     return Model(module.eval(), loader, _unfilled(checkpoint, loading), rounding_hook(checkpoint))
 
 

@@ -21,16 +21,19 @@ def plan(job: JobContext) -> tuple[JobState, UnitResult]:
 def _stages(conversion: Conversion) -> list[Stage]:
     source_bytes, output_bytes = conversion.source.stored_bytes, conversion.output_bytes
     stages = []
+    # Not under `auto`: reading, hashing and writing bound these stages, and a GPU does none.
+    on_gpu = conversion.request.device == "gpu"
     if conversion.request.needs_calibration:
         stages.append(Stage.on(conversion.request.device, CALIBRATE, [source_bytes]))
     if files := conversion.blueprint.files:
         converting = [file.size * source_bytes // output_bytes for file in files]
-        stages += [Stage(name=CONVERT, unit_bytes=converting), Stage(name=STORE, unit_bytes=[0])]
+        stages.append(Stage(name=CONVERT, unit_bytes=converting, needs_gpu=on_gpu))
+        stages.append(Stage(name=STORE, unit_bytes=[0]))
     if conversion.level != "none":
         units = conversion.check_units
         total = (conversion.reference or conversion.source).stored_bytes
         shares = [file.size * total // output_bytes for file in files] or [total // units] * units
-        stages.append(Stage(name=CHECK, unit_bytes=shares))
+        stages.append(Stage(name=CHECK, unit_bytes=shares, needs_gpu=on_gpu))
     if conversion.level == "generation":
         stages.append(Stage.on(conversion.request.device, GENERATE, [source_bytes]))
     return [*stages, Stage(name=PUBLISH, unit_bytes=[0])]

@@ -48,4 +48,9 @@ def run_unit(
     if latest is None or latest[:2] != (job, results[PLAN][0]):
         latest = job, results[PLAN][0], JobState.restore(job, results)
     _latest = None if stage == PUBLISH else latest
+    if job.request.device == "gpu" and stage in (CONVERT, CHECK):
+        from weighbridge.runner.devices import gpu_kernels
+
+        with gpu_kernels():
+            return _UNITS[stage](latest[2], index, results, on_progress)
     return _UNITS[stage](latest[2], index, results, on_progress)

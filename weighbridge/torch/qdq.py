@@ -6,6 +6,7 @@ from torch import nn
 from weighbridge.encoding import InputQuantization
 from weighbridge_kernels.fp4 import E2M1_MAX
 from weighbridge_kernels.fp8 import E4M3_MAX
+from weighbridge_kernels.gpu import support
 
 
 def round_inputs(
@@ -14,6 +15,37 @@ def round_inputs(
     """`static_scale` is the value of the scheme's own, where it has one."""
     if inputs.numel() == 0:
         return inputs
+    round_them = _round_in_triton if _suits_triton(inputs) else _round_in_torch
+    return round_them(inputs, scheme, static_scale)
+
+
+def _suits_triton(inputs: torch.Tensor) -> bool:
+    """Autograd and tracers cannot see into the kernel."""
+    is_watched = torch.compiler.is_compiling() or inputs.requires_grad
+    is_plain = type(inputs) is torch.Tensor and inputs.dtype != torch.float64
+    return not is_watched and is_plain and support.obstacle(inputs.device) is None
+
+
+def _round_in_triton(
+    inputs: torch.Tensor, scheme: InputQuantization, static_scale: float | None
+) -> torch.Tensor:
+    from weighbridge_kernels.gpu.activations import round_blocks
+
+    matrix = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    rows, cols = matrix.shape
+    blocks = {"tensor": (rows, cols), "token": (1, cols), "group": (1, scheme.group_size)}
+    kinds, limits = (scheme.codes, scheme.scale_dtype), (scheme.limit, _largest_code(scheme))
+    rounded = round_blocks(matrix, blocks[scheme.granularity], *kinds, *limits, static_scale)
+    return rounded.view(inputs.shape)
+
+
+def _largest_code(scheme: InputQuantization) -> float:
+    return scheme.limit if scheme.static_scale else E4M3_MAX
+
+
+def _round_in_torch(
+    inputs: torch.Tensor, scheme: InputQuantization, static_scale: float | None
+) -> torch.Tensor:
     width = inputs.shape[-1]
     size = {"tensor": inputs.numel(), "token": width, "group": scheme.group_size}
     padding = -width % scheme.group_size if scheme.granularity == "group" else 0
@@ -23,7 +55,7 @@ def round_inputs(
     if scheme.codes == "int8":
         codes = quotients.round_()
     elif scheme.codes == "e4m3":
-        codes = _nearest_e4m3(quotients, scheme.limit if scheme.static_scale else E4M3_MAX)
+        codes = _nearest_e4m3(quotients, _largest_code(scheme))
     else:
         codes = _nearest_e2m1(quotients)
     return (codes * scale).reshape(*inputs.shape[:-1], -1)[..., :width].to(inputs.dtype)
@@ -32,14 +64,20 @@ def round_inputs(
 def _scales(amax: torch.Tensor, scheme: InputQuantization, static: float | None) -> torch.Tensor:
     if scheme.codes == "mxfp4":
         mantissa, exponent = torch.frexp(amax)
-        return torch.exp2((exponent - 3 + (mantissa >= 0.875)).clamp(min=-126).float())
+        return _power_of_two(exponent - 3 + (mantissa >= 0.875), amax)
     if static is not None and scheme.codes == "nvfp4":
         return _nearest_e4m3(amax / E2M1_MAX / static, E4M3_MAX) * static
     if static is not None:
         return torch.full_like(amax, static)
     if scheme.scale_dtype == "e8m0":
-        return torch.exp2(torch.log2(amax / scheme.limit).ceil())
+        mantissa, exponent = torch.frexp((amax / scheme.limit).clamp(min=2.0**-126))
+        return _power_of_two(exponent - (mantissa == 0.5).int(), amax)
     return (amax / scheme.limit).to(getattr(torch, scheme.scale_dtype)).float()
+
+
+def _power_of_two(exponent: torch.Tensor, amax: torch.Tensor) -> torch.Tensor:
+    """NaN and infinity stay, so that no clamp hides them."""
+    return torch.where(amax.isfinite(), torch.exp2(exponent.clamp(min=-126).float()), amax)
 
 
 def _nearest_e4m3(values: torch.Tensor, limit: float) -> torch.Tensor:

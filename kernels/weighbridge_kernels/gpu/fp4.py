@@ -138,7 +138,7 @@ def _best_scale_codes(starts: Value, exists: Value, defaults: Value, unit: Value
     # Loaded again, from the cache, so that each thread holds one whole block.
     columns = ()
     for index in tl.static_range(16):
-        columns = columns + (tl.abs(load_floats(starts + index, exists)),)  # noqa: RUF005
+        columns += (tl.abs(load_floats(starts + index, exists)),)  # type: ignore[assignment]
     best, least = defaults, _squared_error(columns, defaults, unit)
     for step in range(8):
         offset = tl.where(step < 2, step - 2, step - 1)  # -2 to 6, without 0
