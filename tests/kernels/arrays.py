@@ -74,3 +74,22 @@ def assert_same_sums(found, expected):
     candidate_norm = np.sqrt(np.abs(noise - signal + 2 * product))
     tolerance = 5e-6 * (np.sqrt(signal) * candidate_norm + np.abs(product))
     assert (np.abs(found[:, 2] - product) <= tolerance).all()
+
+
+def staircase_cases():
+    """(values, scales, block): each row has a scale, and all the bfloat16 values that it reaches.
+
+    Among the scales are all those of a bfloat16 maximum, under which quotients often tie.
+    """
+    random = np.random.default_rng(0)
+    maxima = np.arange(128, 256, dtype=F32)
+    ordinary = [maxima / 448, maxima / 240, maxima, random.uniform(1, 2, 400).astype(F32)]
+    scales = np.concatenate([*ordinary, np.nextafter(maxima, 0), np.nextafter(maxima, 999)])
+    scales = np.ldexp(scales, random.integers(-122, 112, len(scales)))[:, None]
+    lowest = (scales.view(np.uint32) >> 16).astype(np.int64) - 12 * 128 - random.integers(32)
+    magnitudes = np.clip(lowest + np.arange(23 * 128), 0, 0x7FFF)
+    values = (magnitudes | random.integers(2, size=magnitudes.shape) << 15).astype(np.uint16)
+    yield values.view(BF16), scales, (1, values.shape[1])
+    # More blocks side by side than the kernel takes at once, with ragged edges.
+    values = random.normal(size=(5, 300 * 64 + 40)).astype(BF16)
+    yield values, random.uniform(0.005, 0.02, (3, 301)).astype(F32), (2, 64)

@@ -7,6 +7,7 @@ from tests.kernels.arrays import (
     every_value,
     hard_inputs,
     ragged_cases,
+    staircase_cases,
 )
 from weighbridge_kernels import errors, floats, fp8
 from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, FLOATS
@@ -23,6 +24,13 @@ def test_quantize_equals_the_reference_on_every_value_and_tie(dtype, scale):
     values = hard_inputs(dtype)
     arguments = (values, np.float32([[scale]]), values.shape)
     assert fp8.quantize(*arguments).tobytes() == reference.quantize(*arguments).tobytes()
+
+
+@each_instruction_set
+def test_bfloat16_equals_the_reference_under_any_scale():
+    for values, scales, block in staircase_cases():
+        found, expected = (each.quantize(values, scales, block) for each in (fp8, reference))
+        assert found.tobytes() == expected.tobytes()
 
 
 @each_instruction_set

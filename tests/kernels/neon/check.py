@@ -17,6 +17,7 @@ from tests.kernels.arrays import (
     fp4_cases,
     hard_inputs,
     ragged_cases,
+    staircase_cases,
 )
 from tests.kernels.test_ggml import TYPES, expected_values, random_blocks
 from weighbridge_kernels import ggml
@@ -52,6 +53,8 @@ def cases():
             yield values, codes, np.float32([[scale]]), values.shape
     for values, block in ragged_cases():
         scales = fp8.scales_for(floats.amax(values, block), 448, F32)
+        yield values, fp8.quantize(values, scales, block), scales, block
+    for values, scales, block in staircase_cases():
         yield values, fp8.quantize(values, scales, block), scales, block
 
 
