@@ -96,11 +96,13 @@ class LocalUpload(Upload):
     def finish(self) -> str:
         with _explained("write", self._path):
             self._file.close()
+        self._writeback.close()
         return self._path.name
 
     def abort(self) -> None:
         with suppress(OSError):
             self._file.close()
+        self._writeback.close()
         self._path.unlink(missing_ok=True)
 
 

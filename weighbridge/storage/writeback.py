@@ -5,30 +5,42 @@ import os
 import sys
 import threading
 
-_STEP_BYTES = 16 << 20
+_STEP_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 
 
 class Writeback:
-    """Only a hint. Unlike fsync, it leaves a disk's error for the real flush to report."""
+    """Only a hint, and only on Linux. Unlike fsync, it leaves a disk's error to the real flush."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._unsent_bytes = 0
-        self._thread: threading.Thread | None = None
+        self._wanted = threading.Event()
+        self._has_thread = self._is_closed = False
 
     def note(self, written_bytes: int) -> None:
         self._unsent_bytes += written_bytes
-        is_busy = self._thread is not None and self._thread.is_alive()
-        if self._unsent_bytes >= _STEP_BYTES and not is_busy and sys.platform == "linux":
-            self._unsent_bytes = 0
-            # The call blocks while the disk's queue is full, and may outlast the file's closing.
-            own = os.dup(self._descriptor)
-            self._thread = threading.Thread(target=_send, args=[own], daemon=True)
-            self._thread.start()
+        if self._unsent_bytes < _STEP_BYTES or sys.platform != "linux":
+            return
+        self._unsent_bytes = 0
+        self._wanted.set()
+        if not self._has_thread:
+            self._has_thread = True
+            threading.Thread(
+                target=self._send, args=[os.dup(self._descriptor)], daemon=True
+            ).start()
 
+    def close(self) -> None:
+        self._is_closed = True
+        self._wanted.set()
 
-def _send(descriptor: int) -> None:
-    whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
-    ctypes.CDLL(None).sync_file_range(descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
-    os.close(descriptor)
+    def _send(self, descriptor: int) -> None:
+        """The call blocks while the disk's queue is full, so this may outlast the writing."""
+        library, whole_file = ctypes.CDLL(None), (ctypes.c_int64(0), ctypes.c_int64(0))
+        is_last = False
+        while not is_last:
+            self._wanted.wait()
+            self._wanted.clear()
+            is_last = self._is_closed
+            library.sync_file_range(descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
+        os.close(descriptor)
