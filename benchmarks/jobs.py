@@ -17,7 +17,6 @@ from benchmarks.processes import (
     MAX_MEBIBYTES,
     OUTPUT,
     Command,
-    cache,
     conversion,
     on_threads,
     run_measured,
@@ -44,12 +43,12 @@ def _compare(
         if name != _FLOOR:
             check_output(source, OUTPUT)
 
-    cache(source)
     shutil.rmtree(OUTPUT, ignore_errors=True)
     run_measured(next(iter(ours.values())))
     size = sum(file.stat().st_size for file in OUTPUT.iterdir())
     copy = [sys.executable, floor.__file__, source, OUTPUT, str(size), str(thread_count())]
-    return list(take_turns({**ours, _FLOOR: copy, **peers}, OUTPUT, rounds, check).values())
+    commands = {**ours, _FLOOR: copy, **peers}
+    return list(take_turns(commands, OUTPUT, rounds, check, cached=[source]).values())
 
 
 def _near_floor(work: str, ours: Timing, least: Timing) -> Row:

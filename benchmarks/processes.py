@@ -76,6 +76,7 @@ def take_turns(
     output: Path,
     rounds: int,
     check: Callable[[str], None] = lambda name: None,
+    cached: Sequence[Path] = (),
 ) -> dict[str, Timing]:
     """Every command writes to `output`. `check` is told whose first output lies there."""
     runs: dict[str, list[Run]] = {name: [] for name in commands}
@@ -83,6 +84,8 @@ def take_turns(
         for name, command in commands.items():
             shutil.rmtree(output, ignore_errors=True)
             os.sync()  # What one left unflushed must not fall on the next.
+            for source in cached:
+                _read_into_cache(source)
             runs[name].append(run_measured(command))
             if number == 0:
                 check(name)
@@ -90,8 +93,7 @@ def take_turns(
     return {name: timing_of(name, done) for name, done in runs.items()}
 
 
-def cache(source: Path) -> None:
-    """Reads a file, or a folder's files, into the page cache."""
+def _read_into_cache(source: Path) -> None:
     for path in source.iterdir() if source.is_dir() else [source]:
         with path.open("rb") as file:
             while file.read(1 << 20):

@@ -10,7 +10,6 @@ from benchmarks.processes import (
     MAX_MEBIBYTES,
     OUTPUT,
     Command,
-    cache,
     conversion,
     on_threads,
     take_turns,
@@ -22,27 +21,27 @@ def _size(source: Path) -> int:
     return sum(file.stat().st_size for file in source.iterdir())
 
 
-def _time(commands: dict[str, Command], rounds: int) -> list[Timing]:
-    return list(take_turns(commands, OUTPUT, rounds, lambda _: check_published(OUTPUT)).values())
+def _time(commands: dict[str, Command], sources: list[Path], rounds: int) -> list[Timing]:
+    timings = take_turns(commands, OUTPUT, rounds, lambda _: check_published(OUTPUT), sources)
+    return list(timings.values())
 
 
 def _threads(rounds: int) -> Row:
     """Each run is held to as many cores as it has threads, or one thread would still use two."""
-    cache(source := llama_checkpoint())
+    source = llama_checkpoint()
     job, cores = conversion(source, "--format nvfp4"), sorted(os.sched_getaffinity(0))
     commands = {
         name: ["taskset", "--cpu-list", ",".join(map(str, cores[:count])), *on_threads(count, job)]
         for name, count in (("Two threads", 2), ("One thread", 1))
     }
-    return Row("NVFP4 with scale search, two threads", *_time(commands, rounds), min_speed=1.8)
+    two, one = _time(commands, [source], rounds)
+    return Row("NVFP4 with scale search, two threads", two, one, min_speed=1.8)
 
 
 def _growth(work: str, large: Path, small: Path, options: str, rounds: int) -> Row:
-    commands = {}
-    for source in (large, small):
-        cache(source)
-        commands[f"{_size(source) / 1e9:.2f} GB"] = conversion(source, options)
-    ours, other = _time(commands, rounds)
+    sources = [large, small]
+    commands = {f"{_size(source) / 1e9:.2f} GB": conversion(source, options) for source in sources}
+    ours, other = _time(commands, sources, rounds)
     in_proportion = round(_size(large) / _size(small), 1)
     return Row(
         f"{work}, {ours.name}", ours, other, max_time=in_proportion, max_mebibytes=MAX_MEBIBYTES
