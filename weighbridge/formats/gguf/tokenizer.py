@@ -131,8 +131,8 @@ def _added_tokens(vocabulary: Vocabulary, ids: dict[str, int], normalized: bool)
             "normalized": normalized and kind == _USER_DEFINED,
             "special": kind != _USER_DEFINED,
         }
-        for token, index in ids.items()
-        if (kind := vocabulary.types[index]) in _ADDED and token
+        for index, kind in enumerate(vocabulary.types)
+        if kind in _ADDED and (token := vocabulary.tokens[index]) and ids[token] == index
     ]
 
 
