@@ -5,9 +5,18 @@ import torch
 import transformers
 
 import weighbridge
-from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama, write_tokenizer
+from tests.library.stepping import SteppedJob
+from tests.models import (
+    LAYERS,
+    llama_config,
+    llama_tensors,
+    write_checkpoint,
+    write_llama,
+    write_tokenizer,
+)
 from weighbridge.errors import RequestError
 from weighbridge.quality.texts import evaluation_text
+from weighbridge.stages.units import run_unit
 
 QUICK = {"tokens": 200, "max_new_tokens": 6}
 
@@ -91,3 +100,14 @@ def test_a_text_that_is_none_is_refused_when_planning(tmp_path, content):
 def test_the_default_text_is_long_enough():
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert len(tokenizer.encode(evaluation_text())) >= 4096
+
+
+def test_progress_moves_with_every_layer_and_every_new_token(tmp_path):
+    source, told = write_llama(tmp_path / "in", tokenizer=True), []
+    validation = {"tokens": 64, "prompts": ["One"], "max_new_tokens": 4}
+    job = SteppedJob(tmp_path, source, tmp_path / "out", validation=validation)
+    job.run_until("generate")
+    run_unit(job.context, "generate", 0, job.results, told.append)
+    total = next(s for s in job.results["plan"][0]["stages"] if s["name"] == "generate")
+    assert sum(told) == pytest.approx(total["unit_bytes"][0], rel=1e-3)
+    assert len([size for size in told if size]) == 2 * LAYERS * (1 + 4)

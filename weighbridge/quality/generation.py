@@ -29,6 +29,7 @@ from weighbridge.runner.models import (
     load_tokenizer,
     quiet_transformers,
 )
+from weighbridge.runner.progress import layer_by_layer
 from weighbridge.runner.sampling import continue_prompts
 from weighbridge.runner.windows import context_length, make_windows
 
@@ -59,7 +60,8 @@ class _Trial:
     candidate: Model
     vocabulary: int
     footprint: Footprint
-    on_step: Callable[[], None]
+    advance: Callable[[float], None]
+    """By a share of one step: a model's pass over a batch, or its continuing the prompts."""
 
     def score(self, windows: list[Tokens]) -> dict[str, Any]:
         scores, drift = Scores(), None
@@ -68,13 +70,11 @@ class _Trial:
             inputs = [window[:-1] for window in batch]
             expected: Iterator[torch.Tensor | None] = repeat(None)
             if self.reference:
-                with attempt("it does not run"):
+                with attempt("it does not run"), layer_by_layer(self.reference, 1, self.advance):
                     theirs = run_body(self.reference, inputs)
                 expected = log_probabilities(self.reference, theirs, chunk)
-            self.on_step()
-            with _as_candidate(not self.reference):
+            with _as_candidate(not self.reference), layer_by_layer(self.candidate, 1, self.advance):
                 ours = run_body(self.candidate, inputs)
-            self.on_step()
             actual = log_probabilities(self.candidate, ours, chunk)
             for targets in torch.tensor([window[1:] for window in batch]).flatten().split(chunk):
                 with attempt("it does not run"):
@@ -98,11 +98,14 @@ class _Trial:
         expected: Sequence[Tokens | None] = [None] * len(prompts)
         if self.reference:
             with attempt("it does not generate"):
-                expected = continue_prompts(self.reference, encoded, new_tokens)
+                expected = self._continue(self.reference, encoded, new_tokens)
         with _as_candidate(not self.reference):
-            actual = continue_prompts(self.candidate, encoded, new_tokens)
-        self.on_step()
+            actual = self._continue(self.candidate, encoded, new_tokens)
         return [_sample(tokenizer, *one) for one in zip(prompts, expected, actual, strict=True)]
+
+    def _continue(self, model: Model, prompts: list[Tokens], new_tokens: int) -> list[Tokens]:
+        with layer_by_layer(model, new_tokens, self.advance):
+            return continue_prompts(model, prompts, new_tokens)
 
 
 @torch.no_grad()
@@ -143,7 +146,7 @@ def _compare(
         windows = make_windows(
             tokenizer, documents, validation.tokens, context, "validation.text_uri"
         )
-        steps = 2 * len(batches(windows, footprint.batch_tokens)) + 1
+        steps = len(checkpoints) * (len(batches(windows, footprint.batch_tokens)) + 1)
         theirs = load_model(reference, *placing) if reference else None
         try:
             with _as_candidate(reference is None):
@@ -151,7 +154,9 @@ def _compare(
             for model in (ours, theirs):
                 if model and any(finding.severity == "fail" for finding in model.findings):
                     return None, model.findings
-            trial = _Trial(theirs, ours, vocabulary, footprint, lambda: on_progress(1 / steps))
+            trial = _Trial(
+                theirs, ours, vocabulary, footprint, lambda part: on_progress(part / steps)
+            )
             figures = trial.score(windows)
             samples, notes = _samples(trial, tokenizer, context, validation)
         except _CandidateFails as obstacle:

@@ -43,7 +43,7 @@ def batches(windows: Sequence[Tokens], tokens: int) -> list[list[Tokens]]:
     return made
 
 
-def _body_and_layers(model: Any) -> tuple[nn.Module, nn.ModuleList]:
+def body_and_layers(model: Any) -> tuple[nn.Module, nn.ModuleList]:
     """The decoder layers are the outermost list of modules that holds the most weights."""
 
     def weight(item: tuple[str, nn.Module]) -> int:
@@ -59,7 +59,7 @@ def _body_and_layers(model: Any) -> tuple[nn.Module, nn.ModuleList]:
 
 
 def run_body(model: Model, batch: list[Tokens]) -> Hidden:
-    body, layers = _body_and_layers(model.module)
+    body, layers = body_and_layers(model.module)
     probes: list[torch.Tensor] = []
 
     def probe(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -100,7 +100,7 @@ def run_body(model: Model, batch: list[Tokens]) -> Hidden:
 
 def log_probabilities(model: Model, hidden: Hidden, chunk_tokens: int) -> Iterator[torch.Tensor]:
     """The model's own forward runs, on a body that only replays: it may cap or scale the logits."""
-    body: Any = _body_and_layers(model.module)[0]
+    body: Any = body_and_layers(model.module)[0]
     for states in hidden.states.split(chunk_tokens):
         output = copy(hidden.output)
         output.last_hidden_state = states.unsqueeze(0)
