@@ -37,7 +37,9 @@ const char* name_of(InstructionSet set) {
 bool is_supported(InstructionSet set) {
 #if defined(__x86_64__)
   __builtin_cpu_init();  // we may be called from a static initialiser
-  if (set == InstructionSet::avx2) return __builtin_cpu_supports("avx2") && has_f16c();
+  if (set == InstructionSet::avx2) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+  }
   if (set == InstructionSet::avx512) {
     return is_supported(InstructionSet::avx2) && __builtin_cpu_supports("avx512f") &&
            __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&

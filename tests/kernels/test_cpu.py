@@ -78,7 +78,7 @@ def test_an_instruction_set_of_another_cpu_is_refused():
 def test_a_body_shares_no_code_between_instruction_sets(family, tmp_path):
     """The linker keeps one copy of a weak symbol. Without optimisation, inlining hides none."""
     is_x86 = platform.machine() == "x86_64"
-    target = ["-DWEIGHBRIDGE_AVX2", "-mavx2", "-mf16c"] if is_x86 else ["-DWEIGHBRIDGE_NEON"]
+    target = ["-DWEIGHBRIDGE_AVX2", "-march=x86-64-v3"] if is_x86 else ["-DWEIGHBRIDGE_NEON"]
     body, compiled = SOURCES / family / "body.cpp", tmp_path / "body.o"
     options = ["-std=c++20", "-O0", "-fno-exceptions", f"-I{SOURCES}", *target]
     subprocess.run(["c++", *options, "-c", body, "-o", compiled], check=True)

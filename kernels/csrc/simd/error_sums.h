@@ -19,15 +19,24 @@ double sum_of_lanes(Vector lanes) {
   return sum;
 }
 
+// Fused where that is faster. Only the error sums may use it: their last digits are not promised.
+inline F32s multiply_add(F32s a, F32s b, F32s c) {
+#if defined(WEIGHBRIDGE_AVX2)
+  return (F32s)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
+#else
+  return a * b + c;
+#endif
+}
+
 // Adds in float32, twice as fast as float64, and empties into float64 before rounding builds up.
 class FastSums {
  public:
   void add(F32s reference, F32s candidate) {
     const F32s difference = reference - candidate;
-    signal_ += reference * reference;
-    noise_ += difference * difference;
-    product_ += reference * candidate;
-    differences_ |= magnitude_bits(difference);
+    signal_ = multiply_add(reference, reference, signal_);
+    noise_ = multiply_add(difference, difference, noise_);
+    product_ = multiply_add(reference, candidate, product_);
+    differences_ |= (I32s)difference;
     if (++pending_ == kVectorsPerFlush) flush();
   }
 
@@ -39,7 +48,7 @@ class FastSums {
   // After finish: false if a term may have overflowed, or if terms that underflowed may matter.
   bool stayed_in_range() const {
     int32_t differs = 0;
-    for (size_t lane = 0; lane < kLanes; ++lane) differs |= differences_[lane];
+    for (size_t lane = 0; lane < kLanes; ++lane) differs |= differences_[lane] & 0x7FFFFFFF;
     return in_range(total_.signal) && in_range(__builtin_fabs(total_.product)) &&
            (!differs || in_range(total_.noise));
   }
