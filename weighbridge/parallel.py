@@ -58,7 +58,7 @@ class Pool:
 
     def __init__(self, remote: bool) -> None:
         threads = _REMOTE_THREADS if remote else min(thread_count(), _MAX_LOCAL_THREADS)
-        self.window = threads + 2 if remote else 2 * threads + 1
+        self.window = threads + 2 if remote else 2 * threads + 8
         self._caller_works = not remote
         self._max_threads = threads - self._caller_works
         self._threads: list[threading.Thread] = []

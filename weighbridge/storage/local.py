@@ -55,25 +55,31 @@ def _rename_unless_taken(old: Path, new: Path) -> bool:
     return True
 
 
-def _sync(path: Path) -> None:
+@contextmanager
+def _opened(path: Path | str) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
 
 
+def _sync(path: Path | str) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
 class LocalFile(File):
     def _read(self, start: int, stop: int) -> bytes:
-        with _explained("read", self.uri), open(self.uri, "rb", buffering=0) as file:  # noqa: PTH123
-            data = os.pread(file.fileno(), stop - start, start)
-            if _entry(self.name, os.fstat(file.fileno())) != self.entry:
+        with _explained("read", self.uri), _opened(self.uri) as descriptor:
+            data = os.pread(descriptor, stop - start, start)
+            if _entry(self.name, os.fstat(descriptor)) != self.entry:
                 raise self._changed()
         return data
 
     def flush(self) -> None:
         with _explained("write", self.uri):
-            _sync(Path(self.uri))
+            _sync(self.uri)
 
 
 class LocalUpload(Upload):
