@@ -31,8 +31,8 @@ class Run:
     """The sum of resident sets, which counts shared libraries once for each process."""
 
 
-def conversion(source: Path, options: str) -> Command:
-    return [WEIGHBRIDGE, "convert", source, OUTPUT, "--level", "weights", *options.split()]
+def conversion(source: Path, options: str, output: Path = OUTPUT) -> Command:
+    return [WEIGHBRIDGE, "convert", source, output, "--level", "weights", *options.split()]
 
 
 def on_threads(count: int, command: Command) -> Command:
