@@ -1700,7 +1700,7 @@ components:
           - cpu
           - gpu
           title: Device
-          description: Where generation and calibration run.
+          description: '`auto` runs models on a GPU if there is one. `gpu` also converts and weighs there.'
           default: auto
         labels:
           additionalProperties:
@@ -1795,7 +1795,7 @@ components:
           - cpu
           - gpu
           title: Device
-          description: Where generation and calibration run.
+          description: '`auto` runs models on a GPU if there is one. `gpu` also converts and weighs there.'
           default: auto
         labels:
           additionalProperties:

@@ -14,7 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".wheels"
-SITE = ROOT / "build" / "gpu" / "site"
+BUILD = ROOT / "build" / "gpu"
+PACKAGES, PROJECT = BUILD / "packages", BUILD / "project"
 
 # What the build, the tests and a job on local files import. The service's packages are not needed.
 _NEEDED = (
@@ -37,21 +38,26 @@ def bundle(python_version: str) -> None:
 def install() -> None:
     if not (wheels := sorted(WHEELS.glob("*.whl"))):
         sys.exit(f"{WHEELS} holds no wheels; run `python scripts/gpu.py bundle` with a network")
-    shutil.rmtree(SITE, ignore_errors=True)
-    pip = "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target", SITE
-    _python(*pip, *wheels)
-    _python(*pip, "--no-build-isolation", f"-Cbuild-dir={SITE.with_name('native')}", ROOT)
+    pip = "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target"
+    # Installing them again would renew nanobind's headers, and so compile everything again.
+    stamp, contents = BUILD / "wheels.txt", "\n".join([sys.version, *map(str, wheels)])
+    if not stamp.exists() or stamp.read_text() != contents:
+        shutil.rmtree(BUILD, ignore_errors=True)
+        _python(*pip, PACKAGES, *wheels)
+        stamp.write_text(contents)
+    shutil.rmtree(PROJECT, ignore_errors=True)
+    _python(*pip, PROJECT, "--no-build-isolation", f"-Cbuild-dir={BUILD / 'native'}", ROOT)
     # Python finds the checkout's own `weighbridge` first, so this copy would only mislead.
-    shutil.rmtree(SITE / "weighbridge")
+    shutil.rmtree(PROJECT / "weighbridge")
 
 
 def run(only: str | None, rehearse: bool) -> None:
-    install()
     if not rehearse:
         no_gpu = "torch finds no GPU; pass --rehearse to run in Triton's interpreter"
         _python(
             "-c", f"import sys, torch; sys.exit(0 if torch.cuda.is_available() else {no_gpu!r})"
         )
+    install()
     if only != "benchmark":
         _python("-m", "pytest", "-q", "--confcutdir", "tests/gpu", "tests/gpu")
     if only != "tests":
@@ -59,8 +65,9 @@ def run(only: str | None, rehearse: bool) -> None:
 
 
 def _python(*arguments: str | Path) -> None:
+    paths = str(PROJECT), str(PACKAGES), os.environ.get("PYTHONPATH")
     settings = {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTHONUNBUFFERED": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTEST_PLUGINS": "pytest_timeout",

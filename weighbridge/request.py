@@ -286,7 +286,7 @@ class JobRequest(_Options):
     validation: Validation = Validation()
     calibration: Calibration | None = None
     device: Literal["auto", "cpu", "gpu"] = "auto"
-    """Where generation and calibration run."""
+    """`auto` runs models on a GPU if there is one. `gpu` also converts and weighs there."""
 
     labels: Annotated[dict[LabelText, LabelText], Field(max_length=64)] = {}  # noqa: RUF012
     webhook: Webhook | None = None

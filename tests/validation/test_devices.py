@@ -80,6 +80,14 @@ def test_a_model_moves_to_a_device_without_being_read(tmp_path, family):
     torch.testing.assert_close(predictions(moved), predictions(here), atol=2e-5, rtol=0)
 
 
+def test_on_the_cpu_only_a_remote_model_is_fetched_ahead(tmp_path, s3_prefix, fetches):
+    source = write_llama(tmp_path, tokenizer=True)
+    fields = {"validation": RUN | {"tokens": 16}, "device": "cpu"}
+    assert weighbridge.validate(source, source, **fields).generation and not fetches
+    report = weighbridge.convert(source, "torch", s3_prefix, **fields).report
+    assert fetches and report.generation.kl_mean == pytest.approx(0, abs=1e-6)
+
+
 def fill_memory(monkeypatch, module, most_tokens):
     """A resident model or a larger batch runs out of memory, after a pass that does not."""
     tried = []

@@ -10,7 +10,7 @@ from weighbridge_kernels import backend
 from weighbridge_kernels.cpu import thread_count
 from weighbridge_kernels.gpu import support
 
-# Only torch's own allocator raises OutOfMemoryError. These are the driver's and cuBLAS's words.
+# Only torch's own allocator raises OutOfMemoryError. These come from CUDA, Triton and cuBLAS.
 _OUT_OF_MEMORY = ("CUDA error: out of memory", "[CUDA]: out of memory", "_STATUS_ALLOC_FAILED")
 
 
