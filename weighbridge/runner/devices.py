@@ -57,5 +57,5 @@ def _no_gpu(obstacle: str) -> RequestError:
     return RequestError(
         "no_gpu",
         f"device: {obstacle}; `gpu` needs an NVIDIA GPU, torch's CUDA build and "
-        "`pip install 'weighbridge[gpu]'`, so install those, or use `auto` or `cpu`",
+        "the extra `weighbridge[gpu]`, so install those, or use `auto` or `cpu`",
     )
