@@ -24,19 +24,19 @@ class _Task(Generic[R]):
         self.unfinished = threading.Lock()
         self.unfinished.acquire()
         self._work = work
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
 
     def run(self) -> None:
         try:
             self._result = self._work()
         except BaseException as error:
-            self._error = error
+            self.error = error
         self.unfinished.release()
 
     def result(self) -> R:
         with self.unfinished:
-            if self._error:
-                raise self._error
+            if self.error:
+                raise self.error
             return self._result
 
 
@@ -82,8 +82,9 @@ class Pool:
         task = _Task(work)
         self._queue.put(task)
         if len(self._threads) < self._max_threads:
-            self._threads.append(threading.Thread(target=_serve, args=[self._queue], daemon=True))
-            self._threads[-1].start()
+            thread = threading.Thread(target=_serve, args=[self._queue], daemon=True)
+            thread.start()
+            self._threads.append(thread)
         return partial(self._wait_for, task)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -101,6 +102,9 @@ class Pool:
             while self._caller_works and task.unfinished.locked():
                 if other := self._queue.get_nowait():
                     other.run()
+                    # An interrupt is meant for this thread, whichever task it happened to hit.
+                    if other.error and not isinstance(other.error, Exception):
+                        raise other.error
         return task.result()
 
 

@@ -47,3 +47,23 @@ def test_a_forgotten_pool_ends_its_threads():
     gc.collect()
     thread.join(30)
     assert not thread.is_alive()
+
+
+def test_a_thread_that_cannot_start_is_the_error_reported(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(RuntimeError, match="start new thread"), Pool(remote=True) as pool:
+        pool.submit(lambda: 1)
+
+
+def test_an_interrupt_is_not_lost_in_work_that_nobody_waits_for(monkeypatch):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("WEIGHBRIDGE_THREADS", "1")
+    with Pool(remote=False) as pool:
+        pool.submit(interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            pool.submit(lambda: 1)()
