@@ -53,7 +53,7 @@ def _check_pattern(pattern: str) -> str:
     if pattern.startswith("re:"):
         try:
             re.compile(pattern.removeprefix("re:"))
-        except re.error as error:
+        except (re.error, OverflowError) as error:
             raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
     return pattern
 

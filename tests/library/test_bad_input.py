@@ -87,6 +87,7 @@ def test_a_value_too_large_for_float16(tmp_path):
         ({"skip": ["*.donw_proj"]}, "matches no module"),
         ({"skip": ["*.k_proj"]}, "skip all of them or none"),
         ({"skip": ["re:("]}, "not a regular expression"),
+        ({"skip": ["re:a{99999999999}"]}, "not a regular expression"),
         ({"skip": ["*"]}, "no linear layer left"),
         ({"granularty": "tensor"}, "did you mean 'granularity'"),
         ({"quantize_lm_head": True}, "head is its embedding"),
@@ -114,3 +115,23 @@ def test_too_many_tensors_are_refused(tmp_path, monkeypatch):
     with pytest.raises(WeighbridgeError, match="over 20 tensors") as refusal:
         weighbridge.plan(write_llama(tmp_path / "model", shards=3), "fp8")
     assert refusal.value.code == "too_many_tensors"
+
+
+@pytest.mark.parametrize(
+    ("key", "pattern", "named"),
+    [
+        ("ignore", "re:(.*)*(.*)*!", "was still being matched"),
+        ("targets", "re:(.*)*(.*)*!", "was still being matched"),
+        ("ignore", "re:(", "wrong expression"),
+        ("targets", "re:a{99999999999}", "wrong expression"),
+    ],
+)
+def test_a_wrong_expression_in_a_config(llama, tmp_path, monkeypatch, key, pattern, named):
+    monkeypatch.setattr("weighbridge.families.expressions._SECONDS", 0.2)
+    source = tmp_path / "fp8"
+    weighbridge.convert(llama, "fp8", source, validation={"level": "none"})
+    listed = f'"{key}": ['
+    replace_in(source / "config.json", listed.encode(), f'{listed}"{pattern}", '.encode())
+    error = refusal(source, tmp_path, "torch")
+    assert error.code == "inconsistent_checkpoint"
+    assert named in error.message

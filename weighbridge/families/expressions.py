@@ -1,4 +1,4 @@
-"""Matches a request's regular expressions against module names, in bounded time.
+"""Matches a request's or a config's regular expressions against module names, in bounded time.
 
 Nothing can stop `re` while it backtracks, and it holds the GIL meanwhile. So it runs in a process
 of its own, which the kernel ends once it has used its share of processor time.
@@ -8,9 +8,9 @@ import json
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from weighbridge.errors import RequestError, TransientError
+from weighbridge.errors import TransientError, WeighbridgeError
 
 _SECONDS = 2.0
 _MORE_SECONDS_PER_MATCH = 5e-6  # An ordinary match takes about a tenth of this.
@@ -24,8 +24,11 @@ for matches in (re.compile(expression).match for expression in expressions):
 """
 
 
-def match_expressions(patterns: Sequence[str], names: Sequence[str]) -> dict[str, set[str]]:
-    """The names that each of these `re:` patterns matches."""
+def match_expressions(
+    patterns: Sequence[str], names: Sequence[str], too_slow: Callable[[str], WeighbridgeError]
+) -> dict[str, set[str]]:
+    """The names that each `re:` pattern among these matches. `too_slow` words the refusal."""
+    patterns = [pattern for pattern in patterns if pattern.startswith("re:")]
     if not patterns:
         return {}
     seconds = _SECONDS + _MORE_SECONDS_PER_MATCH * len(patterns) * len(names)
@@ -39,10 +42,6 @@ def match_expressions(patterns: Sequence[str], names: Sequence[str]) -> dict[str
     if len(answers) == len(patterns):
         return {p: set(json.loads(answer)) for p, answer in zip(patterns, answers, strict=True)}
     if done.returncode != -signal.SIGPROF:
-        cause = f"the process that matches `target.skip` ended with status {done.returncode}"
+        cause = f"the process that matches `re:` patterns ended with status {done.returncode}"
         raise TransientError("unit_crashed", f"{cause}; try again")
-    raise RequestError(
-        "invalid_request",
-        f"target.skip: {patterns[len(answers)]!r} was still being matched after {seconds:.0f} s; "
-        "take out any repeat inside a repeat, such as (.*)*, or use a glob",
-    )
+    raise too_slow(f"{patterns[len(answers)]!r} was still being matched after {seconds:.0f} s")

@@ -54,7 +54,7 @@ def _require_quantizable(source: Checkpoint) -> None:
 def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, str]:
     skipped: dict[str, str] = {}
     modules = list(dict.fromkeys([*map(module_of, source.tensors), "lm_head"])) if patterns else []
-    expressions = match_expressions([p for p in patterns if p.startswith("re:")], modules)
+    expressions = match_expressions(patterns, modules, _too_slow)
     for pattern in patterns:
         matched = expressions[pattern] if pattern in expressions else _match_glob(pattern, modules)
         if not matched:
@@ -69,6 +69,11 @@ def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, st
         names = [name for name in source.tensors if module_of(name) in matched]
         skipped |= dict.fromkeys(names, f"skipped by {pattern!r}")
     return skipped
+
+
+def _too_slow(problem: str) -> RequestError:
+    cure = "take out any repeat inside a repeat, such as (.*)*, or use a glob"
+    return RequestError("invalid_request", f"target.skip: {problem}; {cure}")
 
 
 def _match_glob(glob: str, modules: Sequence[str]) -> set[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.encoding import InputQuantization
 from weighbridge.families.exclusions import Exclusions
+from weighbridge.families.expressions import match_expressions
 from weighbridge.formats.fp4.tensor import (
     MXFP4_INPUTS,
     link_fused_groups,
@@ -51,9 +52,9 @@ def quantization_config(
 
 
 def declares(stored: Checkpoint, quantization: Scheme) -> Callable[[str], bool]:
-    is_ignored = _matcher(stored, listed_modules(stored, quantization, "ignore"))
+    (ignored,) = _named_modules(stored, [listed_modules(stored, quantization, "ignore")])
     scheme_of = _schemes(stored, quantization)
-    return lambda module: not is_ignored(module) and scheme_of(module) is not None
+    return lambda module: module not in ignored and scheme_of(module) is not None
 
 
 def decode(stored: Checkpoint, quantization: Scheme) -> dict[str, Tensor]:
@@ -123,7 +124,7 @@ def _schemes(stored: Checkpoint, quantization: Scheme) -> Callable[[str], Scheme
     groups = quantization.get("config_groups")
     if not isinstance(groups, dict) or not groups:
         raise unsupported(stored, "is compressed by compressed-tensors with no `config_groups`")
-    named, general = [], None
+    all_targets, general = [], None
     for group in groups.values():
         weights = group.get("weights") if isinstance(group, dict) else None
         if not isinstance(weights, dict):
@@ -132,15 +133,22 @@ def _schemes(stored: Checkpoint, quantization: Scheme) -> Callable[[str], Scheme
             kind = f"{weights.get('type', 'int')}{weights.get('num_bits', '')}".upper()
             raise unsupported(stored, f"holds {kind} weights from compressed-tensors")
         targets = listed_modules(stored, group, "targets")
-        named.append((_matcher(stored, targets), group))
+        all_targets.append(targets)
         general = general or (group if "Linear" in targets else None)
-    return lambda module: next((group for matches, group in named if matches(module)), general)
+    named = list(zip(_named_modules(stored, all_targets), groups.values(), strict=True))
+    return lambda module: next((group for modules, group in named if module in modules), general)
 
 
-def _matcher(stored: Checkpoint, patterns: Sequence[str]) -> Callable[[str], bool]:
-    names = set(patterns)
+def _named_modules(stored: Checkpoint, lists: Sequence[Sequence[str]]) -> list[set[str]]:
+    """For each list, the modules that it names, outright or by a `re:` pattern."""
+    expressions = [pattern for listed in lists for pattern in listed if pattern.startswith("re:")]
     try:
-        expressions = [re.compile(p[3:]) for p in patterns if p.startswith("re:")]
-    except re.error as error:
+        for expression in expressions:
+            re.compile(expression.removeprefix("re:"))
+    except (re.error, OverflowError) as error:
         raise inconsistent(stored, f"its config holds a wrong expression ({error})") from None
-    return lambda module: module in names or any(e.match(module) for e in expressions)
+    modules = {name.rpartition(".")[0] for name in stored.tensors} if expressions else ()
+    matched = match_expressions(
+        expressions, list(modules), lambda problem: inconsistent(stored, f"its config's {problem}")
+    )
+    return [set(listed).union(*(matched.get(p, ()) for p in listed)) for listed in lists]
