@@ -75,7 +75,11 @@ class Fp4Tensor(Tensor):
 
 
 class Nvfp4Tensor(Fp4Tensor):
-    """Weighing it also checks what a runtime relies on, and no weight's value would show."""
+    """Weighing it also checks what a runtime relies on, and no weight's value would show.
+
+    Weighing has just read these scales. The check of structure would fetch each one again, all in
+    one unit, and a mixture of experts has tens of thousands.
+    """
 
     block = fp4.NVFP4_BLOCK
     fused_with: "Nvfp4Tensor | None" = None
