@@ -44,7 +44,7 @@ def run_measured(command: Command) -> Run:
 
     def watch_memory() -> None:
         family = [process]
-        while not ended.wait(0.02):
+        while not ended.wait(0.05):
             with suppress(psutil.Error):
                 # Looking for children reads all of /proc, which would take a core from the job.
                 if len(sizes) % 10 == 1:
