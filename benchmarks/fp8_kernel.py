@@ -38,7 +38,7 @@ def _neural_compressor_recipe(weight: torch.Tensor) -> torch.Tensor:
 def _natively(weight: Array, block: Block) -> Array:
     if block[0] == 1:
         return fp8.quantize_rows(weight, _LIMIT)[0]
-    return fp8.quantize(weight, fp8.scales_for(floats.amax(weight, block), _LIMIT, F32), block)
+    return fp8.quantize_blocks(weight, block, _LIMIT)[0]
 
 
 def measure(rounds: int) -> Iterator[Row]:
