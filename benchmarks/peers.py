@@ -8,12 +8,13 @@ from benchmarks.processes import WORK, Command
 
 LLM_COMPRESSOR_VERSION = "0.15.0"
 _REQUIREMENTS = (["torch==2.13.0"], [f"llmcompressor=={LLM_COMPRESSOR_VERSION}", "torch==2.13.0"])
+# On two cores, one worker with all of torch's threads beat two and three workers by 12% or more.
 _MODEL_FREE_PTQ = """
-import os, sys
+import sys
 from llmcompressor import model_free_ptq
 source, output, scheme = sys.argv[1:]
 ignore = ["lm_head", "model.embed_tokens"]
-model_free_ptq(source, output, scheme, ignore=ignore, max_workers=os.cpu_count(), device="cpu")
+model_free_ptq(source, output, scheme, ignore=ignore, max_workers=1, device="cpu")
 """
 # `save_pretrained` refuses a model that came from a GGUF. Unlike our job, this makes no tokenizer.
 _LOAD_AND_SAVE = """
