@@ -80,7 +80,7 @@ def test_the_last_unit_to_see_a_file_flushes_it(llama, tmp_path, monkeypatch, le
     job.run_until(stage)
     early = set(flushed)
     assert job.finish().status == "succeeded"
-    for path in output.iterdir():
+    for path in [output, *output.iterdir()]:
         status = path.stat()
         by_then = early if path.suffix == ".safetensors" else flushed
         assert (status.st_ino, status.st_size) in by_then, path.name

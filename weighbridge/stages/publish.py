@@ -38,6 +38,7 @@ def publish(state: JobState, index: int, results: Results, on_progress: OnProgre
             destination.end()
             return outcome.model_dump(mode="json")
         manifest = _write_all(state, results, report, report_file)
+    state.folder.flush()
     destination.release()
     return _success(state, manifest).model_dump(mode="json")
 
@@ -81,6 +82,7 @@ def _write_all(state: JobState, results: Results, report: Report, report_file: O
     manifest = make_manifest(state, report.verdict, files).model_dump_json(indent=1).encode()
     folder.put(MANIFEST_NAME, manifest)
     if config is not None:
+        folder.flush()
         folder.put(CONFIG_NAME, config)
     return manifest
 

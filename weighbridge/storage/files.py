@@ -172,6 +172,9 @@ class Folder(ReadableFolder):
     def probe(self) -> None:
         """Raises unless the folder can be reached for writing."""
 
+    def flush(self) -> None:  # noqa: B027
+        """Returns once the names of its files would survive a power cut."""
+
     def remove_all(self, subfolder: str = "") -> None:
         listing = self.list(subfolder)
         for name in listing.folders:

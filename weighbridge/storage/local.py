@@ -196,6 +196,15 @@ class LocalFolder(Folder):
         with _explained("delete", self._root / subfolder), suppress(FileNotFoundError):
             shutil.rmtree(self._root / subfolder)  # It does not follow links.
 
+    def flush(self) -> None:
+        with _explained("write", self._root):
+            try:
+                _sync(self._root)
+            except OSError as error:
+                # Some mounts cannot flush a folder, and keep its names by other means.
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                    raise
+
     def probe(self) -> None:
         with self._draft("probe", b""):
             pass
