@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 from tests.servers import wait_until
-from tests.workers.scripted_units import FUNCTION, new_context, starts
+from tests.workers.scripted_units import FUNCTION, SCHEDULE, new_context, starts
 from weighbridge.errors import TransientError
 from weighbridge_workers import roster, transitions
+from weighbridge_workers.records import UnitName
 from weighbridge_workers.slots import LocalSlots
 from weighbridge_workers.stores.sqlite import SqliteStore
 from weighbridge_workers.unit_process import UnitProcess
@@ -53,6 +54,19 @@ def test_the_gpu_queue_is_served_only_with_a_gpu_yet_never_waits(tmp_path, monke
         assert {queue.name: queue.slots for queue in queues} == {"cpu": 1, "gpu": int(has_gpu)}
         run(slots, tmp_path, "behave")
     assert stages(tmp_path) == EVERY_STAGE
+
+
+@pytest.mark.parametrize(("has_gpu", "queue"), [(False, "cpu"), (True, "gpu")])
+def test_a_unit_that_needs_a_gpu_waits_only_for_a_slot(tmp_path, monkeypatch, has_gpu, queue):
+    monkeypatch.setattr(roster, "_GPU_DEVICE", tmp_path if has_gpu else tmp_path / "absent")
+    with closing(SqliteStore()) as store, LocalSlots(store, []) as slots:
+        ledger = slots.ledger
+        job = ledger.submit(new_context(tmp_path))
+        for unit in [("plan", 0), ("convert", 0), ("convert", 1)]:
+            ledger.commit(ledger.claim(UnitName(job.id, *unit)), SCHEDULE)
+        waiting = ledger.job(job.id).waiting_for
+        assert (waiting.code, waiting.queue) == ("free_worker", queue)
+        assert [each.name for each in ledger.roster.queues() if each.waiting] == [queue]
 
 
 def test_one_subprocess_serves_a_whole_job_and_keeps_off_stdout(tmp_path, capfd):

@@ -50,12 +50,18 @@ class Claim:
 
 
 class Ledger:
-    def __init__(self, store: Store, queues: Queues, *, archives: bool = False) -> None:
-        """With `archives`, each job's request and final record also go to its workspace."""
+    def __init__(
+        self, store: Store, queues: Queues, *, archives: bool = False, workers_can_join: bool = True
+    ) -> None:
+        """With `archives`, each job's request and final record also go to its workspace.
+
+        Unless `workers_can_join`, no unit waits for a GPU worker that is not there.
+        """
         self.store = store
         self.roster = Roster(store)
         self._queues = queues
         self._archives = archives
+        self._workers_can_join = workers_can_join
 
     def submit(
         self, context: JobContext, key: Idempotency | None = None, limit: float = float("inf")
@@ -204,7 +210,7 @@ class Ledger:
         served = self.roster.served_queues()
 
         def counted(change: Change) -> tuple[T, Change]:
-            change.served_queues = served
+            change.served_queues, change.workers_can_join = served, self._workers_can_join
             before = change.record.load()
             answer = step(change)
             after = change.record.load()

@@ -213,6 +213,7 @@ class Change:
     record: JobRecord
     now: float
     served_queues: Collection[str] = ()
+    workers_can_join: bool = True
     results: dict[UnitName, UnitResult] = field(default_factory=dict)
     """Stored with the record but apart from it, since every heartbeat rewrites the record."""
 

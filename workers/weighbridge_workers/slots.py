@@ -21,10 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class LocalSlots:
-    """One slot per process. Nothing else may work on the store.
-
-    Slots take units of any queue, so one that needs a GPU fails without one, and does not wait.
-    """
+    """One slot per process. Nothing else may work on the store."""
 
     def __init__(
         self,
@@ -33,7 +30,7 @@ class LocalSlots:
         stall_seconds: float = STALL_SECONDS,
         archives: bool = False,
     ) -> None:
-        self.ledger = Ledger(store, self, archives=archives)
+        self.ledger = Ledger(store, self, archives=archives, workers_can_join=False)
         self._worker = new_worker(queues_of_this_machine(), len(processes))
         self._pace = Pace(_HEARTBEAT_SECONDS, stall_seconds)
         self._line: deque[UnitName] = deque()

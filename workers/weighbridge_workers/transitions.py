@@ -213,7 +213,10 @@ def _note(change: Change, number: int, kind: EventType, what: str, code: str | N
 
 def _queue(change: Change) -> str:
     stage = change.record.stage
-    on_gpu = stage.needs_gpu or (stage.prefers_gpu and GPU_QUEUE in change.served_queues)
+    if GPU_QUEUE in change.served_queues:
+        on_gpu = stage.needs_gpu or stage.prefers_gpu
+    else:
+        on_gpu = stage.needs_gpu and change.workers_can_join
     return GPU_QUEUE if on_gpu else CPU_QUEUE
 
 
