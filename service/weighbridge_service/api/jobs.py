@@ -1,14 +1,11 @@
 """Submitting, watching, cancelling and retrying jobs, and the dry run."""
 
-import asyncio
 import hashlib
 import json
 import threading
-import time
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
 from weighbridge.errors import TransientError
@@ -17,14 +14,12 @@ from weighbridge.report import Document
 from weighbridge.stages.protocol import JobContext
 from weighbridge_service.api.inputs import BODY_PROBLEMS, IdempotencyKey, RequestBody, TheBackend
 from weighbridge_service.api.problems import documented
+from weighbridge_service.api.waiting import wait_for_end
 from weighbridge_service.backend import Backend
 from weighbridge_workers.records import Idempotency
 
 MAX_WAIT_SECONDS = 300
 MAX_PLANS_AT_ONCE = 16
-_FASTEST_POLL_SECONDS = 0.01
-_POLL_SECONDS = 0.2
-_SLOWEST_POLL_SECONDS = 1.0
 
 _planners = threading.BoundedSemaphore(MAX_PLANS_AT_ONCE)
 
@@ -108,16 +103,7 @@ async def get_job(
         Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the job to end."),
     ] = 0,
 ) -> Job:
-    deadline = time.monotonic() + wait
-    while True:
-        job = await run_in_threadpool(backend.job, id)
-        remaining = deadline - time.monotonic()
-        if job.finished_at or remaining <= 0:
-            return job
-        # A young job may be about to end, so it is looked at often.
-        age = time.time() - job.created_at.timestamp()
-        pause = max(_FASTEST_POLL_SECONDS, min(age / 20, _POLL_SECONDS), (wait - remaining) / 20)
-        await asyncio.sleep(min(remaining, pause, _SLOWEST_POLL_SECONDS))
+    return await wait_for_end(backend, id, wait)
 
 
 @router.get("/jobs/{id}/events", responses=documented(404, 422, 503))

@@ -1,0 +1,39 @@
+"""Waits for a job's end by asking the ledger, which cannot tell an API process by itself."""
+
+import asyncio
+import time
+
+from fastapi.concurrency import run_in_threadpool
+
+from weighbridge.job import Job
+from weighbridge_service.backend import Backend
+
+_FASTEST_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.2
+_SLOWEST_POLL_SECONDS = 1.0
+_QUICK_POLLS_A_SECOND = 200
+"""Of all waiters together. In embedded mode, polls take their time from the jobs themselves."""
+
+_waiters: set[object] = set()
+
+
+async def wait_for_end(backend: Backend, job_id: str, seconds: float) -> Job:
+    """The job, as soon as it has ended or the time is up."""
+    started, waiter = time.monotonic(), object()
+    _waiters.add(waiter)
+    try:
+        while True:
+            job = await run_in_threadpool(backend.job, job_id)
+            waited = time.monotonic() - started
+            if job.finished_at or waited >= seconds:
+                return job
+            await asyncio.sleep(min(_pause(job, waited), seconds - waited))
+    finally:
+        _waiters.remove(waiter)
+
+
+def _pause(job: Job, waited: float) -> float:
+    # A young job may be about to end, so it is looked at often, unless many are waiting.
+    age = time.time() - job.created_at.timestamp()
+    quick = max(_FASTEST_POLL_SECONDS, age / 20, len(_waiters) / _QUICK_POLLS_A_SECOND)
+    return min(max(min(quick, _POLL_SECONDS), waited / 20), _SLOWEST_POLL_SECONDS)
