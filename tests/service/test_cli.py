@@ -51,6 +51,13 @@ def test_run_prints_one_document_and_leaves_only_its_result(models, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["job.yaml", "out"]
 
 
+@pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_a_job_runs_with_standard_streams_closed(models, closing):
+    command = [find_program("weighbridge"), "convert", models / "good", "out", "--format", "fp8"]
+    subprocess.run(["sh", "-c", f'"$@" {closing}', "sh", *command], check=True, timeout=120)
+    assert Path("out/config.json").exists()
+
+
 def test_run_loads_nothing_that_it_does_not_use(models):
     packages = imported("run", job_file(fp8(models / "good")), "--json")
     unused = {"torch", "transformers", "fastapi", "celery", "redis", "boto3", "rich", "gguf"}

@@ -15,7 +15,7 @@ from contextlib import nullcontext
 
 from weighbridge.errors import RequestError, WeighbridgeError
 from weighbridge_service.cli.head_start import early_unit_process
-from weighbridge_service.cli.terminal import ExitStatus, printable
+from weighbridge_service.cli.terminal import ExitStatus, fill_closed_streams, printable
 from weighbridge_service.cli.usage import EXAMPLES, Parser, suggestion
 
 COMMANDS = {
@@ -62,6 +62,7 @@ def parse_command(words: Sequence[str]) -> argparse.Namespace:
 
 
 def main() -> int:
+    fill_closed_streams()
     words, arguments = sys.argv[1:], argparse.Namespace()
     try:
         with (

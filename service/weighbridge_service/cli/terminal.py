@@ -1,5 +1,7 @@
 """What every subcommand's output has in common."""
 
+import os
+import sys
 import unicodedata
 from enum import IntEnum
 
@@ -13,6 +15,15 @@ class ExitStatus(IntEnum):
     FAILED = 1
     WRONG_REQUEST = 2
     REJECTED = 3
+
+
+def fill_closed_streams() -> None:
+    """As after `>&-`. Otherwise the next file or socket to be opened would take its number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode, errors="replace", closefd=False))
 
 
 def printable(text: str) -> str:
