@@ -7,8 +7,6 @@ An order may have a `deadline` on the machine's monotonic clock, which a line th
 number puts off. The kernel ends the process then, so not even one that was frozen outlives it.
 """
 
-import ctypes
-import gc
 import json
 import os
 import pkgutil
@@ -24,16 +22,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from weighbridge.errors import WeighbridgeError
+from weighbridge_workers.tuning import begin_loading, finish_loading, tune_libraries
 
 _PROGRESS_SECONDS = 0.1
-# By default glibc hands each band's memory back to the kernel, and the next band faults it in anew.
-# Each of its variables has the number by which `mallopt` knows it, and the size that we want.
-_KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": (-1, 32 << 20),
-}
-# OpenMP's threads otherwise spin for long while they wait, and starve the job in the next slot.
-_SHARE_CORES = {"GOMP_SPINCOUNT": "10000", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class _Parent:
@@ -119,32 +110,11 @@ def _failure(code: str, message: str, retry: str) -> dict[str, Any]:
     return {"error": {"code": code, "message": text}, "retry": retry, "spent": True}
 
 
-def begin_loading() -> None:
-    gc.disable()  # Imports leave little garbage.
-    # To look for plugins, pydantic reads the metadata of every installed package.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-
-
-def finish_loading() -> None:
-    """Spares the collector all that has been imported, now and when the process ends."""
-    gc.freeze()
-    gc.enable()
-
-
-def _tune_libraries() -> None:
-    for name, value in _SHARE_CORES.items():
-        os.environ.setdefault(name, value)
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for name, (parameter, size) in _KEEP_FREED_MEMORY.items():
-            if name not in os.environ:
-                mallopt(parameter, size)
-
-
 def serve(function_name: str, channel: socket.socket) -> NoReturn:
     channel.set_inheritable(False)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     begin_loading()
-    _tune_libraries()
+    tune_libraries()
     parent = _Parent(channel)
     function = pkgutil.resolve_name(function_name)
     finish_loading()

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 @contextmanager
 def early_unit_process() -> Iterator["UnitProcess"]:
     """Loads what both processes need once. Each then loads the rest while the other does."""
-    from weighbridge_workers.unit_main import begin_loading
+    from weighbridge_workers.tuning import begin_loading
     from weighbridge_workers.unit_process import UnitProcess
 
     begin_loading()

@@ -25,7 +25,7 @@ from weighbridge_service.cli.terminal import ExitStatus, printable
 from weighbridge_workers.slots import LocalSlots
 from weighbridge_workers.stores.sqlite import SqliteStore
 from weighbridge_workers.transitions import JobStateError
-from weighbridge_workers.unit_main import finish_loading
+from weighbridge_workers.tuning import finish_loading
 from weighbridge_workers.unit_process import UnitProcess
 
 _REFRESH_SECONDS = 0.2
