@@ -172,7 +172,7 @@ class Folder(ReadableFolder):
     def probe(self) -> None:
         """Raises unless the folder can be reached for writing."""
 
-    def flush(self) -> None:  # noqa: B027
+    def flush(self) -> None:
         """Returns once the names of its files would survive a power cut."""
 
     def remove_all(self, subfolder: str = "") -> None:
