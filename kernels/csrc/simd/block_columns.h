@@ -24,6 +24,27 @@ struct BlockColumns {
   // Lanes beyond `blocks` hold zeros.
   template <class Format>
   static BlockColumns read(const Byte* elements, size_t first_block, size_t blocks) {
+    if constexpr (__is_same(Format, BF16)) {
+      if (blocks == kLanes) return read_pairs(elements, first_block);
+    }
+    return read_singly<Format>(elements, first_block, blocks);
+  }
+
+  // Two bfloat16 travel as one word, which saves more than half of the shuffles.
+  static BlockColumns read_pairs(const Byte* elements, size_t first_block) {
+    const auto pairs =
+        BlockColumns<kBlock / 2>::template read_singly<F32>(elements, first_block, kLanes);
+    BlockColumns turned;
+#pragma GCC unroll 16
+    for (size_t pair = 0; pair < kBlock / 2; ++pair) {
+      turned.column[2 * pair] = (F32s)((U32s)pairs.column[pair] << 16);
+      turned.column[2 * pair + 1] = (F32s)((U32s)pairs.column[pair] & 0xFFFF0000);
+    }
+    return turned;
+  }
+
+  template <class Format>
+  static BlockColumns read_singly(const Byte* elements, size_t first_block, size_t blocks) {
     BlockColumns turned;
 #pragma GCC unroll 32
     for (size_t vector = 0; vector < kBlock; ++vector) {
