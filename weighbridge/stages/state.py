@@ -44,7 +44,6 @@ class JobState:
         self.job = job
         self.conversion = conversion
         self.folder = open_folder(job.destination)
-        self._documents: dict[str, bytes] | None = None
         self._output: tuple[Any, StoredOutput] | None = None
         self._derived: dict[Callable[..., Any], Any] = {}
 
@@ -83,16 +82,17 @@ class JobState:
 
     def documents(self, results: Results) -> dict[str, bytes]:
         """The index, the config and the like, which wait for the verdict."""
-        if self._documents is None:
-            blueprint = self.conversion.blueprint
-            notes: dict[str, Any] = {}
-            for written in workspace.load_all(self.job, results[CONVERT]):
-                notes |= written["notes"]
-            documents = {name: make(notes) for name, make in blueprint.documents.items()}
-            if blueprint.config is not None:
-                documents[CONFIG_NAME] = json_bytes(blueprint.config)
-            self._documents = documents
-        return self._documents
+        return self.once(JobState._make_documents, results)
+
+    def _make_documents(self, results: Results) -> dict[str, bytes]:
+        blueprint = self.conversion.blueprint
+        notes: dict[str, Any] = {}
+        for written in workspace.load_all(self.job, results[CONVERT]):
+            notes |= written["notes"]
+        documents = {name: make(notes) for name, make in blueprint.documents.items()}
+        if blueprint.config is not None:
+            documents[CONFIG_NAME] = json_bytes(blueprint.config)
+        return documents
 
     def read_back(self, results: Results, weight_files: dict[str, File]) -> StoredOutput:
         """Opens the output as its consumer will, with the pending files laid over it."""
