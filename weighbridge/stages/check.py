@@ -63,9 +63,11 @@ def _weigh(
     conversion, findings = state.conversion, []
     references = conversion.reference.tensors.values() if conversion.reference else ()
     gates = conversion.request.validation.gates
+    watched: Mapping[str, File] = {}
     try:
         output = state.read_back(results, weight_files)
-        for name, file in output.weight_files.items():
+        watched = output.weight_files
+        for name, file in watched.items():
             file.watcher = watchers.get(name)
         if index == 0:
             findings = _check_whole(state, output)
@@ -73,6 +75,9 @@ def _weigh(
     except CheckpointError as error:  # from its headers, or from rows that contradict each other
         unreadable = Finding(severity="fail", code="unreadable_output", message=error.message)
         return [*findings, unreadable], []
+    finally:
+        for file in watched.values():  # Generation reads the same files.
+            file.watcher = None
 
 
 def _check_whole(state: JobState, output: StoredOutput) -> list[Finding]:
