@@ -18,7 +18,7 @@ from weighbridge_kernels.gpu.elements import (
     store_floats,
 )
 from weighbridge_kernels.gpu.launch import FLOATS, Value, jit, require
-from weighbridge_kernels.gpu.tiling import Tiling, amax_bits, locate
+from weighbridge_kernels.gpu.tiling import Tiling, block_maxima, locate
 
 
 def round_blocks(
@@ -81,10 +81,7 @@ def _round_kernel(
 ) -> None:
     blocks, exists, offsets, inside = locate(geometry, TILE)
     tile = load_floats(values + offsets, inside)
-    if maxima is None:
-        amax = amax_bits(tile).to(tl.float32, bitcast=True)
-    else:
-        amax = tl.load(maxima + blocks, exists, other=0)
+    amax = block_maxima(tile, maxima, blocks, exists)
     scale = _scales(amax, limit, static, CODES, SCALE_DTYPE)
     quotients = tl.div_rn(tile, tl.where(scale == 0, 1.0, scale))
     sizes = tl.abs(quotients)

@@ -8,7 +8,7 @@ from weighbridge_kernels.fp8 import SCALE_OF_ZEROS, SMALLEST_SCALE, check_limit
 from weighbridge_kernels.gpu import errors, floats
 from weighbridge_kernels.gpu.elements import decode_e4m3, encode_e4m3, load_floats, store_floats
 from weighbridge_kernels.gpu.launch import E4M3, FLOATS, Value, jit, require
-from weighbridge_kernels.gpu.tiling import Tiling, amax_bits, locate
+from weighbridge_kernels.gpu.tiling import Tiling, block_maxima, locate
 
 _SCALE_OF_ZEROS = tl.constexpr(SCALE_OF_ZEROS)
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
@@ -89,10 +89,7 @@ def _quantize_blocks_kernel(
 ) -> None:
     blocks, exists, offsets, inside = locate(geometry, TILE)
     tile = load_floats(values + offsets, inside)
-    if maxima is None:
-        amax = amax_bits(tile).to(tl.float32, bitcast=True)
-    else:
-        amax = tl.load(maxima + blocks, exists, other=0)
+    amax = block_maxima(tile, maxima, blocks, exists)
     scale = tl.div_rn(amax, limit)
     scale = tl.where(scale < _SMALLEST_SCALE, _SMALLEST_SCALE, scale)
     scale = tl.where(amax == 0, _SCALE_OF_ZEROS, scale)

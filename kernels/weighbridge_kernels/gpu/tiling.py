@@ -78,3 +78,13 @@ def amax_bits(values: Value) -> Value:
     """Of each block of a tile. As integers, so that NaN wins."""
     magnitudes = values.to(tl.int32, bitcast=True) & MAGNITUDE
     return tl.max(tl.max(magnitudes, 2, keep_dims=True), 1, keep_dims=True)
+
+
+@jit
+def block_maxima(tile: Value, maxima: Value, blocks: Value, exists: Value) -> Value:
+    """From the tile if it holds whole blocks, or else from the `maxima` of an earlier pass."""
+    if maxima is None:
+        amax = amax_bits(tile).to(tl.float32, bitcast=True)
+    else:
+        amax = tl.load(maxima + blocks, exists, other=0)
+    return amax
