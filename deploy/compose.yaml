@@ -72,6 +72,7 @@ services:
       - -ip.bind=127.0.0.1
       - -master.telemetry=false
       - -master.peers=none
+      - -master.port.grpc=9334  # At its default, 4.12 to 4.20 may spin on every core.
       - -master.volumeSizeLimitMB=1024
       - -volume.max=0
       - -s3

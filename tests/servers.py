@@ -121,7 +121,7 @@ def s3_server(folder):
 
     SeaweedFS 4.18 holds further writes back until it has been up for 15 s.
     """
-    master, volume, filer, port = free_ports(4)
+    master, master_grpc, volume, filer, port = free_ports(5)
     environment = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_ACCESS_KEY_ID": "local-key",
@@ -147,6 +147,8 @@ def s3_server(folder):
         "master.telemetry": "false",
         "master.peers": "none",
         "master.port": master,
+        # At its default, 4.12 to 4.20 reconnect at their start, and may then spin on every core.
+        "master.port.grpc": master_grpc,
         "master.volumeSizeLimitMB": 256,
         "volume.port": volume,
         "volume.max": 64,

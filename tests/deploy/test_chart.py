@@ -115,9 +115,10 @@ def test_the_rendered_commands_run_a_job(tmp_path):
             )
             stack.enter_context(process)
 
-        inner = zip(("master", "volume", "filer"), servers.free_ports(3), strict=True)
+        inner = ("master.port", "master.port.grpc", "volume.port", "filer.port")
+        ports = zip(inner, servers.free_ports(4), strict=True)
         start("redis", "readinessProbe")
-        start("s3", "readinessProbe", *(f"-{part}.port={port}" for part, port in inner))
+        start("s3", "readinessProbe", *(f"-{flag}={port}" for flag, port in ports))
         assert not passes("worker", "livenessProbe")
         start("worker", "startupProbe")
         for _ in range(2):  # Each API pod runs it.

@@ -31,9 +31,11 @@ spec:
           {{- else }}
           command: [weed, server]
           # Its other ports ask for no credentials, so only S3's leaves the pod.
+          # With the master's default gRPC port, 4.12 to 4.20 may spin on every core.
           args: [-dir=/data, -ip=127.0.0.1, -ip.bind=127.0.0.1, -master.telemetry=false,
-                 -master.peers=none, -master.volumeSizeLimitMB=1024, -volume.max=0,
-                 -volume.preStopSeconds=0, -s3, -s3.ip.bind=0.0.0.0, -s3.port={{ $port }}, -s3.port.iceberg=0]
+                 -master.peers=none, -master.port.grpc=9334, -master.volumeSizeLimitMB=1024,
+                 -volume.max=0, -volume.preStopSeconds=0,
+                 -s3, -s3.ip.bind=0.0.0.0, -s3.port={{ $port }}, -s3.port.iceberg=0]
           env: {{- include "weighbridge.fromSecret" (list ($.Values.s3.existingSecret | default $own) "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY") | indent 12 }}
           {{- end }}
           ports: [{name: {{ $server }}, containerPort: {{ $port }}}]
