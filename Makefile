@@ -3,25 +3,26 @@ PYTHON ?= python3
 TORCH_INDEX ?=
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 PACKAGES := .venv/.packages
 INSTALLED := .venv/.installed
+READY := .venv/.ready
 # Test processes share the cores, and torch's threads spin while they wait for one.
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo demo-cluster test bench lint install servers openapi constraints
+.PHONY: demo demo-cluster test bench lint install servers test-servers openapi constraints
 
-demo: $(INSTALLED)
+demo: $(READY)
 	$(BIN)/python -m scripts.demo
 
-demo-cluster: $(INSTALLED) servers
+demo-cluster: $(READY) servers
 	$(BIN)/python -m scripts.demo --cluster
 
-test: lint
-	scripts/install-servers.sh kubernetes
-	$(ONE_THREAD) $(BIN)/pytest --numprocesses 3 --dist loadfile --durations 15
+test:
+	$(MAKE) --no-print-directory --jobs 2 test-servers lint install
+	$(ONE_THREAD) $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15
 
-bench: $(INSTALLED) servers
+bench: $(READY) servers
 	$(BIN)/python -m benchmarks.suite
 
 lint: $(INSTALLED)
@@ -30,10 +31,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install: $(INSTALLED)
+install: $(READY)
 
 servers:
 	scripts/install-servers.sh
+
+test-servers:
+	scripts/install-servers.sh kubernetes
 
 openapi:
 	$(BIN)/python -m weighbridge_service.api.app > openapi.yaml.new
@@ -52,4 +56,9 @@ $(PACKAGES): constraints.txt
 
 $(INSTALLED): $(PACKAGES) pyproject.toml kernels/CMakeLists.txt $(shell find kernels/csrc -type f)
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# pip would compile on one core, and not the checkout. Some packages ship files for other Pythons.
+$(READY): $(INSTALLED)
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib weighbridge kernels service workers || true
 	touch $@

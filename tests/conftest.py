@@ -13,6 +13,19 @@ SERVICE_SETTING = re.compile(
     r"WEIGHBRIDGE_(URL|TOKEN|STORE|ALLOW|MAX_JOBS|LOG_FORMAT|\w+_(URL|TOKENS|SECRETS|DAYS|SECONDS))"
 )
 
+LONG_FILES = {
+    "tests/faults/test_faults.py",
+    "tests/interfaces/test_dashboard.py",
+    "tests/kernels/test_gpu_compilation.py",
+    "tests/service/test_cluster.py",
+    "tests/test_gpu.py",
+}
+
+
+def pytest_collection_modifyitems(items):
+    """A long file that started last would leave the other test processes idle."""
+    items.sort(key=lambda item: item.nodeid.partition("::")[0] not in LONG_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def no_outside_settings():
