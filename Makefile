@@ -60,5 +60,6 @@ $(INSTALLED): $(PACKAGES) pyproject.toml kernels/CMakeLists.txt $(shell find ker
 
 # pip would compile on one core, and not the checkout. Some packages ship files for other Pythons.
 $(READY): $(INSTALLED)
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib weighbridge kernels service workers || true
+	$(BIN)/python -m compileall -qq -j 0 -x 'site-packages/.*/tests/' \
+	  .venv/lib weighbridge kernels service workers || true
 	touch $@
