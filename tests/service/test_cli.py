@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.models import llama_config, llama_tensors, write_checkpoint
 from tests.servers import find_program
 from tests.service.driving import UNREACHABLE_GATES, fp8, freeze_unit_processes
 
@@ -35,9 +36,9 @@ def job_file(request):
     return "job.yaml"
 
 
-def imported(*words):
+def imported(*words, **environment):
     """The packages that the command and its subprocesses load."""
-    done = weighbridge(*words, PYTHONPROFILEIMPORTTIME="1")
+    done = weighbridge(*words, PYTHONPROFILEIMPORTTIME="1", **environment)
     assert done.returncode == 0, done.stderr
     return re.findall(r"^import time:.*\| +(\w+)$", done.stderr, re.MULTILINE)
 
@@ -63,6 +64,18 @@ def test_run_loads_nothing_that_it_does_not_use(models):
     unused = {"torch", "transformers", "fastapi", "celery", "redis", "boto3", "rich", "gguf"}
     assert not unused & set(packages)
     assert [packages.count(name) for name in ("pydantic", "numpy", "psutil")] == [1, 1, 1]
+
+
+def test_a_long_job_gets_a_second_process_unless_held_to_one_thread(tmp_path):
+    config = llama_config() | {"num_hidden_layers": 40}
+    source = write_checkpoint(tmp_path / "source", llama_tensors(layers=40), config)
+    flags = ["--format", "fp8", "--level", "weights", "--max-shard-size", "20000"]
+    shards = []
+    for threads in ("1", "2"):
+        packages = imported("convert", source, threads, *flags, WEIGHBRIDGE_THREADS=threads)
+        assert packages.count("site") == int(threads)  # The first unit process is a fork.
+        shards.append({path.name: path.read_bytes() for path in Path(threads).glob("model*")})
+    assert len(shards[0]) > 100 and shards[0] == shards[1]
 
 
 def test_the_api_imports_neither_torch_nor_transformers():

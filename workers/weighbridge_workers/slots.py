@@ -57,6 +57,12 @@ class LocalSlots:
         for thread in self._threads:
             thread.join()
 
+    def add(self, process: UnitProcess) -> None:
+        """Opens one more slot, inside the `with` block. The roster does not count it."""
+        thread = threading.Thread(target=self._serve, args=[process])
+        thread.start()
+        self._threads.append(thread)
+
     def send(self, messages: Sequence[Message]) -> None:
         with self._changed:
             self._line.extendleft(message.unit for message in reversed(messages) if message.urgent)

@@ -16,12 +16,13 @@ from weighbridge.job import Job
 from weighbridge.request import JobRequest
 from weighbridge.stages.destination import this_process
 from weighbridge.stages.protocol import REPORT_NAME, JobContext
-from weighbridge.storage.locations import join, open_folder
+from weighbridge.storage.locations import is_local, join, open_folder
 from weighbridge_service import settings
 from weighbridge_service.admission import Admission
 from weighbridge_service.cli.outcome import WEIGHED, show_outcome
 from weighbridge_service.cli.progress import ProgressLine
 from weighbridge_service.cli.terminal import ExitStatus, printable
+from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.slots import LocalSlots
 from weighbridge_workers.stores.sqlite import SqliteStore
 from weighbridge_workers.transitions import JobStateError
@@ -50,7 +51,7 @@ def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStat
 
 
 def _run(context: JobContext, process: UnitProcess) -> Job:
-    progress = ProgressLine()
+    progress, has_one_slot = ProgressLine(), True
     with (
         _noting_interrupts() as interrupts,
         closing(SqliteStore()) as store,
@@ -59,6 +60,9 @@ def _run(context: JobContext, process: UnitProcess) -> Job:
         slots.ledger.submit(context)
         while not (job := slots.wait(context.id, _REFRESH_SECONDS)).finished_at:
             progress.show(job)
+            if has_one_slot and _gains_from_second_slot(context, slots.ledger):
+                slots.add(UnitProcess())
+                has_one_slot = False
             if interrupts:
                 interrupts.clear()
                 progress.clear()
@@ -69,6 +73,22 @@ def _run(context: JobContext, process: UnitProcess) -> Job:
                     print(f"not cancelled: {error}", file=sys.stderr)
     progress.clear()
     return job
+
+
+def _gains_from_second_slot(context: JobContext, ledger: Ledger) -> bool:
+    """A shard is hashed on one core, so two go faster at once.
+
+    It is asked as the job runs, so that a short one starts no second process. Remote files are
+    bound by the network and hold large buffers, and a GPU is busy with one shard.
+    """
+    places = [context.destination, *context.request.locations().values()]
+    if context.request.device == "gpu" or not all(map(is_local, places)):
+        return False
+    if not any(queue.running and queue.waiting for queue in ledger.roster.queues()):
+        return False
+    from weighbridge_kernels.cpu import thread_count
+
+    return thread_count() > 1
 
 
 @contextmanager
