@@ -39,6 +39,11 @@ class TransientError(WeighbridgeError):
 
     retryable = True
 
+    def __init__(self, code: str, message: str, retry_after: float | None = None) -> None:
+        """`retry_after` is the number of seconds that the server asked all callers to wait."""
+        super().__init__(code, message)
+        self.retry_after = retry_after
+
 
 class RejectedError(WeighbridgeError):
     """The job ran, and its result failed a gate, so nothing was published."""

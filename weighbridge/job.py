@@ -5,6 +5,7 @@ from typing import Literal
 
 from weighbridge.report import Document, Finding, Verdict
 from weighbridge.request import JobRequest
+from weighbridge.versions import SCHEMA_VERSION, SchemaVersion
 
 Status = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
 
@@ -39,7 +40,7 @@ class Waiting(Document):
 
 
 class Job(Document):
-    schema_version: int = 1
+    schema_version: SchemaVersion = SCHEMA_VERSION
     id: str
     status: Status
     verdict: Verdict | None = None

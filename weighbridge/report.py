@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict
 
 from weighbridge.described import Described
+from weighbridge.versions import SCHEMA_VERSION, SchemaVersion
 
 Verdict = Literal["pass", "warn", "fail"]
 
@@ -93,7 +94,7 @@ class Generation(Document):
 
 
 class Report(Document):
-    schema_version: int = 1
+    schema_version: SchemaVersion = SCHEMA_VERSION
     verdict: Verdict | None
     """Null at level `none`."""
 

@@ -19,13 +19,24 @@ from weighbridge.described import Described
 FROM_NEWER_VERSION = object()
 """As the `context` of a validation, drops unknown fields: the request is only to be shown."""
 
+KEEP_UNKNOWN_FIELDS = object()
+"""As the `context` of a validation, keeps unknown fields: the request may be stored again."""
+
 
 class _Options(Described):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    # The validator below refuses unknown fields, unless a context says otherwise.
+    model_config = ConfigDict(
+        extra="allow",
+        json_schema_extra={"additionalProperties": False},
+        frozen=True,
+        allow_inf_nan=False,
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _suggest_known_names(cls, fields: Any, info: ValidationInfo) -> Any:
+        if info.context is KEEP_UNKNOWN_FIELDS:
+            return fields
         if isinstance(fields, dict) and info.context is FROM_NEWER_VERSION:
             return {name: value for name, value in fields.items() if name in cls.model_fields}
         for name in fields if isinstance(fields, dict) else ():

@@ -14,6 +14,7 @@ from weighbridge.report import Finding
 from weighbridge.stages.protocol import MANIFEST_NAME
 from weighbridge.storage.files import File
 from weighbridge.storage.snapshot import Snapshot
+from weighbridge.versions import require_known_version
 
 _LOCAL_READ_BYTES = 1 << 20
 _REMOTE_READ_BYTES = 8 << 20
@@ -96,7 +97,10 @@ class FileVerifier:
 def verify_manifest(snapshot: Snapshot, share: int, shares: int) -> list[Finding]:
     """Hashes a share of the files of a checkpoint that Weighbridge published."""
     manifest = snapshot.files.get(MANIFEST_NAME)
-    entries = read_json_object(manifest).get("files") if manifest else None
+    document = read_json_object(manifest) if manifest else {}
+    if manifest and isinstance(version := document.get("schema_version"), int):
+        require_known_version(manifest.uri, version)
+    entries = document.get("files")
     findings = []
     for entry in entries[share::shares] if isinstance(entries, list) else ():
         match entry:

@@ -6,8 +6,8 @@ from typing import Any
 
 from weighbridge.job import OutputFile
 from weighbridge.report import Document, Verdict
-from weighbridge.request import JobRequest
 from weighbridge.stages.state import JobState
+from weighbridge.versions import SCHEMA_VERSION, SchemaVersion, StoredRequest
 
 
 class PinnedFile(Document):
@@ -24,10 +24,10 @@ class PinnedSource(Document):
 
 
 class Manifest(Document):
-    schema_version: int = 1
+    schema_version: SchemaVersion = SCHEMA_VERSION
     job_id: str
     created_at: datetime
-    request: JobRequest
+    request: StoredRequest
     source: PinnedSource
     versions: dict[str, str]
     verdict: Verdict | None

@@ -9,9 +9,11 @@ that fails or is cancelled runs the unit `abandon`, which clears its destination
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from pydantic import ConfigDict
+
 from weighbridge.job import Failure, Output
 from weighbridge.report import Document, Verdict
-from weighbridge.request import JobRequest
+from weighbridge.versions import SparseRequest
 
 PLAN = "plan"
 PUBLISH = "publish"
@@ -32,9 +34,15 @@ OnProgress = Callable[[int], None]
 """Told of each further number of bytes that a unit has done."""
 
 
-class JobContext(Document):
+class LedgerDocument(Document):
+    """A part of a job's record. A later release's fields survive when the record is rewritten."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class JobContext(LedgerDocument):
     id: str
-    request: JobRequest
+    request: SparseRequest
     """With absolute paths."""
 
     destination: str
@@ -55,7 +63,7 @@ class JobContext(Document):
     """Set once the job has failed, for `abandon` to leave those shards to a retry."""
 
 
-class Stage(Document):
+class Stage(LedgerDocument):
     name: str
     unit_bytes: list[int]
     """Each unit's share of the job's progress."""
@@ -77,7 +85,7 @@ class Schedule(Document):
     stages: list[Stage]
 
 
-class Outcome(Document):
+class Outcome(LedgerDocument):
     """The result of the `publish` unit."""
 
     status: Literal["succeeded", "rejected"]

@@ -1,5 +1,6 @@
 """Runs one unit of a job. This is all that a scheduler calls."""
 
+from weighbridge.errors import TransientError
 from weighbridge.stages.calibrate import calibrate
 from weighbridge.stages.check import check
 from weighbridge.stages.convert import convert, store
@@ -17,6 +18,7 @@ from weighbridge.stages.protocol import (
 )
 from weighbridge.stages.publish import publish
 from weighbridge.stages.state import CALIBRATE, CHECK, CONVERT, GENERATE, STORE, JobState
+from weighbridge.versions import unknown_fields
 
 _UNITS = {
     CALIBRATE: calibrate,
@@ -39,6 +41,13 @@ def run_unit(
         if job.request.target:
             Destination(job).abandon()
         return {}
+    if unknown := unknown_fields(job.request):
+        # To pass over an option would give another model, or another verdict, than was asked for.
+        raise TransientError(
+            "version_mismatch",
+            f"the request sets {', '.join(unknown)}, which this worker's release does not know; "
+            "upgrade all workers",
+        )
     if stage == PLAN:
         state, result = plan(job)
         _latest = job, result, state

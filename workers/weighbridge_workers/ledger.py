@@ -6,11 +6,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from pydantic import ValidationError
-
 from weighbridge.errors import RequestError, TransientError, WeighbridgeError
 from weighbridge.job import Event, Failure, Job, Status
 from weighbridge.stages.protocol import JobContext, Results, UnitResult
+from weighbridge.versions import NewerFormatError
 from weighbridge_workers import archive, transitions
 from weighbridge_workers.records import (
     EVERY_JOB_TAG,
@@ -181,7 +180,7 @@ class Ledger:
         for job_id in job_ids:
             try:
                 self._apply(job_id, step)
-            except (UnknownJobError, ValidationError) as error:
+            except (UnknownJobError, NewerFormatError) as error:
                 # One lost or unreadable record must not stop every other job from recovering.
                 _log.error("its record cannot be read: %s", error, extra={"job_id": job_id})
 

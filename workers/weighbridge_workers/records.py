@@ -1,17 +1,19 @@
 """What the ledger keeps of a job."""
 
+import logging
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from weighbridge.job import Event, EventType, Failure, Job, Progress, Status, Waiting
 from weighbridge.stages.protocol import JobContext, Outcome, Stage, UnitResult
+from weighbridge.versions import SCHEMA_VERSION, NewerFormatError, SchemaVersion
 
 CPU_QUEUE = "cpu"
 GPU_QUEUE = "gpu"
@@ -20,6 +22,8 @@ EVERY_JOB_TAG = "all"
 UNFINISHED_JOBS = "unfinished_jobs"
 
 ChoreName = Literal["archive", "webhook"]
+
+_log = logging.getLogger(__name__)
 
 
 def first_id_at(seconds: float) -> str:
@@ -54,7 +58,12 @@ class UnitName(NamedTuple):
     number: int
 
 
-class Unit(BaseModel):
+class _Stored(BaseModel):
+    # In a rolling upgrade, this release rewrites records that hold a later release's fields.
+    model_config = ConfigDict(extra="allow")
+
+
+class Unit(_Stored):
     state: Literal["queued", "running", "resting"] = "queued"
     """A unit rests between a passing fault and its next attempt."""
 
@@ -71,7 +80,7 @@ class Unit(BaseModel):
     done_bytes: int = 0
 
 
-class Abort(BaseModel):
+class Abort(_Stored):
     """How the job will end, once its units have stopped and `abandon` has run."""
 
     status: Literal["failed", "cancelled"]
@@ -79,14 +88,14 @@ class Abort(BaseModel):
     stage: str
 
 
-class Chore(BaseModel):
+class Chore(_Stored):
     """What remains to be done for a job that has ended."""
 
     due: float
     attempts: int = 0
 
 
-class Idempotency(BaseModel):
+class Idempotency(_Stored):
     """Hashes, of the caller's key and of what was asked under it."""
 
     key: str
@@ -97,10 +106,10 @@ class Idempotency(BaseModel):
         return f"key:{self.key}"
 
 
-class JobRecord(BaseModel):
+class JobRecord(_Stored):
     """Times are in seconds on the store's clock, which all workers share."""
 
-    schema_version: int = 1
+    schema_version: SchemaVersion = SCHEMA_VERSION
     context: JobContext
     idempotency: Idempotency | None = None
     stage: Stage
@@ -196,6 +205,28 @@ class JobRecord(BaseModel):
             return Waiting(code="next_attempt", queue=queue, message=message)
         message = f"{self.stage.name} is in line for a free worker on the {queue} queue"
         return Waiting(code="free_worker", queue=queue, message=message)
+
+
+def read_record(text: str) -> JobRecord:
+    try:
+        return JobRecord.model_validate_json(text)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise NewerFormatError(
+            f"a job's record cannot be read at {'.'.join(map(str, problem['loc']))} "
+            f"({problem['msg']}); if a later release of Weighbridge wrote it, upgrade to that",
+        ) from None
+
+
+def readable_records(texts: Iterable[str]) -> list[JobRecord]:
+    """Returns the records that this release can read, so that no other breaks a listing."""
+    records = []
+    for text in texts:
+        try:
+            records.append(read_record(text))
+        except NewerFormatError as error:
+            _log.warning("a listing leaves a job out: %s", error)
+    return records
 
 
 class Message(NamedTuple):

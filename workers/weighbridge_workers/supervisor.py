@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from weighbridge.errors import TransientError
 from weighbridge.job import Failure
 from weighbridge.stages.protocol import EXCLUSIVE_STAGES
+from weighbridge.versions import NewerFormatError
 from weighbridge_workers import transitions
 from weighbridge_workers.ledger import Claim, Ledger
 from weighbridge_workers.records import UnitName
@@ -62,7 +63,7 @@ class Supervisor:
             )
             if claim:
                 self._attempt(claim, lease_end)
-        except (TransientError, UnknownJobError) as error:
+        except (TransientError, UnknownJobError, NewerFormatError) as error:
             _log.warning("left %s[%d]: %s", *unit[1:], error, extra=_about(unit))
 
     def _attempt(self, claim: Claim, lease_end: float) -> None:

@@ -42,7 +42,9 @@ def get_report(id: str, backend: TheBackend) -> Response:
     file = open_folder(backend.ledger.context(id).workspace).file(REPORT_NAME)
     if file is None:
         raise StorageError("file_gone", "the report has been removed from the store")
-    return Response(file.read_all(), media_type="application/json")
+    # An earlier release's report gains the fields that have been added since.
+    report = Report.model_validate_json(file.read_all())
+    return Response(report.model_dump_json(), media_type="application/json")
 
 
 @router.get("/jobs/{id}/downloads", responses=documented(404, 422, 503))

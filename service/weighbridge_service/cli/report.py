@@ -34,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
         manifest = Manifest.model_validate_json(read(MANIFEST_NAME))
         report = Report.model_validate_json(read(REPORT_NAME))
     except ValueError:
-        message = f"the manifest or report in {folder.uri} is damaged, or from another version"
+        message = f"the manifest or report in {folder.uri} is damaged; validate the result again"
         raise RequestError("no_report", message) from None
     job = Job(
         id=manifest.job_id,

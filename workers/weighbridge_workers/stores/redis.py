@@ -21,7 +21,7 @@ import redis
 from weighbridge.errors import RequestError
 from weighbridge.job import Event, Worker
 from weighbridge.stages.protocol import UnitResult
-from weighbridge_workers.records import Change, JobRecord, UnitName
+from weighbridge_workers.records import Change, JobRecord, UnitName, read_record, readable_records
 from weighbridge_workers.stores.protocol import LedgerUnavailableError, T, UnknownJobError
 
 PREFIX = "weighbridge:"
@@ -128,7 +128,7 @@ class RedisStore:
             newest = f"({before}" if before else "+"
             ids = self._client.zrevrangebylex(_tag_key(tag), newest, "-", start=0, num=limit)
             texts = self._client.mget(map(_job_key, ids)) if ids else []
-        return [JobRecord.model_validate_json(text) for text in texts if text]
+        return readable_records(filter(None, texts))
 
     def rarest(self, tags: Sequence[str]) -> str:
         with reporting_outages():
@@ -197,7 +197,7 @@ def _read(client: Any, job_id: str) -> JobRecord:
     text = client.get(_job_key(job_id))
     if text is None:
         raise UnknownJobError(job_id)
-    return JobRecord.model_validate_json(text)
+    return read_record(text)
 
 
 def _add_counts(client: Any, counts: Mapping[str, float]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from weighbridge.job import Event, Worker
 from weighbridge.stages.protocol import UnitResult
-from weighbridge_workers.records import Change, JobRecord, UnitName
+from weighbridge_workers.records import Change, JobRecord, UnitName, read_record, readable_records
 from weighbridge_workers.stores.protocol import LedgerUnavailableError, T, UnknownJobError
 
 _SCHEMA = """
@@ -57,7 +57,7 @@ class SqliteStore:
                 (record.context.id, record.idempotency and record.idempotency.tag),
             ).fetchone()
             if rival:
-                return JobRecord.model_validate_json(rival[0])
+                return read_record(rival[0])
             self._write(change, old_tags=set())
         return record
 
@@ -71,11 +71,11 @@ class SqliteStore:
     def get(self, job_id: str) -> JobRecord:
         with self._transaction():
             text = self._read(job_id)
-        return JobRecord.model_validate_json(text)
+        return read_record(text)
 
     def update(self, job_id: str, step: Callable[[Change], T]) -> T:
         with self._transaction():
-            change = Change(JobRecord.model_validate_json(self._read(job_id)), self.now())
+            change = Change(read_record(self._read(job_id)), self.now())
             old_tags = change.record.tags()
             answer = step(change)
             self._write(change, old_tags)
@@ -101,7 +101,7 @@ class SqliteStore:
             before or "~",  # sorts after every id
             limit,
         )
-        return [JobRecord.model_validate_json(text) for (text,) in rows]
+        return readable_records(text for (text,) in rows)
 
     def rarest(self, tags: Sequence[str]) -> str:
         # Counting takes time in proportion, so it stops early: the tag whose newest jobs reach
