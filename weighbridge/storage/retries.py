@@ -5,10 +5,16 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from weighbridge.errors import TransientError
+from weighbridge.storage.settings import storage_settings
 
 T = TypeVar("T")
 
 _PAUSES_SECONDS = (0, 0.5, 2, 8)
+
+
+def outage_seconds() -> float:
+    """Returns how long a job waits for a server that keeps failing, before it fails itself."""
+    return storage_settings().outage_seconds
 
 
 def with_retries(work: Callable[[], T]) -> T:
