@@ -10,6 +10,7 @@ import weighbridge
 from tests.library.stepping import SteppedJob
 from weighbridge.errors import StorageError
 from weighbridge.stages import receipts, units, workspace
+from weighbridge.stages.published import published_outcome
 from weighbridge.storage.locations import open_folder
 
 WEIGHT = "model.layers.1.mlp.up_proj.weight"
@@ -152,3 +153,12 @@ def test_a_process_reads_the_earlier_stages_once_for_all_its_shards(llama, tmp_p
         counts.append(len(loaded))
     assert counts[0] == counts[-1] > 0
     assert len({receipts.read(job.context, index)["recipe"] for index in range(4)}) == 1
+
+
+def test_a_destination_tells_which_job_has_published_there(llama, tmp_path):
+    job, other = (SteppedJob(tmp_path, llama, tmp_path / "out") for _ in range(2))
+    assert published_outcome(job.run_until("publish").context) is None
+    assert job.finish() == published_outcome(job.context)
+    assert published_outcome(other.context) is None
+    (tmp_path / "out" / "config.json").unlink()
+    assert published_outcome(job.context) is None

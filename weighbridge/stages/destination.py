@@ -106,11 +106,13 @@ class Destination:
             self.folder.put(_claim_name(held.number), ended.model_dump_json().encode())
 
     def release(self) -> None:
+        """Drops the claim of a job that has published."""
         if held := self._ours():
             self.folder.abort_uploads({*held.claim.files, *map(staged_name, held.claim.files)})
             self._drop_claims()
 
     def abandon(self) -> None:
+        """Clears the destination of a job that has not published, and frees it for another."""
         if held := self._ours():
             finished = receipts.shard_names(self._job) if self._job.keeps_shards else set()
             self._clear([held.claim.seal, *held.claim.files], but=finished)

@@ -2,12 +2,14 @@
 
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from weighbridge.job import OutputFile
 from weighbridge.report import Document, Verdict
-from weighbridge.stages.state import JobState
 from weighbridge.versions import SCHEMA_VERSION, SchemaVersion, StoredRequest
+
+if TYPE_CHECKING:  # The API reads manifests, and loads no format.
+    from weighbridge.stages.state import JobState
 
 
 class PinnedFile(Document):
@@ -40,7 +42,7 @@ class Manifest(Document):
     """All but the manifest itself."""
 
 
-def make_manifest(state: JobState, verdict: Verdict | None, files: list[OutputFile]) -> Manifest:
+def make_manifest(state: "JobState", verdict: Verdict | None, files: list[OutputFile]) -> Manifest:
     conversion = state.conversion
     snapshot = conversion.inputs["source"]
     read = [

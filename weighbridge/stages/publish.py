@@ -3,11 +3,11 @@
 import hashlib
 
 from weighbridge.checkpoint import CONFIG_NAME
-from weighbridge.job import Failure, Output, OutputFile
+from weighbridge.job import Failure, OutputFile
 from weighbridge.report import Report
 from weighbridge.stages import workspace
 from weighbridge.stages.destination import Destination
-from weighbridge.stages.manifest import Manifest, make_manifest
+from weighbridge.stages.manifest import make_manifest
 from weighbridge.stages.protocol import (
     MANIFEST_NAME,
     REPORT_NAME,
@@ -16,6 +16,7 @@ from weighbridge.stages.protocol import (
     Results,
     UnitResult,
 )
+from weighbridge.stages.published import describe, published_outcome, success
 from weighbridge.stages.state import CONVERT, JobState
 from weighbridge.stages.verdict import make_report
 from weighbridge.storage.files import CHUNK_BYTES, File, Folder
@@ -29,18 +30,18 @@ def publish(state: JobState, index: int, results: Results, on_progress: OnProgre
     if state.job.request.target is None:
         return _conclude(state, results)[1].model_dump(mode="json")
     destination = Destination(state.job)
-    manifest = _published_manifest(state)
-    if manifest is None:
+    outcome = published_outcome(state.job)  # An earlier attempt may have got to the end.
+    if outcome is None:
         destination.require_held()
         report, outcome = _conclude(state, results)
         report_file = _put(state.folder, REPORT_NAME, report.model_dump_json(indent=1).encode())
         if outcome.status == "rejected":
             destination.end()
             return outcome.model_dump(mode="json")
-        manifest = _write_all(state, results, report, report_file)
+        outcome = success(state.folder.uri, _write_all(state, results, report, report_file))
     state.folder.flush()
     destination.release()
-    return _success(state, manifest).model_dump(mode="json")
+    return outcome.model_dump(mode="json")
 
 
 def _conclude(state: JobState, results: Results) -> tuple[Report, Outcome]:
@@ -75,7 +76,7 @@ def _write_all(state: JobState, results: Results, report: Report, report_file: O
     files = [OutputFile(name=f.name, size=f.size, sha256=done["sha256"]) for f, done in weights]
     files += [_copy(folder, name, file) for name, file in conversion.side_files.items()]
     files += [_put(folder, name, content) for name, content in documents.items()]
-    files += [report_file, *([] if config is None else [_describe(CONFIG_NAME, config)])]
+    files += [report_file, *([] if config is None else [describe(CONFIG_NAME, config)])]
     if conversion.is_staged:
         for file in conversion.blueprint.files:
             folder.move(state.stored_name(file.name), file.name)
@@ -87,13 +88,9 @@ def _write_all(state: JobState, results: Results, report: Report, report_file: O
     return manifest
 
 
-def _describe(name: str, content: bytes) -> OutputFile:
-    return OutputFile(name=name, size=len(content), sha256=hashlib.sha256(content).hexdigest())
-
-
 def _put(folder: Folder, name: str, content: bytes) -> OutputFile:
     folder.put(name, content)
-    return _describe(name, content)
+    return describe(name, content)
 
 
 def _copy(folder: Folder, name: str, file: File) -> OutputFile:
@@ -112,18 +109,3 @@ def _copy(folder: Folder, name: str, file: File) -> OutputFile:
         upload.abort()
         raise
     return OutputFile(name=name, size=file.size, sha256=digest.hexdigest())
-
-
-def _published_manifest(state: JobState) -> bytes | None:
-    """If an earlier attempt of this job got to the end."""
-    file = state.folder.file(state.conversion.seal) and state.folder.file(MANIFEST_NAME)
-    content = file.read_all() if file else None
-    is_ours = content and Manifest.model_validate_json(content).job_id == state.job.id
-    return content if is_ours else None
-
-
-def _success(state: JobState, content: bytes) -> Outcome:
-    manifest = Manifest.model_validate_json(content)
-    files = sorted([*manifest.files, _describe(MANIFEST_NAME, content)], key=lambda f: f.name)
-    output = Output(uri=state.folder.uri, files=files)
-    return Outcome(status="succeeded", verdict=manifest.verdict, output=output, error=None)

@@ -1,0 +1,49 @@
+"""Tells from a destination alone whether a job has published, whatever the ledger says."""
+
+import hashlib
+
+from pydantic import ValidationError
+
+from weighbridge.job import Output, OutputFile
+from weighbridge.stages.manifest import Manifest
+from weighbridge.stages.protocol import MANIFEST_NAME, JobContext, Outcome
+from weighbridge.storage.locations import open_folder
+
+_CONFIG_NAME = "config.json"
+
+
+def published_outcome(job: JobContext) -> Outcome | None:
+    """Returns the job's success if its destination holds its published result, or else None.
+
+    It raises if the destination cannot be read, so None is never a guess.
+    """
+    if job.request.target is None:
+        return None
+    folder = open_folder(job.destination)
+    file = folder.file(MANIFEST_NAME)
+    if file is None:
+        return None
+    content = file.read_all()
+    try:
+        manifest = Manifest.model_validate_json(content)
+    except ValidationError:
+        return None
+    if manifest.job_id != job.id:
+        return None
+    # The config is written after the manifest, and completes the result.
+    if config := next((file for file in manifest.files if file.name == _CONFIG_NAME), None):
+        stored = folder.file(_CONFIG_NAME)
+        if stored is None or describe(_CONFIG_NAME, stored.read_all()) != config:
+            return None
+    return success(folder.uri, content)
+
+
+def success(destination: str, manifest_content: bytes) -> Outcome:
+    manifest = Manifest.model_validate_json(manifest_content)
+    files = [*manifest.files, describe(MANIFEST_NAME, manifest_content)]
+    output = Output(uri=destination, files=sorted(files, key=lambda file: file.name))
+    return Outcome(status="succeeded", verdict=manifest.verdict, output=output, error=None)
+
+
+def describe(name: str, content: bytes) -> OutputFile:
+    return OutputFile(name=name, size=len(content), sha256=hashlib.sha256(content).hexdigest())
