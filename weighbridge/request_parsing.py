@@ -12,6 +12,7 @@ from weighbridge.errors import RequestError
 from weighbridge.request import JobRequest
 
 MAX_JOB_FILE_BYTES = 1 << 20
+_MAX_DEPTH = 32
 
 Location = str | os.PathLike[str]
 
@@ -68,6 +69,32 @@ def _load(content: bytes, is_json: bool) -> Any:
     import yaml
 
     try:
+        _refuse_expansion(content)
         return yaml.safe_load(content)
     except yaml.YAMLError as error:
         raise ValueError(f"not valid YAML: {error}") from None
+
+
+def _refuse_expansion(content: bytes) -> None:
+    """Measures the YAML with its aliases spelt out. Each level of them can multiply its size."""
+    import yaml
+
+    size, sizes = 0, dict[str | None, int]()
+    unclosed: list[tuple[str | None, int]] = []
+    for event in yaml.parse(content, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            size += sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = len(event.value) + 1
+            size += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            sizes[event.anchor] = MAX_JOB_FILE_BYTES  # An alias inside itself never ends.
+            unclosed.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            sizes[anchor] = size - before
+        if size > MAX_JOB_FILE_BYTES:
+            raise ValueError("its aliases make it larger than 1 MiB; write the values out")
+        if len(unclosed) > _MAX_DEPTH:
+            raise ValueError(f"it is nested over {_MAX_DEPTH} deep; is it a job file?")

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import weighbridge
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama
 from weighbridge.errors import WeighbridgeError
+from weighbridge.request_parsing import read_job_file
 
 SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
 WEIGHT = "model.layers.1.mlp.up_proj.weight"
@@ -135,3 +137,50 @@ def test_a_wrong_expression_in_a_config(llama, tmp_path, monkeypatch, key, patte
     error = refusal(source, tmp_path, "torch")
     assert error.code == "inconsistent_checkpoint"
     assert named in error.message
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "limit"), [("config.json", 8_000_000, "16 MB"), (INDEX, 3_000_000, "values")]
+)
+def test_a_json_file_past_a_limit_is_refused(llama, tmp_path, name, count, limit):
+    replace_in(llama / name, b"{", b'{"padding": [' + b"0," * count + b"0],")
+    error = refusal(llama, tmp_path)
+    assert error.code == "limit_exceeded"
+    assert name in error.message
+    assert limit in error.message
+
+
+def test_an_index_and_a_tokenizer_of_tens_of_megabytes_are_taken(llama, tmp_path):
+    names = {f"model.layers.0.mlp.experts.{n}.down_proj.weight": SHARD for n in range(300_000)}
+    replace_in(llama / INDEX, b'"metadata": {}', f'"metadata": {json.dumps(names)}'.encode())
+    shutil.copy(llama / INDEX, llama / "tokenizer.json")
+    weighbridge.convert(llama, "fp8", tmp_path / "out", validation={"level": "weights"})
+    assert (tmp_path / "out/tokenizer.json").stat().st_size > 25_000_000
+
+
+def multiplied(first, level):
+    """Returns YAML of nine levels, each of which names the one before it ten times."""
+    levels = [level.format(n=n, inner=", ".join([f"*a{n - 1}"] * 10)) for n in range(1, 10)]
+    return f"[&a0 {first}, {', '.join(levels)}]"
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (multiplied("x", "&a{n} [{inner}]"), "aliases"),
+        (multiplied("{k: v}", "&a{n} {{<<: [{inner}]}}"), "aliases"),
+        ("&a [*a]", "aliases"),
+        ("[" * 5000 + "]" * 5000, "nested"),
+    ],
+    ids=["lists", "merges", "cycle", "depth"],
+)
+def test_yaml_that_swells_is_refused(tmp_path, value, cause):
+    (tmp_path / "job.yaml").write_text(f"source: x\ntarget: {{format: {value}}}")
+    with pytest.raises(WeighbridgeError, match=rf"job\.yaml: .*{cause}") as raised:
+        read_job_file(tmp_path / "job.yaml")
+    assert raised.value.code == "invalid_request"
+
+
+def test_ordinary_yaml_aliases_work(tmp_path):
+    (tmp_path / "job.yaml").write_text("source: &model x\nlabels: {<<: {a: *model}}")
+    assert read_job_file(tmp_path / "job.yaml").labels == {"a": "x"}

@@ -4,10 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from weighbridge.checkpoint import CONFIG_NAME
 from weighbridge.errors import CheckpointError
 from weighbridge.storage.files import File
 
 MAX_DOCUMENT_BYTES = 100_000_000
+_MAX_CONFIG_BYTES = 16_000_000
+_MAX_VALUES = 3_000_000
+"""Each takes about 60 bytes of memory once it is parsed, however few it takes in the file."""
+
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -20,10 +25,13 @@ def refuse_lfs_pointer(file: File, beginning: bytes) -> None:
 
 
 def read_json_object(file: File) -> dict[str, Any]:
-    if file.size > MAX_DOCUMENT_BYTES:
-        raise CheckpointError("limit_exceeded", f"{file.uri} is over 100 MB; is it the right file?")
+    limit = _MAX_CONFIG_BYTES if file.name == CONFIG_NAME else MAX_DOCUMENT_BYTES
+    if file.size > limit:
+        raise _too_large(file, f"is over {limit // 1_000_000} MB")
     content = file.read_all()
     refuse_lfs_pointer(file, content)
+    if sum(map(content.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise _too_large(file, f"holds over {_MAX_VALUES:,} values")
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -33,6 +41,10 @@ def read_json_object(file: File) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise CheckpointError("invalid_json", f"{file.uri} must hold a JSON object")
     return document
+
+
+def _too_large(file: File, excess: str) -> CheckpointError:
+    return CheckpointError("limit_exceeded", f"{file.uri} {excess}; is it the right file?")
 
 
 def json_bytes(document: Mapping[str, Any]) -> bytes:
