@@ -5,6 +5,7 @@ import tempfile
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from weighbridge.stages.protocol import (
 )
 from weighbridge.stages.units import run_unit
 from weighbridge.storage.locations import with_absolute_paths
+from weighbridge.storage.retries import waiting_out_outages
 from weighbridge.storage.snapshot import take_snapshot
 
 
@@ -40,12 +42,12 @@ class Result:
 
 def open_checkpoint(source: Location) -> Checkpoint:
     """Reads the headers of a checkpoint in any format. Its tensors read their rows on demand."""
-    return read_checkpoint(take_snapshot("source", os.fspath(source)))
+    return waiting_out_outages(lambda: read_checkpoint(take_snapshot("source", os.fspath(source))))
 
 
 def plan(source: Location, target: str | Mapping[str, Any], **fields: Any) -> Plan:
     """The dry run of `convert`: each tensor's fate and each file's size, from headers alone."""
-    return plan_request(_request(source, target, fields))
+    return waiting_out_outages(partial(plan_request, _request(source, target, fields)))
 
 
 def convert(
@@ -87,8 +89,11 @@ def _run_job(request: JobRequest) -> tuple[Outcome, Report]:
 def _run_units(job: JobContext) -> Outcome:
     results: dict[str, list[UnitResult]] = {}
 
+    def attempt(stage: str, index: int) -> UnitResult:
+        return run_unit(job, stage, index, results, lambda done: None)
+
     def run(stage: str, units: int) -> None:
-        results[stage] = [run_unit(job, stage, i, results, lambda done: None) for i in range(units)]
+        results[stage] = [waiting_out_outages(partial(attempt, stage, i)) for i in range(units)]
 
     try:
         run(PLAN, 1)
@@ -96,7 +101,7 @@ def _run_units(job: JobContext) -> Outcome:
             run(stage.name, len(stage.unit_bytes))
     except BaseException as error:
         try:
-            run(ABANDON, 1)
+            attempt(ABANDON, 0)  # The outage, if it was one, has had its time.
         except Exception as failure:
             error.add_note(f"The destination could not be cleared: {failure}")
         raise

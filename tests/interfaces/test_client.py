@@ -77,6 +77,15 @@ def test_a_submission_whose_replies_are_lost_makes_one_job(url, client):
     assert client.wait(job.id).status == "succeeded"
 
 
+def test_waiting_goes_on_while_the_api_restarts(url, passed):
+    def still_running(content):
+        return json.dumps(json.loads(content) | {"status": "running", "finished_at": None}).encode()
+
+    # A stopping server answers early, or with a bare 500, or not at all; then its proxy answers.
+    with through_proxy(url, still_running, 500, cut_short, 503) as waiting:
+        assert waiting.wait(passed.id) == passed
+
+
 def test_a_job_is_read_in_typed_pages(client, passed, rejected, monkeypatch):
     jobs, events = [job.id for job in client.jobs()], list(client.events(passed.id))
     monkeypatch.setattr(weighbridge.client, "_JOBS_PER_PAGE", 1)

@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import pytest
+import tenacity
 
 from tests.models import write_llama
 
@@ -14,3 +17,17 @@ def location(request, tmp_path):
     return (
         str(tmp_path / "out") if request.param == "local" else request.getfixturevalue("s3_prefix")
     )
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The retry policy's clock. A pause moves it on, and takes no time."""
+
+    def sleep(seconds):
+        clock.pauses.append(seconds)
+        clock.now += seconds
+
+    clock = SimpleNamespace(now=0, pauses=[], sleep=sleep, monotonic=lambda: clock.now)
+    monkeypatch.setattr(tenacity, "time", clock)
+    monkeypatch.setattr(tenacity.nap, "time", clock)
+    return clock

@@ -19,6 +19,7 @@ __all__ = ["DEFAULT_URL", "Client"]
 Target = str | Mapping[str, Any] | None
 
 _POLL_SECONDS = 25  # within the idle limit of common proxies
+_PAUSE_SECONDS = 0.1  # A service that is stopping answers at once.
 _JOBS_PER_PAGE = 100
 _EVENTS_PER_PAGE = 1000
 
@@ -83,6 +84,7 @@ class Client:
                 return job
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"job {job_id} is still {job.status} after {timeout} s")
+            time.sleep(_PAUSE_SECONDS)
 
     def jobs(
         self, status: Status | None = None, labels: Mapping[str, str] | None = None

@@ -1,10 +1,9 @@
 """HTTP calls that are made again when that is worth it, and errors that say what to do."""
 
 import os
-import random
 import re
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -13,13 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from weighbridge.errors import RequestError, TransientError, WeighbridgeError
 from weighbridge.request import FROM_NEWER_VERSION
+from weighbridge.storage.retries import asked_wait, retry
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 # A plan, or a wait for a job's end, may take 300 s.
 _TIMEOUT = httpx2.Timeout(330, connect=5)
 _FIRST_CONTACT_SECONDS = 2
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8
 _BUSY = (429, 502, 503, 504)
 
 _Result = TypeVar("_Result")
@@ -64,52 +63,51 @@ class Connection:
     def stream(
         self, read: Callable[[httpx2.Response], _Result], method: str, route: str, **options: Any
     ) -> _Result:
-        """`read` starts afresh at each attempt. The call must be safe to repeat."""
-        pause, failing_since = _FIRST_PAUSE_SECONDS, None
-        while True:
-            patience, asked_pause = self._retry_seconds, 0
-            try:
-                with self._http.stream(method, route, **options) as reply:
-                    self._has_answered = True
-                    if reply.is_success:
-                        return read(reply)
-                    reply.read()
-                error = self._refusal(reply)
-                retry_after = reply.headers.get("Retry-After", "")
-                asked_pause = int(retry_after) if retry_after.isdecimal() else 0
-            except httpx2.RequestError as cause:
-                error = TransientError(
-                    "service_unreachable",
-                    f"cannot reach {self.url} ({cause or type(cause).__name__}); start it with "
-                    "`weighbridge serve`, or set WEIGHBRIDGE_URL to where it runs",
-                )
-                # An address that has never answered is more likely wrong than restarting.
-                never_sent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
-                if never_sent and not self._has_answered:
-                    patience = min(patience, _FIRST_CONTACT_SECONDS)
-            failing_since = failing_since or time.monotonic()
-            sleep = max(asked_pause, pause * random.uniform(0.75, 1))
-            if not error.retryable or time.monotonic() + sleep > failing_since + patience:
-                raise error
-            time.sleep(sleep)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        """Makes a call that is safe to repeat. `read` starts afresh at each attempt."""
+        return retry(partial(self._attempt, read, method, route, options), self._patience)
+
+    def _attempt(
+        self, read: Callable[[httpx2.Response], _Result], method: str, route: str, options: Any
+    ) -> _Result:
+        try:
+            with self._http.stream(method, route, **options) as reply:
+                self._has_answered = True
+                if reply.is_success:
+                    return read(reply)
+                reply.read()
+        except httpx2.RequestError as cause:
+            raise TransientError(
+                "service_unreachable",
+                f"cannot reach {self.url} ({cause or type(cause).__name__}); start it with "
+                "`weighbridge serve`, or set WEIGHBRIDGE_URL to where it runs",
+            ) from cause
+        raise self._refusal(reply)
+
+    def _patience(self, error: TransientError) -> float:
+        # An address that has never answered is more likely wrong than restarting.
+        never_sent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+        if never_sent and not self._has_answered:
+            return min(self._retry_seconds, _FIRST_CONTACT_SECONDS)
+        return self._retry_seconds
 
     def _refusal(self, reply: httpx2.Response) -> WeighbridgeError:
-        status = reply.status_code
+        status, wait = reply.status_code, asked_wait(reply.headers)
         try:
             problem = reply.json()
             code, message = str(problem["code"]), str(problem["detail"])
         except (ValueError, TypeError, KeyError):
-            if status not in _BUSY:
+            # The service's own 500 has a code. One without is a proxy's, or a stopping server's.
+            if status not in (*_BUSY, 408, 500):
                 return self._unexpected(f"{status} {reply.reason_phrase}")
-            code, message = "service_unreachable", f"{self.url} answered {status}; try again later"
+            message = f"{self.url} answered {status}; try again later"
+            return TransientError("service_unreachable", message, wait)
         if (status, code) == (404, "not_found"):
             return self._unexpected("that it has no such route")
         if code == "unauthorized":
             cause = "does not know this token" if self._has_token else "needs a token"
             message = f"{self.url} {cause}; set WEIGHBRIDGE_TOKEN to one that its operator gave you"
         if status in _BUSY:
-            return TransientError(code, message)
+            return TransientError(code, message, wait)
         return (RequestError if status < 500 else WeighbridgeError)(code, message)
 
     def _unexpected(self, what: str) -> WeighbridgeError:
