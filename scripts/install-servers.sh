@@ -1,6 +1,6 @@
 #!/bin/sh
 # Puts redis-server and weed (SeaweedFS) in .tools/bin, unless they are there or on PATH. With the
-# argument `kubernetes`, also what the chart's tests need.
+# argument `kubernetes`, also what only the tests need: MinIO, and the programs for the chart.
 # Installs Chromium, for the dashboard's tests, with apt.
 set -eu
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
@@ -28,6 +28,7 @@ if [ "${1:-}" = kubernetes ]; then
     need kube-apiserver kubernetes-server
     need etcd etcd
     need openssl openssl
+    need minio minio-server
 fi
 [ -n "$missing" ] || exit 0
 

@@ -1,5 +1,6 @@
 """Real servers on loopback, for the tests and the demos. Each stops when its block ends."""
 
+import base64
 import os
 import random
 import shutil
@@ -162,6 +163,38 @@ def s3_server(folder):
     command = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]
     log = folder / "weed.log"
     with running(command, log, stores_objects, environment=environment, grace_seconds=0):
+        yield environment
+
+
+@contextmanager
+def minio_server(folder):
+    """Starts MinIO, with the bucket `BUCKET` and the KMS key `local`, and yields its variables."""
+    (port,) = free_ports(1)
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "local-key",
+        "AWS_SECRET_ACCESS_KEY": "local-secret",
+        "AWS_DEFAULT_REGION": "eu-west-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    settings = {
+        "MINIO_ROOT_USER": environment["AWS_ACCESS_KEY_ID"],
+        "MINIO_ROOT_PASSWORD": environment["AWS_SECRET_ACCESS_KEY"],
+        "MINIO_SITE_REGION": environment["AWS_DEFAULT_REGION"],
+        "MINIO_KMS_SECRET_KEY": f"local:{base64.b64encode(os.urandom(32)).decode()}",
+        "MINIO_BROWSER": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+        "MINIO_UPDATE": "off",
+    }
+    client = s3_client(environment)
+
+    def has_bucket():
+        with suppress(BotoCoreError, ClientError):
+            return client.create_bucket(Bucket=BUCKET)
+
+    command = ["minio", "server", folder / "data", "--address", f"127.0.0.1:{port}"]
+    command += ["--certs-dir", folder / "certs"]
+    with running(command, folder / "minio.log", has_bucket, environment=settings, grace_seconds=0):
         yield environment
 
 

@@ -34,6 +34,10 @@ class StorageError(WeighbridgeError):
     """A location does not exist, refuses access, is taken, or changed under the job."""
 
 
+class NoCredentialsError(StorageError):
+    """None were found, either because there are none or because their source did not answer."""
+
+
 class TransientError(WeighbridgeError):
     """The network or a server failed; the same work may succeed later."""
 

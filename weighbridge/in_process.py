@@ -17,7 +17,7 @@ from weighbridge.planning import plan_request
 from weighbridge.report import Report
 from weighbridge.request import JobRequest
 from weighbridge.request_parsing import Location, request_from_arguments
-from weighbridge.stages.destination import this_process
+from weighbridge.stages.claims import this_process
 from weighbridge.stages.protocol import (
     ABANDON,
     PLAN,
@@ -101,8 +101,11 @@ def _run_units(job: JobContext) -> Outcome:
             run(stage.name, len(stage.unit_bytes))
     except BaseException as error:
         try:
-            attempt(ABANDON, 0)  # The outage, if it was one, has had its time.
+            published = attempt(ABANDON, 0)  # The outage, if it was one, has had its time.
         except Exception as failure:
             error.add_note(f"The destination could not be cleared: {failure}")
+        else:
+            if published and isinstance(error, Exception):
+                return Outcome.model_validate(published)
         raise
     return Outcome.model_validate(results[PUBLISH][0])

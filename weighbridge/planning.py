@@ -10,7 +10,7 @@ from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import CheckpointError, RequestError
 from weighbridge.formats.registry import as_seen_by, design_output, read_checkpoint
 from weighbridge.formats.side_files import has_tokenizer
-from weighbridge.inputs import Inputs, pin_inputs
+from weighbridge.inputs import Inputs, pin_inputs, require_copyable
 from weighbridge.job import Plan, PlannedFile
 from weighbridge.quality.texts import Document, calibration_text, evaluation_text, read_documents
 from weighbridge.report import Finding
@@ -100,7 +100,10 @@ class Conversion:
 
 
 def plan_request(request: JobRequest, allow: Sequence[str] | None = None) -> Plan:
-    return plan_conversion(request, pin_inputs(request, allow)).to_plan()
+    conversion = plan_conversion(request, pin_inputs(request, allow))
+    if request.target:
+        require_copyable(conversion.inputs["source"], conversion.side_files)
+    return conversion.to_plan()
 
 
 def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:

@@ -30,4 +30,5 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=0, pauses=[], sleep=sleep, monotonic=lambda: clock.now)
     monkeypatch.setattr(tenacity, "time", clock)
     monkeypatch.setattr(tenacity.nap, "time", clock)
+    monkeypatch.setattr("botocore.endpoint.time", clock)
     return clock

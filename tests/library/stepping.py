@@ -1,5 +1,6 @@
 """Runs a job stage by stage, so that a test can step in between."""
 
+import copy
 import uuid
 
 from weighbridge.report import Report
@@ -20,11 +21,11 @@ class SteppedJob:
             workspace=str(self.workspace),
             owner=owner,
         )
-        self.results = {}
+        self.results, self.progress = {}, []
 
     def unit(self, stage, index=0):
         units._latest = None  # as if each unit ran on a worker of its own
-        return units.run_unit(self.context, stage, index, self.results, lambda done: None)
+        return units.run_unit(self.context, stage, index, self.results, self.progress.append)
 
     def run_until(self, stop):
         if PLAN not in self.results:
@@ -39,6 +40,18 @@ class SteppedJob:
 
     def finish(self):
         return Outcome.model_validate(self.run_until(None).results["publish"][0])
+
+    def fail(self):
+        """Ends the job as the ledger ends one that has failed."""
+        self.context = self.context.model_copy(update={"keeps_shards": True})
+        self.unit("abandon")
+        return self
+
+    def retry(self):
+        retry = copy.copy(self)
+        fields = {"id": uuid.uuid4().hex, "retry_of": self.context.id, "keeps_shards": False}
+        retry.context, retry.results = self.context.model_copy(update=fields), {}
+        return retry
 
     def report(self):
         return Report.model_validate_json((self.workspace / REPORT_NAME).read_bytes())

@@ -139,7 +139,7 @@ def test_cancelling_leaves_no_upload_behind(works, leftovers):
             works.ledger.cancel(job_id)
 
     assert works.run(job_id, before=cancel).status == "cancelled"
-    assert (len(seen), leftovers()) == (3, [])
+    assert (len(seen), leftovers()) == (4, [])
 
 
 def test_a_source_that_changes_fails_the_job(works, leftovers):

@@ -1,6 +1,7 @@
 """Copies a job's output as it was published: checked, never over another file, the config last."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ import httpx2
 from weighbridge.client.connection import Connection, job_route
 from weighbridge.errors import StorageError
 from weighbridge.job import Output, OutputFile
+from weighbridge.storage.local import rename_unless_taken
 
 _CHUNK_BYTES = 1 << 20
 
@@ -48,7 +50,7 @@ def _path_of(file: OutputFile, folder: Path) -> Path:
 
 
 def _holds(path: Path, file: OutputFile) -> bool:
-    if not path.exists():
+    if not os.path.lexists(path):
         return False
     with path.open("rb") as stored:
         if hashlib.file_digest(stored, "sha256").hexdigest() == file.sha256:
@@ -71,6 +73,7 @@ def _save(
         if digest.hexdigest() != file.sha256:
             message = f"{file.name} is not what the job published; it has changed in the store"
             raise StorageError("damaged_in_storage", message)
-        unfinished.replace(path)
+        if not rename_unless_taken(unfinished, path):
+            _holds(path, file)  # It raises, unless another download has brought the same file.
     finally:
         unfinished.unlink(missing_ok=True)

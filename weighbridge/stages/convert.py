@@ -7,18 +7,21 @@ from importlib.metadata import version
 from typing import Any
 
 from weighbridge.engine import write_file
-from weighbridge.errors import StorageError
+from weighbridge.errors import StorageError, WeighbridgeError
 from weighbridge.parallel import Pool
 from weighbridge.stages import receipts, workspace
 from weighbridge.stages.calibrate import load_calibration
-from weighbridge.stages.destination import Destination, staged_name
+from weighbridge.stages.claims import staged_name
+from weighbridge.stages.destination import Destination
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.state import CONVERT, JobState
+from weighbridge.storage.files import UploadGoneError
 from weighbridge.storage.locations import is_local
 
 
 def convert(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
     job = state.job
+    Destination(job).require_held()
     if job.receipts is None:
         return workspace.save(job, _write(state, index, results, on_progress))
     name = state.stored_name(state.conversion.blueprint.files[index].name)
@@ -41,18 +44,17 @@ def _take_over(state: JobState, index: int, recipe: str) -> dict[str, Any] | Non
     """What an earlier job wrote, if it is the same shard and still there. Otherwise makes room."""
     file = state.conversion.blueprint.files[index]
     name, receipt = state.stored_name(file.name), receipts.read(state.job, index)
+    destination = Destination(state.job)
     if receipt.get("recipe") == recipe:
         try:
-            state.folder.commit(name, receipt["written"]["ticket"])
-        except StorageError:
+            destination.folder.commit(name, receipt["written"]["ticket"])
+        except (StorageError, UploadGoneError):
             pass  # The upload has expired, or was cleared.
         else:
             stored = state.folder.file(name)
             if stored and stored.size == file.size:
                 return dict(receipt["written"])
-    Destination(state.job).require_held()
-    for stale in (file.name, staged_name(file.name)):
-        state.folder.delete(stale)
+    destination.remove([file.name, staged_name(file.name)])
     return None
 
 
@@ -64,7 +66,7 @@ def _write(
     remote = any(stored.remote for stored in conversion.inputs["source"].files.values())
     source_bytes_per_byte = conversion.source.stored_bytes / conversion.output_bytes
     peaks = state.once(load_calibration, results).peaks
-    upload = state.folder.upload(state.stored_name(file.name), file.size)
+    upload = Destination(state.job).folder.upload(state.stored_name(file.name), file.size)
     try:
         written = write_file(
             file, upload, remote, lambda size: on_progress(int(size * source_bytes_per_byte)), peaks
@@ -79,14 +81,33 @@ def _write(
 
 
 def store(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
-    """Commits the uploads of the attempts that the ledger accepted, and drops all others."""
-    Destination(state.job).require_held()
+    """Commits the uploads of the attempts that the ledger accepted, and drops all others.
+
+    A shard whose upload the store has dropped meanwhile is written again here.
+    """
+    destination = Destination(state.job)
+    destination.require_held()
     names = [state.stored_name(file.name) for file in state.conversion.blueprint.files]
-    tickets = (written["ticket"] for written in workspace.load_all(state.job, results[CONVERT]))
+
+    def commit(numbered: tuple[int, dict[str, Any]]) -> tuple[int, str] | None:
+        """Returns the number and the hash of a shard whose upload is gone."""
+        number, written = numbered
+        try:
+            destination.folder.commit(names[number], written["ticket"])
+        except UploadGoneError:
+            return number, written["sha256"]
+        on_progress(0)
+        return None
+
     with Pool(remote=not is_local(state.job.destination)) as pool:
-        for _ in pool.map(
-            lambda pair: state.folder.commit(*pair), zip(names, tickets, strict=True)
-        ):
-            on_progress(0)
-    state.folder.abort_uploads(set(names))
+        shards = enumerate(workspace.load_all(state.job, results[CONVERT]))
+        gone = list(filter(None, pool.map(commit, shards)))
+    for number, sha256 in gone:
+        destination.require_held()
+        written = _write(state, number, results, on_progress)
+        if written["sha256"] != sha256:
+            message = f"{names[number]} came out differently when it was written again"
+            raise WeighbridgeError("version_mismatch", f"{message}; run one version on all workers")
+        destination.folder.commit(names[number], written["ticket"])
+    destination.folder.abort_uploads(set(names))
     return {}

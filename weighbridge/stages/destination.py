@@ -1,163 +1,205 @@
-"""Gives a destination to one job at a time, and clears it of an ended job's unpublished files.
+"""Gives a destination to one job at a time, which replaces and deletes only what jobs wrote."""
 
-A job holds the destination while its claim has the highest number. Claims are only ever created
-where none exists, so of two jobs that race for the next number, one loses.
-"""
+import hashlib
+import logging
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import compress
 
-import re
-import socket
-from collections.abc import Collection
-from dataclasses import dataclass
-
-from pydantic import BaseModel, ValidationError
-
-from weighbridge.errors import StorageError
+from weighbridge.errors import RequestError, StorageError
 from weighbridge.stages import receipts
+from weighbridge.stages.claims import (
+    Claim,
+    Held,
+    claim_name,
+    is_running,
+    list_claims,
+    not_empty,
+    read_holder,
+    running_name,
+    staged_name,
+)
+from weighbridge.stages.nesting import refuse_nesting
 from weighbridge.stages.protocol import JobContext
-from weighbridge.storage.files import PRIVATE_FOLDER, Entry, Folder
-from weighbridge.storage.locations import open_folder
+from weighbridge.stages.published import published_outcome
+from weighbridge.storage.allow import require_allowed
+from weighbridge.storage.files import PRIVATE_FOLDER, Folder, taken
+from weighbridge.storage.locations import open_folder, require_plain_destination
 
-_CLAIM_NAME = re.compile(rf"{re.escape(PRIVATE_FOLDER)}/claim-(\d+)\.json")
 _LITTER = {".DS_Store", ".gitkeep", "lost+found", "Thumbs.db"}
+_SPARE_CLAIM = "claim.json"
+"""In the job's workspace. It tells what to clear if the destination is deleted with its claim."""
 
-
-class _Claim(BaseModel):
-    job_id: str
-    owner: str | None
-    files: list[str]
-    seal: str
-    ended: bool = False
-    receipts: str | None = None
-
-
-@dataclass(frozen=True)
-class _Held:
-    number: int
-    claim: _Claim
-
-
-def this_process() -> str:
-    import psutil
-
-    process = psutil.Process()
-    return f"{socket.gethostname()} {process.pid} {process.create_time()}"
-
-
-def staged_name(name: str) -> str:
-    return f"{PRIVATE_FOLDER}/{name}.staged"
-
-
-def _has_died(owner: str | None) -> bool:
-    host, pid, started = (owner or "- 0 0").rsplit(" ", 2)
-    if host != socket.gethostname():
-        return False
-    import psutil
-
-    try:
-        return abs(psutil.Process(int(pid)).create_time() - float(started)) > 2
-    except psutil.NoSuchProcess:
-        return True
-
-
-def _claim_name(number: int) -> str:
-    return f"{PRIVATE_FOLDER}/claim-{number}.json"
+_FILES_AT_ONCE = 8
+_log = logging.getLogger(__name__)
 
 
 class Destination:
     def __init__(self, job: JobContext) -> None:
+        # A link may have taken the folder's place since the job was submitted.
+        require_allowed("destination", job.destination, job.allow)
         self._job = job
-        self.folder: Folder = open_folder(job.destination)
+        # A retry has the mark of the job whose shards it takes over.
+        self._writer = hashlib.sha256((job.receipts or job.id).encode()).hexdigest()[:16]
+        self._trial_name = f"{PRIVATE_FOLDER}/{job.id}.trial"
+        self.folder: Folder = open_folder(job.destination, self._writer)
 
-    def claim(self, files: list[str], seal: str) -> None:
-        self.folder.probe()
-        earlier = self._holder()
+    def claim(self, files: list[str], seal: str, uploads: list[str]) -> None:
+        """Takes the destination, proves that it can be written, and clears an ended job's files."""
+        job = self._job
+        require_plain_destination(job.destination)
+        refuse_nesting(job)
+        earlier = read_holder(self.folder)
         leftovers = self._leftovers(earlier)
         self._require_empty(but=leftovers)
-        number = earlier.number + 1 if earlier else 1
-        # The claim lists the leftovers too, in case this job dies before it has cleared them.
-        claim = _Claim(
-            job_id=self._job.id,
-            owner=self._job.owner,
-            files=list(dict.fromkeys([*files, *leftovers])),
+        self._rehearse(moves=any(map(_is_private, uploads)))
+        claim = Claim(
+            job_id=job.id,
+            owner=job.owner,
+            files=files,
             seal=seal,
-            receipts=self._job.receipts,
+            receipts=job.receipts,
+            workspace=job.workspace,
+            writers=[self._writer],
+            uploads=uploads,
         )
+        if earlier:
+            claim = _with_leftovers(claim, earlier.claim, leftovers)
+        content = claim.model_dump_json().encode()
         # Its answer is no guide: a request that is repeated after a lost reply loses to itself.
-        self.folder.create(_claim_name(number), claim.model_dump_json().encode())
-        self.require_held()
-        try:
-            # Another job may have come, published and gone since the first look.
-            self._require_empty(but=[name for name in leftovers if name != seal])
-        except StorageError:
-            self._drop_claims()
-            raise
-        resumes = self._job.retry_of and earlier and earlier.claim.receipts == self._job.receipts
-        finished = receipts.shard_names(self._job) if resumes else set()
-        self._clear(leftovers, but=finished & {*files, *map(staged_name, files)})
+        self.folder.create(claim_name(earlier.number + 1 if earlier else 1), content)
+        held = self._confirm(leftovers)
+        open_folder(job.workspace).put(_SPARE_CLAIM, content)
+        if earlier:
+            if earlier.claim.job_id != job.id:
+                self.folder.delete(running_name(earlier.claim.job_id))
+            resumes = job.retry_of and earlier.claim.receipts == job.receipts
+            finished = receipts.shard_names(job) if resumes else set()
+            self._clear(held.claim, but=finished & {*files, *map(staged_name, files)})
 
-    def require_held(self) -> None:
-        if not self._ours():
-            raise self._busy("another job")
+    def _rehearse(self, moves: bool) -> None:
+        self.folder.rehearse(self._trial_name, moves)
+        self.folder.create(running_name(self._job.id), b"")
+        if self.folder.create(running_name(self._job.id), b""):
+            _log.warning(
+                "the store of %s ignores If-None-Match, so two writers that reach a file at the "
+                "same moment can overwrite each other",
+                self.folder.uri,
+            )
+
+    def _confirm(self, leftovers: Collection[str]) -> Held:
+        """Looks again, as another job may have come, or even published, since the first look."""
+        held = read_holder(self.folder)
+        if held is None or held.claim.job_id != self._job.id:
+            raise self._busy(f"job {held.claim.job_id}" if held else "another job")
+        try:
+            self._require_empty(but=leftovers)
+            refuse_nesting(self._job)
+        except StorageError:
+            self._drop(held)
+            raise
+        return held
+
+    def require_held(self) -> Claim:
+        held = read_holder(self.folder)
+        if held is None:
+            raise StorageError(
+                "file_changed",
+                f"destination: {self.folder.uri} was deleted or emptied while the job was writing "
+                "it; submit the job again",
+            )
+        if held.claim.job_id != self._job.id:
+            raise self._busy(f"job {held.claim.job_id}")
+        return held.claim
+
+    def write(self, name: str, content: bytes) -> None:
+        """Writes a small file, unless it is there already. It never replaces other bytes."""
+        # A look comes first, for the stores that would not refuse the write.
+        if not self.folder.file(name) and self.folder.create(name, content):
+            return
+        stored = self.folder.file(name)
+        if not stored or stored.size != len(content) or stored.read_all() != content:
+            raise taken(f"{self.folder.uri}/{name}")
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Deletes those of these files that an earlier attempt wrote."""
+        self._purge(self.require_held(), names)
 
     def end(self) -> None:
-        """Leaves the unpublished files for a look, and for the next job to clear."""
+        """Frees the destination, but leaves the unpublished files for the next job to clear."""
         if held := self._ours():
             ended = held.claim.model_copy(update={"ended": True})
-            self.folder.put(_claim_name(held.number), ended.model_dump_json().encode())
+            try:
+                self.folder.put(claim_name(held.number), ended.model_dump_json().encode())
+            except StorageError:
+                if not ended.writers:  # Otherwise the next step says as much, and needs no room.
+                    raise
+            self.folder.delete(running_name(self._job.id))
 
     def release(self) -> None:
         """Drops the claim of a job that has published."""
         if held := self._ours():
-            self.folder.abort_uploads({*held.claim.files, *map(staged_name, held.claim.files)})
-            self._drop_claims()
+            self.folder.abort_uploads(held.claim.upload_names())
+            self._drop(held)
 
     def abandon(self) -> None:
         """Clears the destination of a job that has not published, and frees it for another."""
-        if held := self._ours():
+        held = read_holder(self.folder)
+        if held and held.claim.job_id == self._job.id:
+            self._give_up(held)
+        elif held is None and (spare := open_folder(self._job.workspace).file(_SPARE_CLAIM)):
+            claim = Claim.model_validate_json(spare.read_all())
+            if not self.folder.file(claim.seal):
+                self._clear(claim)
+        # A job leaves these even if it never got the destination, and perhaps never could.
+        with suppress(StorageError, RequestError):
+            self.folder.delete(running_name(self._job.id))
+            if held is None or self._writer not in held.claim.writers:
+                self.folder.sweep([self._writer])
+            self.folder.purge(self._trial_name)
+            self.folder.abort_uploads({self._trial_name})
+
+    def _give_up(self, held: Held) -> None:
+        try:
             finished = receipts.shard_names(self._job) if self._job.keeps_shards else set()
-            self._clear([held.claim.seal, *held.claim.files], but=finished)
-            if finished:
-                self.end()
-            else:
-                self._drop_claims()
+            # Its retry has the same mark, and may have published.
+            is_sealed = self.folder.is_marked(held.claim.seal, held.claim.writers)
+            if not is_sealed and not published_outcome(self._job):
+                self._clear(held.claim, but=finished)
+        except StorageError:
+            self.end()
+            raise
+        if finished:
+            self.end()
+        else:
+            self._drop(held)
 
     def expire(self) -> None:
         """Clears what an ended job left, unless someone has since made it loadable."""
         held = self._ours()
         if held and not self.folder.file(held.claim.seal):
-            self._clear(held.claim.files)
-            self._drop_claims()
+            self._clear(held.claim)
+            self._drop(held)
 
-    def _claims(self) -> list[tuple[int, Entry]]:
-        """In the order of their numbers."""
-        entries = self.folder.list(PRIVATE_FOLDER).files
-        return sorted((int(m[1]), e) for e in entries if (m := _CLAIM_NAME.fullmatch(e.name)))
-
-    def _holder(self) -> _Held | None:
-        if not (claims := self._claims()):
-            return None
-        number, entry = claims[-1]
-        # The listing names the version, so a process need not fetch one twice.
-        content = self.folder.open(entry).read_cached(0, entry.size)
-        try:
-            return _Held(number, _Claim.model_validate_json(content))
-        except ValidationError:
-            raise self._not_empty(entry.name) from None
-
-    def _ours(self) -> _Held | None:
-        held = self._holder()
+    def _ours(self) -> Held | None:
+        held = read_holder(self.folder)
         return held if held and held.claim.job_id == self._job.id else None
 
-    def _leftovers(self, earlier: _Held | None) -> list[str]:
+    def _require_free(self, held: Held | None) -> None:
+        if held is None or held.claim.job_id in (self._job.id, self._job.retry_of):
+            return
+        if is_running(held.claim, self.folder, self._job):
+            raise self._busy(f"job {held.claim.job_id}")
+
+    def _leftovers(self, earlier: Held | None) -> list[str]:
         if earlier is None:
             return []
-        claim = earlier.claim
-        is_ours = claim.job_id in (self._job.id, self._job.retry_of)
-        if not is_ours and not claim.ended and not _has_died(claim.owner):
-            raise self._busy(f"job {claim.job_id}")
-        if self.folder.file(claim.seal):
-            raise self._not_empty(claim.seal)
-        return claim.files
+        self._require_free(earlier)
+        if self.folder.file(earlier.claim.seal):
+            raise not_empty(self.folder, earlier.claim.seal)
+        return self._written(earlier.claim, earlier.claim.files)
 
     def _require_empty(self, but: Collection[str]) -> None:
         known = {*but, *_LITTER, PRIVATE_FOLDER}
@@ -172,24 +214,35 @@ class Destination:
                 names.append(subfolder)
         for name in names:
             if name not in known:
-                raise self._not_empty(name)
+                self._require_free(read_holder(self.folder))  # A job may only just have come.
+                raise not_empty(self.folder, name)
 
-    def _clear(self, names: Collection[str], but: Collection[str] = ()) -> None:
+    def _written(self, claim: Claim, names: Iterable[str]) -> list[str]:
+        """Returns those of these files that are there, and that the claim's jobs wrote."""
         # The names were read from the destination, so they are not trusted to stay inside it.
-        names = [name for name in names if not name.startswith("/") and ".." not in name.split("/")]
-        if not names:
-            return
-        everywhere = [name for name in [*names, *map(staged_name, names)] if name not in but]
-        self.folder.abort_uploads(set(everywhere))
-        subfolders = {name.rpartition("/")[0] for name in everywhere}
-        present = {entry.name for folder in subfolders for entry in self.folder.list(folder).files}
-        for name in dict.fromkeys(everywhere):
-            if name in present:
-                self.folder.delete(name)
+        names = {name for name in names if not name.startswith("/") and ".." not in name.split("/")}
+        subfolders = {name.rpartition("/")[0] for name in names}
+        entries = [entry for folder in subfolders for entry in self.folder.list(folder).files]
+        present = {entry.name for entry in entries} & names
+        known = {*filter(_is_private, present), *(claim.known_by_name() & present)}
+        others = list(present - known)
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            marks = pool.map(partial(self.folder.is_marked, writers=claim.writers), others)
+            return sorted([*known, *compress(others, marks)])
 
-    def _drop_claims(self) -> None:
-        for _, entry in self._claims():
-            self.folder.delete(entry.name)
+    def _purge(self, claim: Claim, names: Iterable[str]) -> None:
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            [*pool.map(self.folder.purge, self._written(claim, names))]
+
+    def _clear(self, claim: Claim, but: Collection[str] = ()) -> None:
+        self.folder.abort_uploads(claim.upload_names() - {*but})
+        self._purge(claim, {*claim.files, *map(staged_name, claim.files)} - {*but})
+
+    def _drop(self, held: Held) -> None:
+        claims = [entry.name for number, entry in list_claims(self.folder) if number <= held.number]
+        self.folder.sweep([self._writer, *held.claim.writers])
+        for name in [running_name(self._job.id), *claims]:
+            self.folder.delete(name)
 
     def _busy(self, holder: str) -> StorageError:
         return StorageError(
@@ -198,9 +251,17 @@ class Destination:
             f"choose another. If that job is gone for good, delete the destination",
         )
 
-    def _not_empty(self, name: str) -> StorageError:
-        return StorageError(
-            "destination_not_empty",
-            f"destination: {self.folder.uri} already holds {name}, and nothing is ever "
-            "overwritten; choose a new or empty folder",
-        )
+
+def _is_private(name: str) -> bool:
+    return name.startswith(f"{PRIVATE_FOLDER}/")
+
+
+def _with_leftovers(claim: Claim, earlier: Claim, leftovers: list[str]) -> Claim:
+    """Returns a claim that covers the earlier job's files too, in case its own job dies first."""
+    update = {
+        "files": sorted({*claim.files, *earlier.files}),
+        "writers": sorted({*claim.writers, *earlier.writers}),
+        "unmarked": sorted(earlier.known_by_name() & {*leftovers}),
+        "uploads": sorted(claim.upload_names() | earlier.upload_names()),
+    }
+    return claim.model_copy(update=update)

@@ -1,21 +1,30 @@
 """The first unit: pins the inputs, claims the destination and names the stages."""
 
-from weighbridge.inputs import inputs_to_json, pin_inputs
+from weighbridge.inputs import inputs_to_json, pin_inputs, require_copyable
 from weighbridge.planning import Conversion, plan_conversion
 from weighbridge.stages import workspace
+from weighbridge.stages.claims import staged_name
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.protocol import PUBLISH, JobContext, Schedule, Stage, UnitResult
+from weighbridge.stages.publish import is_uploaded
 from weighbridge.stages.state import CALIBRATE, CHECK, CONVERT, GENERATE, STORE, JobState
 
 
 def plan(job: JobContext) -> tuple[JobState, UnitResult]:
-    inputs = pin_inputs(job.request, job.allow)
+    inputs = pin_inputs(job.request, job.allow, job.workspace)
     conversion = plan_conversion(job.request, inputs)
     if job.request.target:
-        Destination(job).claim(conversion.output_names(), conversion.seal)
+        require_copyable(inputs["source"], conversion.side_files)
+        Destination(job).claim(conversion.output_names(), conversion.seal, _uploads(conversion))
     pinned = {"inputs": inputs_to_json(inputs), "fingerprint": conversion.fingerprint()}
     schedule = Schedule(stages=_stages(conversion))
     return JobState(job, conversion), workspace.save(job, pinned) | schedule.model_dump()
+
+
+def _uploads(conversion: Conversion) -> list[str]:
+    weights = [file.name for file in conversion.blueprint.files]
+    staged = map(staged_name, weights) if conversion.is_staged else ()
+    return [*weights, *staged, *(n for n, f in conversion.side_files.items() if is_uploaded(f))]
 
 
 def _stages(conversion: Conversion) -> list[Stage]:

@@ -3,7 +3,8 @@
 A job starts with the unit `plan`, whose result names the stages that follow. Stages run one after
 another, and the units of one stage in any order, at once, on any machine. A unit may be killed and
 run again. The last stage is `publish`: a job that has reached it can no longer be cancelled. A job
-that fails or is cancelled runs the unit `abandon`, which clears its destination.
+that fails or is cancelled runs the unit `abandon`, which clears its destination. If it finds the
+job published after all, its result is the `Outcome`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,8 @@ EXCLUSIVE_STAGES = (PLAN, "store", PUBLISH, ABANDON)
 
 REPORT_NAME = "weighbridge-report.json"
 MANIFEST_NAME = "weighbridge-manifest.json"
+ENDED_NAME = "ended.json"
+"""A service keeps an ended job's record under this name in the job's workspace."""
 
 UnitResult = dict[str, Any]
 """A small JSON object. Anything large is put in the job's workspace."""
@@ -53,7 +56,7 @@ class JobContext(LedgerDocument):
     """The folders and URI prefixes that the job may reach; None allows all."""
 
     owner: str | None = None
-    """For a job that dies with one process, `destination.this_process()`: its claim dies too."""
+    """For a job that dies with one process, `claims.this_process()`: its claim dies too."""
 
     retry_of: str | None = None
     receipts: str | None = None

@@ -1,9 +1,13 @@
 """The last unit: gives the verdict, and only then makes the output loadable. It may be repeated."""
 
 import hashlib
+import logging
+from functools import partial
 
 from weighbridge.checkpoint import CONFIG_NAME
+from weighbridge.errors import StorageError
 from weighbridge.job import Failure, OutputFile
+from weighbridge.parallel import Pool
 from weighbridge.report import Report
 from weighbridge.stages import workspace
 from weighbridge.stages.destination import Destination
@@ -11,6 +15,7 @@ from weighbridge.stages.manifest import make_manifest
 from weighbridge.stages.protocol import (
     MANIFEST_NAME,
     REPORT_NAME,
+    JobContext,
     OnProgress,
     Outcome,
     Results,
@@ -19,29 +24,47 @@ from weighbridge.stages.protocol import (
 from weighbridge.stages.published import describe, published_outcome, success
 from weighbridge.stages.state import CONVERT, JobState
 from weighbridge.stages.verdict import make_report
-from weighbridge.storage.files import CHUNK_BYTES, File, Folder
-from weighbridge.storage.locations import open_folder
+from weighbridge.storage.files import CHUNK_BYTES, File, taken
+from weighbridge.storage.locations import is_local, open_folder
 
 # `enforce: false` waives limits on quality. It cannot waive a file that is not what was written.
 _NEVER_WAIVED = {"damaged_in_storage", "unreadable_output"}
+
+_log = logging.getLogger(__name__)
 
 
 def publish(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
     if state.job.request.target is None:
         return _conclude(state, results)[1].model_dump(mode="json")
-    destination = Destination(state.job)
-    outcome = published_outcome(state.job)  # An earlier attempt may have got to the end.
-    if outcome is None:
-        destination.require_held()
-        report, outcome = _conclude(state, results)
-        report_file = _put(state.folder, REPORT_NAME, report.model_dump_json(indent=1).encode())
-        if outcome.status == "rejected":
-            destination.end()
-            return outcome.model_dump(mode="json")
-        outcome = success(state.folder.uri, _write_all(state, results, report, report_file))
-    state.folder.flush()
-    destination.release()
+    if outcome := settle_published(state.job):  # An earlier attempt got to the end.
+        return outcome.model_dump(mode="json")
+    conversion, destination = state.conversion, Destination(state.job)
+    weights = {file.name for file in conversion.blueprint.files}
+    destination.remove({*conversion.output_names()} - weights)
+    report, outcome = _conclude(state, results)
+    report_file = _put(destination, REPORT_NAME, report.model_dump_json(indent=1).encode())
+    if outcome.status == "rejected":
+        destination.end()
+    else:
+        manifest = _write_all(state, results, report, report_file, on_progress)
+        _tidy(destination)
+        outcome = success(destination.folder.uri, manifest)
     return outcome.model_dump(mode="json")
+
+
+def settle_published(job: JobContext) -> Outcome | None:
+    """Returns the job's success if it has published, and then clears what else it left."""
+    if outcome := published_outcome(job):
+        _tidy(Destination(job))
+    return outcome
+
+
+def _tidy(destination: Destination) -> None:
+    destination.folder.flush()
+    try:
+        destination.release()
+    except StorageError as error:  # The result is published, so the job has succeeded all the same.
+        _log.warning("a claim stays beside the published files: %s", error)
 
 
 def _conclude(state: JobState, results: Results) -> tuple[Report, Outcome]:
@@ -65,47 +88,66 @@ def _rejection(state: JobState, report: Report) -> Failure | None:
     return Failure(code="validation_failed", message=failures[0].message + others)
 
 
-def _write_all(state: JobState, results: Results, report: Report, report_file: OutputFile) -> bytes:
+def _write_all(
+    state: JobState,
+    results: Results,
+    report: Report,
+    report_file: OutputFile,
+    on_progress: OnProgress,
+) -> bytes:
     """Returns the manifest."""
-    conversion, folder = state.conversion, state.folder
-    documents = dict(state.documents(results))
+    conversion, destination = state.conversion, Destination(state.job)
+    folder, documents = destination.folder, dict(state.documents(results))
     config = documents.pop(CONFIG_NAME, None)
     weights = zip(
         conversion.blueprint.files, workspace.load_all(state.job, results[CONVERT]), strict=True
     )
     files = [OutputFile(name=f.name, size=f.size, sha256=done["sha256"]) for f, done in weights]
-    files += [_copy(folder, name, file) for name, file in conversion.side_files.items()]
-    files += [_put(folder, name, content) for name, content in documents.items()]
-    files += [report_file, *([] if config is None else [describe(CONFIG_NAME, config)])]
-    if conversion.is_staged:
-        for file in conversion.blueprint.files:
-            folder.move(state.stored_name(file.name), file.name)
+
+    def move(name: str) -> None:
+        folder.move(state.stored_name(name), name, on_progress)
+
+    with Pool(remote=not is_local(folder.uri)) as pool:
+        files += pool.map(partial(_copy, destination, on_progress), conversion.side_files.items())
+        files += [_put(destination, name, content) for name, content in documents.items()]
+        files += [report_file, *([] if config is None else [describe(CONFIG_NAME, config)])]
+        if conversion.is_staged:
+            if stranger := folder.file(conversion.seal) or folder.file(MANIFEST_NAME):
+                raise taken(stranger.uri)  # Found later, it would leave loadable weights behind.
+            [*pool.map(move, [file.name for file in conversion.blueprint.files])]
     manifest = make_manifest(state, report.verdict, files).model_dump_json(indent=1).encode()
-    folder.put(MANIFEST_NAME, manifest)
+    destination.write(MANIFEST_NAME, manifest)
     if config is not None:
         folder.flush()
-        folder.put(CONFIG_NAME, config)
+        destination.write(CONFIG_NAME, config)
     return manifest
 
 
-def _put(folder: Folder, name: str, content: bytes) -> OutputFile:
-    folder.put(name, content)
+def _put(destination: Destination, name: str, content: bytes) -> OutputFile:
+    destination.write(name, content)
     return describe(name, content)
 
 
-def _copy(folder: Folder, name: str, file: File) -> OutputFile:
-    if file.size <= CHUNK_BYTES:
-        return _put(folder, name, file.read_all())
-    folder.delete(name)  # an earlier attempt's
+def _copy(destination: Destination, on_progress: OnProgress, named: tuple[str, File]) -> OutputFile:
+    name, file = named
+    if not is_uploaded(file):
+        on_progress(file.size)
+        return _put(destination, name, file.read_all())
     digest = hashlib.sha256()
-    upload = folder.upload(name, file.size)
+    upload = destination.folder.upload(name, file.size)
     try:
         for chunk in file.chunks():
             digest.update(chunk)
             upload.write(chunk)
+            on_progress(len(chunk))
         upload.flush()
-        folder.commit(name, upload.finish())
+        destination.folder.commit(name, upload.finish())
     except BaseException:
         upload.abort()
         raise
     return OutputFile(name=name, size=file.size, sha256=digest.hexdigest())
+
+
+def is_uploaded(side_file: File) -> bool:
+    """Returns whether the file is too large to be copied in one piece."""
+    return side_file.size > CHUNK_BYTES

@@ -5,6 +5,7 @@ import hashlib
 from pydantic import ValidationError
 
 from weighbridge.job import Output, OutputFile
+from weighbridge.stages.claims import list_claims
 from weighbridge.stages.manifest import Manifest
 from weighbridge.stages.protocol import MANIFEST_NAME, JobContext, Outcome
 from weighbridge.storage.locations import open_folder
@@ -33,7 +34,10 @@ def published_outcome(job: JobContext) -> Outcome | None:
     # The config is written after the manifest, and completes the result.
     if config := next((file for file in manifest.files if file.name == _CONFIG_NAME), None):
         stored = folder.file(_CONFIG_NAME)
-        if stored is None or describe(_CONFIG_NAME, stored.read_all()) != config:
+        if stored is None:
+            return None
+        # Other bytes are a stranger's while the job holds its claim, and its user's edit after.
+        if list_claims(folder) and describe(_CONFIG_NAME, stored.read_all()) != config:
             return None
     return success(folder.uri, content)
 

@@ -14,7 +14,7 @@ from weighbridge.quality.pairing import Pair, pair_tensors
 from weighbridge.quality.shares import equal_shares, shares_by_file
 from weighbridge.report import Finding
 from weighbridge.stages import workspace
-from weighbridge.stages.destination import staged_name
+from weighbridge.stages.claims import staged_name
 from weighbridge.stages.protocol import PLAN, JobContext, Results
 from weighbridge.storage.files import PRIVATE_FOLDER, File, MemoryFile
 from weighbridge.storage.locations import open_folder
@@ -50,7 +50,9 @@ class JobState:
     @classmethod
     def restore(cls, job: JobContext, results: Results) -> "JobState":
         planned = workspace.load(job, results[PLAN][0])
-        conversion = plan_conversion(job.request, inputs_from_json(planned["inputs"]))
+        conversion = plan_conversion(
+            job.request, inputs_from_json(planned["inputs"], job.workspace)
+        )
         if conversion.fingerprint() != planned["fingerprint"]:
             raise WeighbridgeError(
                 "version_mismatch",

@@ -1,6 +1,7 @@
 """Runs one unit of a job. This is all that a scheduler calls."""
 
-from weighbridge.errors import TransientError
+from weighbridge.errors import NoCredentialsError, TransientError
+from weighbridge.inputs import reads_hub
 from weighbridge.stages.calibrate import calibrate
 from weighbridge.stages.check import check
 from weighbridge.stages.convert import convert, store
@@ -16,8 +17,9 @@ from weighbridge.stages.protocol import (
     Results,
     UnitResult,
 )
-from weighbridge.stages.publish import publish
+from weighbridge.stages.publish import publish, settle_published
 from weighbridge.stages.state import CALIBRATE, CHECK, CONVERT, GENERATE, STORE, JobState
+from weighbridge.storage.shared_answers import forget_answers
 from weighbridge.versions import unknown_fields
 
 _UNITS = {
@@ -35,9 +37,26 @@ _latest: tuple[JobContext, UnitResult, JobState] | None = None
 def run_unit(
     job: JobContext, stage: str, index: int, results: Results, on_progress: OnProgress
 ) -> UnitResult:
+    try:
+        result = _run(job, stage, index, results, on_progress)
+    except NoCredentialsError as error:
+        if stage == PLAN:
+            raise
+        # `plan` found some, so their source, such as EC2's metadata service, has not answered.
+        raise TransientError("storage_unavailable", error.message) from error
+    if stage in (PUBLISH, ABANDON) and reads_hub(job.request):
+        forget_answers(job.workspace)
+    return result
+
+
+def _run(
+    job: JobContext, stage: str, index: int, results: Results, on_progress: OnProgress
+) -> UnitResult:
     global _latest
     if stage == ABANDON:
         _latest = None
+        if outcome := settle_published(job):  # `publish` failed only after its last write.
+            return outcome.model_dump(mode="json")
         if job.request.target:
             Destination(job).abandon()
         return {}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from weighbridge.errors import RequestError
-from weighbridge.storage.locations import absolute, is_local
+from weighbridge.storage.locations import HUB_TYPE, absolute, is_local
 
 
 def _real(location: str) -> Path:
@@ -22,8 +22,13 @@ def contains(root: str, location: str) -> bool:
         return False
     if root in ("s3://", "hf://"):
         return location.startswith(root)
+    root, location = _with_hub_type(root), _with_hub_type(location)
     ends = "/@" if root.startswith("hf://") else "/"
     return re.match(f"{re.escape(root.rstrip('/'))}([{ends}]|$)", location) is not None
+
+
+def _with_hub_type(location: str) -> str:
+    return re.sub(f"^hf://(?!{HUB_TYPE}(/|$))", "hf://models/", location)
 
 
 def require_allowed(field: str, location: str, allow: Sequence[str] | None) -> None:

@@ -1,12 +1,12 @@
 """The one interface behind local folders, S3 and the Hub."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from weighbridge.errors import StorageError
+from weighbridge.errors import StorageError, TransientError
 from weighbridge.storage.read_cache import ReadCache
 
 CHUNK_BYTES = 8 << 20
@@ -85,6 +85,10 @@ class File(ABC):
         for offset in range(start, stop, CHUNK_BYTES):
             yield self.read(offset, min(offset + CHUNK_BYTES, stop))
 
+    def require_readable(self) -> None:
+        """Raises what a later read would, as far as one byte can tell."""
+        self.read(0, min(self.size, 1))
+
     def flush(self) -> None:  # noqa: B027
         """Returns once the file would survive a power cut. A committed object already would."""
 
@@ -141,6 +145,9 @@ class ReadableFolder(ABC):
 
 
 class Folder(ReadableFolder):
+    writer: str | None
+    """In a destination, the mark by which the files that this object writes are known again."""
+
     @abstractmethod
     def put(self, name: str, data: bytes) -> None:
         """Writes or replaces a small file, atomically."""
@@ -154,23 +161,40 @@ class Folder(ReadableFolder):
 
     @abstractmethod
     def commit(self, name: str, ticket: str) -> None:
-        """Makes an upload visible. It may be repeated, and neither flushes nor replaces."""
+        """Makes an upload visible. It may be repeated, and neither flushes nor replaces.
+
+        It raises `UploadGoneError` if the file must be uploaded anew.
+        """
 
     @abstractmethod
     def abort_uploads(self, names: set[str]) -> None:
         """Drops what killed or outrun attempts left of these files."""
 
     @abstractmethod
-    def move(self, name: str, new_name: str) -> None:
+    def move(self, name: str, new_name: str, on_progress: Callable[[int], None]) -> None:
         """It may be repeated, and never replaces a file."""
 
     @abstractmethod
     def delete(self, name: str) -> None:
         """A missing file is no error."""
 
+    def purge(self, name: str) -> None:
+        """Deletes a file that was written once, so that no old version of it takes up room."""
+        self.delete(name)
+
+    @abstractmethod
+    def is_marked(self, name: str, writers: Collection[str]) -> bool:
+        """Returns whether the file is there just as one of `writers` wrote it."""
+
+    def sweep(self, writers: Collection[str]) -> None:
+        """Deletes the drafts of `writers`, and any marks that are kept apart from their files."""
+
     @abstractmethod
     def probe(self) -> None:
-        """Raises unless the folder can be reached for writing."""
+        """Raises unless the folder can be listed and written."""
+
+    def rehearse(self, name: str, moves: bool) -> None:
+        """Tries under `name` whatever a job does that a plain write does not prove possible."""
 
     def flush(self) -> None:
         """Returns once the names of its files would survive a power cut."""
@@ -183,8 +207,18 @@ class Folder(ReadableFolder):
             self.delete(entry.name)
 
 
+class UploadGoneError(TransientError):
+    """An unfinished upload was dropped, as by a lifecycle rule or a conflict with another write."""
+
+
+def upload_gone(uri: str) -> UploadGoneError:
+    message = f"the store dropped the unfinished upload of {uri}, so it must be written again"
+    return UploadGoneError("storage_unavailable", message)
+
+
 def taken(uri: str) -> StorageError:
     return StorageError(
         "destination_not_empty",
-        f"{uri} was written by someone else during the job; choose a destination of its own",
+        f"{uri} was written by someone else during the job, and is left as it is; move it away "
+        "and retry, or choose a destination of its own",
     )

@@ -1,143 +1,95 @@
-"""Model repositories on the Hugging Face Hub, read by ranges at one commit."""
+"""Repositories on the Hugging Face Hub, at one commit. Files in the local cache are read there."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from urllib.parse import unquote
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from urllib.parse import quote
 
-import httpx2
-from huggingface_hub import HfApi, RepoFile, hf_hub_url
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    OfflineModeIsEnabled,
-    RemoteEntryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub import HfApi, HfUri, constants, hf_hub_url, parse_hf_uri
+from huggingface_hub.errors import HfUriError, RemoteEntryNotFoundError, RevisionResolutionError
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from weighbridge.errors import RequestError, StorageError, TransientError, WeighbridgeError
+from weighbridge.errors import RequestError, StorageError
 from weighbridge.storage.files import Entry, File, Listing, ReadableFolder
+from weighbridge.storage.hub_errors import TIMEOUT_SECONDS, explained, not_cached
+from weighbridge.storage.hub_file import HubFile
+from weighbridge.storage.local import LocalFolder
 from weighbridge.storage.retries import with_retries
-
-_URI = re.compile(
-    r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<path>.*))?"
-)
-_TIMEOUT_SECONDS = 60
-
-
-def _translate(error: HfHubHTTPError, uri: str) -> WeighbridgeError:
-    status = error.response.status_code
-    if isinstance(error, GatedRepoError):
-        return StorageError(
-            "access_denied",
-            f"{uri} is gated; accept its terms on the Hub, and set HF_TOKEN where the job runs",
-        )
-    if isinstance(error, RevisionNotFoundError):
-        return StorageError("not_found", f"{uri}: there is no such branch, tag or commit")
-    if status in (401, 403, 404):
-        return StorageError(
-            "not_found",
-            f"{uri} is not on the Hub, or is private (HTTP {status}); check the name, or set "
-            "HF_TOKEN where the job runs",
-        )
-    if status >= 500 or status in (408, 429):
-        return TransientError("hub_unavailable", f"cannot read {uri}: HTTP {status}")
-    return StorageError("storage_error", f"cannot read {uri}: HTTP {status}")
-
-
-@contextmanager
-def _explained(uri: str) -> Iterator[None]:
-    try:
-        yield
-    except HfHubHTTPError as error:
-        raise _translate(error, uri) from error
-    except HFValidationError as error:
-        raise RequestError("invalid_request", f"{uri}: {error}") from error
-    except OfflineModeIsEnabled as error:
-        raise StorageError("storage_error", f"cannot read {uri}: unset HF_HUB_OFFLINE") from error
-    except httpx2.HTTPError as error:
-        raise TransientError("hub_unavailable", f"cannot read {uri}: {error!r}") from error
-
-
-class HubFile(File):
-    remote = True
-
-    def __init__(self, uri: str, entry: Entry, url: str) -> None:
-        super().__init__(uri, entry)
-        self._url = url
-        self._signed_url: str | None = None
-
-    def _read(self, start: int, stop: int) -> bytes:
-        return with_retries(lambda: self._get(start, stop))
-
-    def _get(self, start: int, stop: int) -> bytes:
-        # The Hub limits requests, and the server to which it redirects does not: go there directly.
-        signed_url = self._signed_url
-        headers = {} if signed_url else build_hf_headers()
-        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with (
-            _explained(self.uri),
-            get_session().stream(
-                "GET", signed_url or self._url, headers=headers, timeout=_TIMEOUT_SECONDS
-            ) as response,
-        ):
-            if signed_url and response.is_error:
-                self._signed_url = None
-                raise TransientError("hub_unavailable", f"the link to {self.uri} has expired")
-            hf_raise_for_status(response)
-            if response.status_code != 206 and stop - start != self.size:
-                raise StorageError(
-                    "storage_error",
-                    f"the server of {self.uri} ignores ranges; download the model, and name "
-                    "its folder as the source",
-                )
-            if response.url.netloc != httpx2.URL(self._url).netloc:
-                self._signed_url = str(response.url)
-            return response.read()
 
 
 class HubFolder(ReadableFolder):
-    def __init__(self, uri: str) -> None:
-        parts = _URI.fullmatch(uri)
-        if not parts:
-            raise RequestError(
-                "invalid_request", f"{uri} is not of the form hf://org/name[@revision][/path]"
-            )
-        self._repo = parts["repo"]
-        self._commit = self._resolve(uri, unquote(parts["revision"] or "main"))
-        path = (parts["path"] or "").strip("/")
+    def __init__(self, uri: str, workspace: str | None = None) -> None:
+        """The processes that name one `workspace` share their links to the files."""
+        self._repo, self._workspace = _parse(uri), workspace
+        self._commit = with_retries(partial(self._find_commit, uri))
+        kind, path = self._repo.type, self._repo.path_in_repo
         self._prefix = f"{path}/" if path else ""
-        self.uri = f"hf://{self._repo}@{self._commit}/{path}".rstrip("/")
+        pinned = HfUri(kind, self._repo.id, self._commit, path).to_uri()
+        self.uri = pinned.replace("hf://models/", "hf://", 1)
+        name = repo_folder_name(repo_id=self._repo.id, repo_type=kind)
+        snapshot = Path(constants.HF_HUB_CACHE, name, "snapshots", self._commit)
+        self._cache = LocalFolder(str(snapshot / path))
 
-    def _resolve(self, uri: str, revision: str) -> str:
-        if re.fullmatch("[0-9a-f]{40}", revision):
+    def _find_commit(self, uri: str) -> str:
+        repo, revision = self._repo, self._repo.revision or constants.DEFAULT_REVISION
+        if REGEX_COMMIT_HASH.fullmatch(revision):
             return revision
-        with _explained(uri):
-            info = HfApi().model_info(self._repo, revision=revision, timeout=_TIMEOUT_SECONDS)
-        return str(info.sha)
+        if not constants.is_offline_mode():
+            # Not by `resolve_revision`, which would point the cache at a commit that it lacks.
+            with explained(uri):
+                info = HfApi().repo_info(
+                    repo.id, repo_type=repo.type, revision=revision, timeout=TIMEOUT_SECONDS
+                )
+            return str(info.sha)
+        try:
+            known = HfApi().resolve_revision(
+                repo.id, repo_type=repo.type, revision=revision, local_files_only=True
+            )
+        except RevisionResolutionError:
+            raise not_cached(uri) from None
+        return known.resolved
 
     def list(self, subfolder: str = "") -> Listing:
-        path = f"{self._prefix}{subfolder}".rstrip("/")
+        if not constants.is_offline_mode():
+            return with_retries(partial(self._list_online, subfolder))
+        listing = self._cache.list(subfolder)
+        if not subfolder and not listing.files and not listing.folders:
+            raise not_cached(self.uri)
+        files = [entry._replace(version=self._commit) for entry in listing.files]
+        return Listing(files, listing.folders)
+
+    def _list_online(self, subfolder: str) -> Listing:
+        # Not by `list_repo_tree`, which has no timeout, and sleeps unseen through a rate limit.
+        path = quote(f"{self._prefix}{subfolder}".rstrip("/"), safe="")
+        repo = f"{constants.ENDPOINT}/api/{self._repo.type}s/{self._repo.id}"
+        url, items = f"{repo}/tree/{self._commit}/{path}".rstrip("/"), []
+        with explained(self.uri), suppress(RemoteEntryNotFoundError):
+            while url:
+                page = get_session().get(url, headers=build_hf_headers(), timeout=TIMEOUT_SECONDS)
+                hf_raise_for_status(page)
+                items += page.json()
+                url = page.links.get("next", {}).get("url", "")
         files, folders = [], []
-        with _explained(self.uri):
-            try:
-                items = [*HfApi().list_repo_tree(self._repo, path or None, revision=self._commit)]
-            except RemoteEntryNotFoundError:
-                items = []
         for item in items:
-            name = item.path.removeprefix(self._prefix)
-            if isinstance(item, RepoFile):
-                files.append(Entry(name, item.size, self._commit))
+            name = item["path"].removeprefix(self._prefix)
+            if item["type"] == "file":
+                files.append(Entry(name, item["size"], self._commit))
             else:
                 folders.append(name)
         return Listing(sorted(files), sorted(folders))
 
     def open(self, entry: Entry) -> File:
-        url = hf_hub_url(self._repo, self._prefix + entry.name, revision=self._commit)
-        return HubFile(f"{self.uri}/{entry.name}", entry, url)
+        repo, path = self._repo, self._prefix + entry.name
+        url = hf_hub_url(repo.id, path, repo_type=repo.type, revision=self._commit)
+        return HubFile(f"{self.uri}/{entry.name}", entry, url, self._workspace, self._cached(entry))
+
+    def _cached(self, entry: Entry) -> File | None:
+        with suppress(StorageError):  # The cache may be another user's.
+            file = self._cache.file(entry.name)
+            return file if file and file.size == entry.size else None
+        return None
 
     @cached_property
     def _top_files(self) -> dict[str, Entry]:
@@ -147,3 +99,19 @@ class HubFolder(ReadableFolder):
         # From the listing: mirrors answer a question about an absent file with an error.
         entry = self._top_files.get(name)
         return self.open(entry) if entry else None
+
+
+def _parse(uri: str) -> HfUri:
+    try:
+        parsed = parse_hf_uri(re.sub("(?<!:)/+", "/", uri))
+    except HfUriError as error:
+        form = "hf://[datasets/]org/name[@revision][/path]"
+        raise RequestError("invalid_request", f"{uri} is not like {form}: {error.msg}") from None
+    if parsed.is_bucket:
+        message = f"{uri}: a bucket has no commit to pin; download it, or use a repository"
+        raise RequestError("invalid_request", message)
+    # Both become part of a path in the cache, which these would leave.
+    revision = parsed.revision or ""
+    if revision.startswith("/") or ".." in f"{revision}/{parsed.path_in_repo}".split("/"):
+        raise RequestError("invalid_request", f"{uri} leads out of its repository")
+    return parsed

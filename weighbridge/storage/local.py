@@ -6,12 +6,22 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from weighbridge.errors import StorageError
-from weighbridge.storage.files import PRIVATE_FOLDER, Entry, File, Folder, Listing, Upload, taken
+from weighbridge.errors import RequestError, StorageError
+from weighbridge.storage.files import (
+    PRIVATE_FOLDER,
+    Entry,
+    File,
+    Folder,
+    Listing,
+    Upload,
+    taken,
+    upload_gone,
+)
 from weighbridge.storage.writeback import Writeback
 
 _CODES = {
@@ -23,6 +33,7 @@ _CODES = {
     errno.EFBIG: "no_space",
     errno.EDQUOT: "no_space",
 }
+_DRAFT, _MARK = "part", "mark"
 
 
 @contextmanager
@@ -39,20 +50,31 @@ def _entry(name: str, status: os.stat_result) -> Entry:
     return Entry(name, status.st_size, str(status.st_mtime_ns))
 
 
-def _rename_unless_taken(old: Path, new: Path) -> bool:
+def rename_unless_taken(old: Path, new: Path) -> bool:
     new.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(old, new)
     except FileExistsError:
-        if not old.samefile(new):
+        if not os.path.samestat(old.lstat(), new.lstat()):
             return False
     except OSError:
         # Some file systems have no hard links, and so no rename that refuses to replace.
-        if new.exists():
+        if os.path.lexists(new):
             return False
         old.rename(new)
     old.unlink(missing_ok=True)
     return True
+
+
+def _new_file(path: Path, attempts: int = 8) -> BinaryIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("wb")
+    except (FileNotFoundError, FileExistsError):
+        # Another job may remove the folder while it is empty.
+        if attempts == 1:
+            raise
+        return _new_file(path, attempts - 1)
 
 
 @contextmanager
@@ -77,6 +99,9 @@ class LocalFile(File):
                 raise self._changed()
         return data
 
+    def require_readable(self) -> None:
+        self._read(0, 1)  # Even an empty file may refuse to be opened.
+
     def flush(self) -> None:
         with _explained("write", self.uri):
             _sync(self.uri)
@@ -86,8 +111,7 @@ class LocalUpload(Upload):
     def __init__(self, path: Path) -> None:
         self._path = path
         with _explained("write", path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("xb")
+            self._file = _new_file(path)
         self._writeback = Writeback(self._file.fileno())
 
     def write(self, data: bytes | memoryview) -> None:
@@ -113,15 +137,17 @@ class LocalUpload(Upload):
 
 
 class LocalFolder(Folder):
-    def __init__(self, path: str) -> None:
-        self.uri = path
+    """A file's mark is an empty file in the private folder, named for its size and its time."""
+
+    def __init__(self, path: str, writer: str | None = None) -> None:
+        self.uri, self.writer = path, writer
         self._root = Path(path)
         self._private = self._root / PRIVATE_FOLDER
 
     def list(self, subfolder: str = "") -> Listing:
         listing = Listing([], [])
         path = self._root / subfolder
-        with _explained("list", path):
+        with _explained("list", path), suppress(FileNotFoundError):
             for child in sorted(path.iterdir()) if path.is_dir() else ():
                 name = child.relative_to(self._root).as_posix()
                 if child.is_dir():
@@ -143,48 +169,87 @@ class LocalFolder(Folder):
 
     def put(self, name: str, data: bytes) -> None:
         with self._draft(name, data) as draft:
-            draft.replace(self._root / name)
+            draft.replace(self._inside(name))
 
     def create(self, name: str, data: bytes) -> bool:
         with self._draft(name, data) as draft:
-            return _rename_unless_taken(draft, self._root / name)
+            return self._place(draft, name)
 
     @contextmanager
     def _draft(self, name: str, data: bytes) -> Iterator[Path]:
-        path = self._root / name
-        draft = path.with_name(f".{secrets.token_hex(8)}.part")
+        path = self._inside(name)
+        beside = path.with_name(f".{secrets.token_hex(8)}.{_DRAFT}")
+        draft = self._draft_path(name) if self.writer else beside
         with _explained("write", path):
-            path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                draft.write_bytes(data)
+                with _new_file(draft) as file:
+                    file.write(data)
                 _sync(draft)
                 yield draft
             finally:
-                draft.unlink(missing_ok=True)
+                with suppress(OSError):
+                    draft.unlink()
+
+    def _draft_path(self, name: str) -> Path:
+        own = f"{_digest(name)}.{secrets.token_hex(8)}.{self.writer}.{_DRAFT}"
+        return self._inside(f"{PRIVATE_FOLDER}/{own}")
+
+    def _place(self, finished: Path, name: str) -> bool:
+        """Marks the file first, so that it never shows without its mark."""
+        path = self._inside(name)
+        if self.writer and not name.startswith(f"{PRIVATE_FOLDER}/"):
+            mark = _mark_name(_entry(name, finished.stat()), self.writer)
+            _new_file(self._inside(mark)).close()
+        return rename_unless_taken(finished, path)
+
+    def _inside(self, name: str) -> Path:
+        """Returns the path of a file to write or delete, unless a link leads it elsewhere."""
+        for folder in Path(name).parents[:-1]:
+            if os.path.islink(self._root / folder):  # noqa: PTH114 - pathlib raises on EACCES
+                raise RequestError(
+                    "not_allowed",
+                    f"{self._root / folder} is a link, and nothing is written through one; "
+                    "remove it, or choose another destination",
+                )
+        return self._root / name
 
     def upload(self, name: str, size: int) -> Upload:
-        return LocalUpload(self._private / f"{_upload_key(name)}.{secrets.token_hex(8)}.part")
+        return LocalUpload(self._draft_path(name))
 
     def commit(self, name: str, ticket: str) -> None:
-        self.move(f"{PRIVATE_FOLDER}/{ticket}", name)
+        draft = f"{PRIVATE_FOLDER}/{ticket}"
+        if not self.file(draft) and not self.file(name):
+            raise upload_gone(str(self._root / name))
+        self.move(draft, name, lambda size: None)
 
     def abort_uploads(self, names: set[str]) -> None:
-        keys = {_upload_key(name) for name in names}
-        for path in self._private.glob("*.part"):
-            if path.name.partition(".")[0] in keys:
-                self.delete(f"{PRIVATE_FOLDER}/{path.name}")
+        digests = set(map(_digest, names))
+        self._delete_private(lambda parts: parts[-1] == _DRAFT and parts[0] in digests)
 
-    def move(self, name: str, new_name: str) -> None:
-        old, new = self._root / name, self._root / new_name
+    def sweep(self, writers: Collection[str]) -> None:
+        self._delete_private(lambda parts: parts[-1] in (_DRAFT, _MARK) and parts[-2] in writers)
+
+    def _delete_private(self, is_chosen: Callable[[Sequence[str]], bool]) -> None:
+        with _explained("list", self._private), suppress(FileNotFoundError):
+            for path in [*self._private.glob("*.*")]:
+                if is_chosen(path.name.split(".")):
+                    self.delete(f"{PRIVATE_FOLDER}/{path.name}")
+
+    def is_marked(self, name: str, writers: Collection[str]) -> bool:
+        file = self.file(name)
+        return file is not None and any(self.file(_mark_name(file.entry, w)) for w in writers)
+
+    def move(self, name: str, new_name: str, on_progress: Callable[[int], None]) -> None:
+        old, new = self._inside(name), self._inside(new_name)
         with _explained("write", new):
             if new.exists() and not old.exists():
                 return
-            if not _rename_unless_taken(old, new):
+            if not self._place(old, new_name):
                 raise taken(str(new))
         self.delete(name)
 
     def delete(self, name: str) -> None:
-        path = self._root / name
+        path = self._inside(name)
         with _explained("delete", path):
             path.unlink(missing_ok=True)
         # As in an object store, a subfolder lasts as long as it holds a file.
@@ -210,5 +275,10 @@ class LocalFolder(Folder):
             pass
 
 
-def _upload_key(name: str) -> str:
-    return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def _mark_name(entry: Entry, writer: str) -> str:
+    version = _digest(f"{entry.name} {entry.size} {entry.version}")
+    return f"{PRIVATE_FOLDER}/{version}.{writer}.{_MARK}"

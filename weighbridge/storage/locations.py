@@ -6,10 +6,13 @@ from pathlib import Path
 
 from weighbridge.errors import RequestError
 from weighbridge.request import JobRequest
-from weighbridge.storage.files import Folder, ReadableFolder
+from weighbridge.storage.files import PRIVATE_FOLDER, Folder, ReadableFolder
 from weighbridge.storage.local import LocalFolder
 
-_ROOT_URI = re.compile(r"s3://[^/]*|hf://[^/]*(/[^/@]*(@(refs/(pr|convert)/)?[^/]*)?)?")
+HUB_TYPE = "(models|datasets|spaces|kernels|buckets)"
+_ROOT_URI = re.compile(
+    rf"s3://[^/]*|hf://({HUB_TYPE}/)?[^/]*(/[^/@]*(@(refs/(pr|convert)/)?[^/]*)?)?"
+)
 
 
 def is_local(location: str) -> bool:
@@ -39,8 +42,30 @@ def split(location: str) -> tuple[str, str] | None:
     return parent or "/", name
 
 
+def require_text(field: str, location: str) -> None:
+    """Refuses a path in another encoding than UTF-8, which no JSON document can name."""
+    if re.search("[\ud800-\udfff]", location):
+        shown = location.encode(errors="surrogateescape").decode(errors="backslashreplace")
+        raise RequestError("invalid_request", f"{field}: {shown} is not UTF-8; rename it")
+
+
+def require_plain_destination(location: str) -> None:
+    names = location.removeprefix("s3://").rstrip("/").split("/")
+    if PRIVATE_FOLDER in names:
+        problem = f"lies in {PRIVATE_FOLDER}, which is kept for unfinished files; choose another"
+    elif not is_local(location) and {"", ".", ".."} & {*names[1:]}:
+        problem = "has `//`, `.` or `..` in it, which some stores fold away; leave that out"
+    else:
+        return
+    raise RequestError("invalid_request", f"destination: {location} {problem}")
+
+
 def with_absolute_paths(request: JobRequest) -> JobRequest:
     paths = {field: absolute(location) for field, location in request.locations().items()}
+    for field, path in paths.items():
+        require_text(field, path)
+    if "destination" in paths:
+        require_plain_destination(paths["destination"])
     sections = {
         name: section.model_copy(update={"text_uri": paths.pop(f"{name}.text_uri", None)})
         for name in ("validation", "calibration")
@@ -49,19 +74,20 @@ def with_absolute_paths(request: JobRequest) -> JobRequest:
     return request.model_copy(update={**paths, **sections})
 
 
-def open_folder(location: str) -> Folder:
+def open_folder(location: str, writer: str | None = None) -> Folder:
     if location.startswith("hf://"):
         raise RequestError("invalid_request", f"{location} is read-only; use s3:// or a path")
     if location.startswith("s3://"):
         from weighbridge.storage.s3 import S3Folder
 
-        return S3Folder(location)
-    return LocalFolder(absolute(location))
+        return S3Folder(location, writer)
+    return LocalFolder(absolute(location), writer)
 
 
-def open_readable(location: str) -> ReadableFolder:
+def open_readable(location: str, workspace: str | None = None) -> ReadableFolder:
+    """Opens any location. A job gives its `workspace`, so that its workers share Hub links."""
     if location.startswith("hf://"):
         from weighbridge.storage.hub import HubFolder
 
-        return HubFolder(location)
+        return HubFolder(location, workspace)
     return open_folder(location)

@@ -1,66 +1,77 @@
 """Prefixes in S3, and in servers that speak its protocol."""
 
 import json
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from botocore.exceptions import ClientError, IncompleteReadError, ResponseStreamingError
+from weighbridge.errors import RequestError, StorageError
+from weighbridge.storage.files import Entry, File, Folder, Listing, Upload, taken, upload_gone
+from weighbridge.storage.s3_client import bucket_and_key, call, call_unless
+from weighbridge.storage.s3_upload import (
+    S3Upload,
+    abort_upload,
+    begin_upload,
+    content_md5,
+    copy_in_parts,
+    open_uploads,
+    place_of,
+)
 
-from weighbridge.errors import RequestError
-from weighbridge.storage.files import Entry, File, Folder, Listing, Upload, taken
-from weighbridge.storage.s3_client import client, explained, status_of
-from weighbridge.storage.s3_upload import S3Upload, content_md5, part_size
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
 
-_READ_ATTEMPTS = 3
-_COPY_PART_BYTES = 256 << 20
+_MARK = "weighbridge-writer"
+_PROBE_NAME = ".probe"
+_REQUESTS_AT_ONCE = 8
+
+
+class _Head(NamedTuple):
+    entry: Entry
+    writer: str | None
+    version_id: str | None
 
 
 class S3File(File):
     remote = True
 
-    def __init__(self, bucket: str, key: str, entry: Entry) -> None:
-        super().__init__(f"s3://{bucket}/{key}", entry)
-        self._bucket, self._key, self._client = bucket, key, client()
-
     def _read(self, start: int, stop: int) -> bytes:
-        with explained("read", self.uri):
-            # boto3 retries a request, but not a body that breaks off.
-            for _ in range(_READ_ATTEMPTS - 1):
-                try:
-                    return self._get(start, stop)
-                except (IncompleteReadError, ResponseStreamingError):
-                    continue
-            return self._get(start, stop)
+        def get(s3: "S3Client") -> bytes:
+            span = f"bytes={start}-{stop - 1}"
+            reply = s3.get_object(**place_of(self.uri), Range=span, IfMatch=self.version)
+            return reply["Body"].read()
 
-    def _get(self, start: int, stop: int) -> bytes:
-        try:
-            return self._client.get_object(
-                Bucket=self._bucket,
-                Key=self._key,
-                Range=f"bytes={start}-{stop - 1}",
-                IfMatch=self.version,
-            )["Body"].read()
-        except ClientError as error:
-            if status_of(error) in (412, 416):
-                raise self._changed() from error
-            raise
+        data = call_unless((412, 416), "read", self.uri, get)
+        if data is None:
+            raise self._changed()
+        return data
 
 
 class S3Folder(Folder):
-    def __init__(self, uri: str) -> None:
-        self.uri = uri.rstrip("/")
-        self._bucket, _, prefix = self.uri.removeprefix("s3://").partition("/")
-        if not uri.removeprefix("s3://").partition("/")[0]:
+    """An object's mark is part of its metadata, so whoever replaces the object drops the mark."""
+
+    def __init__(self, uri: str, writer: str | None = None) -> None:
+        if not bucket_and_key(uri)[0]:
             raise RequestError("invalid_request", f"{uri} names no bucket; use s3://bucket/prefix")
-        self._prefix = f"{prefix}/" if prefix else ""
-        with explained("reach", uri):
-            self._client = client()
+        self.uri, self.writer = uri.rstrip("/"), writer
+        self._bucket, self._prefix = bucket_and_key(f"{self.uri}/")
+        self._metadata = {_MARK: writer} if writer else {}
+
+    def _uri_of(self, name: str) -> str:
+        return f"{self.uri}/{name}"
 
     def list(self, subfolder: str = "") -> Listing:
-        prefix = f"{self._prefix}{subfolder}/" if subfolder else self._prefix
-        files, folders = [], []
-        with explained("list", self.uri):
-            pages = self._client.get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"):
+        return self._starting_with(f"{subfolder}/" if subfolder else "")
+
+    def _starting_with(self, start: str) -> Listing:
+        def fetch(s3: "S3Client") -> Listing:
+            files, folders = [], []
+            pages = s3.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=self._prefix + start, Delimiter="/"
+            )
+            for page in pages:
                 files += [
                     Entry(item["Key"].removeprefix(self._prefix), item["Size"], item["ETag"])
                     for item in page.get("Contents", ())
@@ -70,126 +81,154 @@ class S3Folder(Folder):
                     item["Prefix"].removeprefix(self._prefix).removesuffix("/")
                     for item in page.get("CommonPrefixes", ())
                 ]
-        return Listing(sorted(files), sorted(folders))
+            return Listing(sorted(files), sorted(folders))
+
+        return call("list", self.uri, fetch)
 
     def open(self, entry: Entry) -> File:
-        return S3File(self._bucket, self._prefix + entry.name, entry)
+        return S3File(self._uri_of(entry.name), entry)
 
     def file(self, name: str) -> File | None:
-        with explained("read", f"{self.uri}/{name}"):
-            try:
-                head = self._client.head_object(Bucket=self._bucket, Key=self._prefix + name)
-            except ClientError as error:
-                if status_of(error) == 404:
-                    return None
+        head = self._head(name)
+        return self.open(head.entry) if head else None
+
+    def _head(self, name: str) -> _Head | None:
+        uri = self._uri_of(name)
+        fetch = partial(
+            call_unless, (404,), "read", uri, lambda s3: s3.head_object(**place_of(uri))
+        )
+        try:
+            head = fetch()
+        except StorageError as error:
+            # S3 calls a missing key forbidden, unless the caller may list the bucket.
+            if error.code != "access_denied":
                 raise
-        return self.open(Entry(name, head["ContentLength"], head["ETag"]))
+            is_listed = any(entry.name == name for entry in self._starting_with(name).files)
+            head = fetch() if is_listed else None
+        if head is None:
+            return None
+        metadata = {key.lower(): value for key, value in head.get("Metadata", {}).items()}
+        entry = Entry(name, head["ContentLength"], head["ETag"])
+        return _Head(entry, metadata.get(_MARK), head.get("VersionId"))
+
+    def is_marked(self, name: str, writers: Collection[str]) -> bool:
+        head = self._head(name)
+        return head is not None and head.writer in writers
 
     def put(self, name: str, data: bytes) -> None:
-        with explained("write", f"{self.uri}/{name}"):
-            self._client.put_object(
-                Bucket=self._bucket,
-                Key=self._prefix + name,
-                Body=data,
-                ContentMD5=content_md5(data),
-            )
+        call("write", self._uri_of(name), partial(self._put, name, data))
 
     def create(self, name: str, data: bytes) -> bool:
-        with explained("write", f"{self.uri}/{name}"):
-            try:
-                self._client.put_object(
-                    Bucket=self._bucket,
-                    Key=self._prefix + name,
-                    Body=data,
-                    ContentMD5=content_md5(data),
-                    IfNoneMatch="*",
-                )
-            except ClientError as error:
-                if status_of(error) == 412:
-                    return False
-                raise
-        return True
+        request = partial(self._put, name, data, IfNoneMatch="*")
+        return call_unless((412,), "write", self._uri_of(name), request) is not None
+
+    def _put(self, name: str, data: bytes, s3: "S3Client", **condition: Any) -> object:
+        place, md5 = place_of(self._uri_of(name)), content_md5(data)
+        return s3.put_object(
+            **place, Body=data, ContentMD5=md5, Metadata=self._metadata, **condition
+        )
 
     def upload(self, name: str, size: int) -> Upload:
-        return S3Upload(self._bucket, self._prefix + name, size)
+        return S3Upload(self._uri_of(name), size, self._metadata)
 
     def commit(self, name: str, ticket: str) -> None:
-        upload_id, etags = json.loads(ticket)
-        with explained("write", f"{self.uri}/{name}"):
-            try:
-                self._client.complete_multipart_upload(
-                    Bucket=self._bucket,
-                    Key=self._prefix + name,
-                    UploadId=upload_id,
-                    MultipartUpload={
-                        "Parts": [{"PartNumber": n, "ETag": e} for n, e in enumerate(etags, 1)]
-                    },
-                    IfNoneMatch="*",
-                )
-            except ClientError as error:
-                # A repeat is answered like a rival. A multipart ETag ends in its count of parts,
-                # which sorts out most rivals; the check of the stored bytes finds the rest.
-                stored = self.file(name) if status_of(error) in (404, 412) else None
-                if stored is None:
-                    raise
-                if not stored.version.strip('"').endswith(f"-{len(etags)}"):
-                    raise taken(stored.uri) from error
+        uri, (upload_id, etags) = self._uri_of(name), json.loads(ticket)
+
+        def complete(s3: "S3Client") -> object:
+            return s3.complete_multipart_upload(
+                **place_of(uri),
+                UploadId=upload_id,
+                MultipartUpload={
+                    "Parts": [{"PartNumber": n, "ETag": etag} for n, etag in enumerate(etags, 1)]
+                },
+                IfNoneMatch="*",
+            )
+
+        # A look comes first, for the stores that ignore the condition.
+        if not (stored := self._head(name)):
+            if call_unless((404, 409, 412), "write", uri, complete):
+                return
+            if not (stored := self._head(name)):
+                raise upload_gone(uri)
+        if not self._came_from(stored, upload_id, len(etags)):
+            raise taken(uri)
+
+    def _came_from(self, stored: _Head, upload_id: str, parts: int) -> bool:
+        """Tells a repeated commit from one that lost to a rival, which S3 answers alike."""
+        if not stored.entry.version.strip('"').endswith(f"-{parts}"):
+            return False
+        if stored.writer:
+            return stored.writer == self.writer
+        return upload_id not in open_uploads(self._uri_of(stored.entry.name))
 
     def abort_uploads(self, names: set[str]) -> None:
-        keys = {self._prefix + name for name in names}
-        with explained("clean up", self.uri):
-            pages = self._client.get_paginator("list_multipart_uploads")
-            found = pages.paginate(Bucket=self._bucket, Prefix=self._prefix)
-            for upload in [upload for page in found for upload in page.get("Uploads", ())]:
-                if upload["Key"] in keys:
-                    self._abort(upload["Key"], upload["UploadId"])
+        def abort_all(uri: str) -> None:
+            for upload_id in open_uploads(uri):
+                abort_upload(uri, upload_id)
 
-    def _abort(self, key: str, upload_id: str) -> None:
-        try:
-            self._client.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload_id)
-        except ClientError as error:
-            if status_of(error) != 404:
-                raise
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            [*pool.map(abort_all, map(self._uri_of, names))]
 
-    def move(self, name: str, new_name: str) -> None:
-        old, new = self.file(name), self.file(new_name)
-        if old and new and old.size != new.size:
-            raise taken(new.uri)
-        if not new:
-            with explained("write", f"{self.uri}/{new_name}"):
-                self.commit(new_name, self._copy(name, new_name))
-        self.delete(name)
+    def move(self, name: str, new_name: str, on_progress: Callable[[int], None]) -> None:
+        old, new = self._head(name), self._head(new_name)
+        if old is None:
+            if new is None:
+                raise StorageError("not_found", f"{self._uri_of(name)} was deleted during the job")
+            return
+        if new is None:
+            self.commit(new_name, self._copy(old, new_name, on_progress))
+        elif new.entry.size != old.entry.size or new.writer not in (old.writer, self.writer):
+            raise taken(self._uri_of(new_name))
+        self.purge(name)
 
-    def _copy(self, name: str, new_name: str) -> str:
-        """Copies within the server, in parts, since one request copies 5 GB at most."""
-        bucket, old_key, key = self._bucket, self._prefix + name, self._prefix + new_name
-        head = self._client.head_object(Bucket=bucket, Key=old_key)
-        size = head["ContentLength"]
-        step = max(_COPY_PART_BYTES, part_size(size))
-        upload_id = self._client.create_multipart_upload(Bucket=bucket, Key=key)["UploadId"]
-
-        def copy_part(start: int) -> str:
-            return self._client.upload_part_copy(
-                Bucket=bucket,
-                Key=key,
-                UploadId=upload_id,
-                PartNumber=start // step + 1,
-                CopySource={"Bucket": bucket, "Key": old_key},
-                CopySourceRange=f"bytes={start}-{min(start + step, size) - 1}",
-            )["CopyPartResult"]["ETag"]
-
-        with ThreadPoolExecutor(8) as pool:
-            etags = [*pool.map(copy_part, range(0, size, step))]
+    def _copy(self, old: _Head, new_name: str, on_progress: Callable[[int], None]) -> str:
+        name, size, _ = old.entry
+        uris = self._uri_of(name), self._uri_of(new_name)
+        ticket = copy_in_parts(*uris, size, self._metadata, on_progress)
         # Not by CopySourceIfMatch, which SeaweedFS refuses for every multipart object.
-        if self._client.head_object(Bucket=bucket, Key=old_key)["ETag"] != head["ETag"]:
-            raise taken(f"{self.uri}/{name}")
-        return json.dumps([upload_id, etags])
+        if self._head(name) != old:
+            raise taken(self._uri_of(name))
+        return ticket
 
     def delete(self, name: str) -> None:
-        with explained("delete", f"{self.uri}/{name}"):
-            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + name)
+        self._delete(name)
+
+    def purge(self, name: str) -> None:
+        if (head := self._head(name)) is None:
+            return
+        if head.version_id:
+            with suppress(StorageError):  # The right to delete a version is optional.
+                self._delete(name, VersionId=head.version_id)
+                return
+        self._delete(name)
+
+    def _delete(self, name: str, **version: Any) -> None:
+        uri = self._uri_of(name)
+        call_unless((404,), "delete", uri, lambda s3: s3.delete_object(**place_of(uri), **version))
 
     def probe(self) -> None:
-        # Some servers accept a write to a bucket that does not exist.
-        with explained("reach", self.uri):
-            self._client.head_bucket(Bucket=self._bucket)
+        self.reach()  # Some servers accept a write to a bucket that does not exist.
+        # Rights are checked before the condition, so only the first probe stores anything.
+        self.create(_PROBE_NAME, b"")
+
+    def reach(self) -> None:
+        # Not by HeadBucket, which rights that are limited to a prefix do not allow.
+        options: dict[str, Any] = {"Bucket": self._bucket, "Prefix": self._prefix, "MaxKeys": 1}
+        call("reach", self.uri, lambda s3: s3.list_objects_v2(**options))
+
+    def rehearse(self, name: str, moves: bool) -> None:
+        # The rights to clean up come first, so that a refusal leaves no bytes behind.
+        self.delete(name)
+        self.abort_uploads({name})
+        abort_upload(self._uri_of(name), begin_upload(self._uri_of(name), self._metadata))
+        try:
+            upload = self.upload(name, 1)
+            upload.write(b"1")
+            self.commit(name, upload.finish())
+            if head := self._head(name):
+                self.open(head.entry).require_readable()
+                if moves:
+                    self._copy(head, name, lambda size: None)
+        finally:
+            self.abort_uploads({name})
+            self.purge(name)

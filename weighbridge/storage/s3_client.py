@@ -1,91 +1,160 @@
-"""The boto3 client, and its failures in our terms."""
+"""The boto3 clients, set up as the operator says, and the one way in which they are called."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Callable, Collection
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import boto3
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions
 from botocore.config import Config
+from botocore.model import OperationModel
 
-from weighbridge.errors import StorageError, TransientError, WeighbridgeError
+from weighbridge.storage.retries import with_retries
+from weighbridge.storage.s3_errors import explained, status_of
+from weighbridge.storage.settings import StorageSettings, storage_settings
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-_NETWORK_ERRORS = (
-    exceptions.ConnectionError,
-    exceptions.HTTPClientError,
-    exceptions.IncompleteReadError,
+T = TypeVar("T")
+
+bucket_regions: dict[str, str] = {}
+"""The region of each bucket whose server has named one, as in a redirect."""
+
+_CONFIG = Config(
+    signature_version="s3v4",
+    # The default checksums use a framing that some S3 servers store as part of the object.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+    # Data goes with its MD5, which the signature covers and the server verifies.
+    s3={"payload_signing_enabled": False},
+    # The second is for botocore to renew credentials that were refused. Other retries are ours.
+    retries={"mode": "standard", "total_max_attempts": 2},
+    connect_timeout=10,
+    read_timeout=60,
+    max_pool_connections=64,
 )
+_making = threading.RLock()  # A boto3 session is not thread-safe, though its clients are.
 
 
-def client(endpoint: str | None = None) -> "S3Client":
-    settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    return _client(settings, endpoint)
-
-
-def presign(uri: str, seconds: int, endpoint: str | None) -> str:
-    """A signature covers the host's name, so `endpoint` is the server as the reader reaches it."""
+def bucket_and_key(uri: str) -> tuple[str, str]:
     bucket, _, key = uri.removeprefix("s3://").partition("/")
-    with explained("sign a link to", uri):
-        place = {"Bucket": bucket, "Key": key}
-        return client(endpoint).generate_presigned_url("get_object", place, seconds)
+    return bucket, key
+
+
+def call(action: str, uri: str, request: "Callable[[S3Client], T]") -> T:
+    """Makes a request that is safe to repeat. `action` and `uri` word its failure."""
+
+    def attempt() -> T:
+        with explained(action, uri):
+            return request(client(bucket_and_key(uri)[0]))
+
+    return with_retries(attempt)
+
+
+def call_unless(
+    statuses: Collection[int], action: str, uri: str, request: "Callable[[S3Client], T]"
+) -> T | None:
+    """Works as `call` does, but returns None for a refusal with one of these HTTP statuses."""
+
+    def tolerant(s3: "S3Client") -> T | None:
+        try:
+            return request(s3)
+        except exceptions.ClientError as error:
+            # The refusal may be that of STS, which was asked for credentials on the way.
+            if status_of(error) in statuses and not error.operation_name.startswith("AssumeRole"):
+                return None
+            raise
+
+    return call(action, uri, tolerant)
+
+
+def client(bucket: str) -> "S3Client":
+    settings = storage_settings()
+    is_paid = bucket in settings.s3_requester_pays_buckets
+    with _making:
+        return _client(session(bucket), settings, bucket in settings.s3_unsigned_buckets, is_paid)
+
+
+def session(bucket: str) -> boto3.Session:
+    variables = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    with _making:
+        return _session(variables, bucket in storage_settings().s3_unsigned_buckets)
+
+
+def signing_client(bucket: str, endpoint: str | None) -> "S3Client":
+    """Returns a client for the bucket's own region, as signing a link follows no redirect."""
+    with _making:
+        known = client(bucket).meta
+        is_aws = endpoint is None and ".amazonaws.com" in known.endpoint_url
+        return _signing_client(session(bucket), bucket_regions.get(bucket), endpoint, is_aws)
 
 
 @cache
-def _client(settings: tuple[tuple[str, str], ...], endpoint: str | None) -> "S3Client":
-    config = Config(
-        signature_version="s3v4",
-        # The default checksums use a framing that some S3 servers store as part of the object.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-        # Data goes with its MD5, which the signature covers and the server verifies.
-        s3={"payload_signing_enabled": False},
-        retries={"mode": "standard", "total_max_attempts": 5},
-        connect_timeout=10,
-        max_pool_connections=64,
-    )
-    made = boto3.Session().client("s3", endpoint_url=endpoint, config=config)
-    made.meta.events.register("before-call.s3.UploadPart", _declare_binary)
+def _session(variables: tuple[tuple[str, str], ...], is_unsigned: bool) -> boto3.Session:
+    made = boto3.Session()
+    # Raised here, the failure is not cached. A client would stay without credentials for good.
+    if not is_unsigned and made.get_credentials() is None:
+        raise exceptions.NoCredentialsError()
     return made
 
 
+@cache
+def _client(
+    session: boto3.Session, settings: StorageSettings, is_unsigned: bool, is_paid: bool
+) -> "S3Client":
+    config = _CONFIG.merge(Config(signature_version=UNSIGNED)) if is_unsigned else _CONFIG
+    made = session.client("s3", config=config)
+    options = {
+        "ServerSideEncryption": settings.s3_encryption or (settings.s3_kms_key and "aws:kms"),
+        "SSEKMSKeyId": settings.s3_kms_key,
+        "RequestPayer": "requester" if is_paid else None,
+    }
+    made.meta.events.register("provide-client-params.s3", partial(_add_options, options))
+    made.meta.events.register("before-call.s3.UploadPart", _declare_binary)
+    made.meta.events.register("response-received.s3", _note_region)
+    return made
+
+
+@cache
+def _signing_client(
+    session: boto3.Session, region: str | None, endpoint: str | None, is_aws: bool
+) -> "S3Client":
+    # By default a link names AWS's global host, which does not know buckets in newer regions.
+    config = Config(signature_version="s3v4", s3={"addressing_style": "virtual"} if is_aws else {})
+    made = session.client("s3", region, endpoint_url=endpoint, config=config)
+    made.meta.events.register("before-sign.s3.GetObject", _move_payer_to_query)
+    return made
+
+
+def _add_options(
+    options: dict[str, str | None],
+    params: dict[str, Any],
+    model: OperationModel,
+    context: dict[str, Any],
+    **_: Any,
+) -> None:
+    taken = model.input_shape.members if model.input_shape else {}
+    params |= {name: value for name, value in options.items() if value and name in taken}
+    context["bucket"] = params.get("Bucket")
+
+
 def _declare_binary(params: dict[str, Any], **_: Any) -> None:
-    """By the name that AWS uses. SeaweedFS otherwise takes FP8 for text, and compresses it."""
+    """Uses AWS's name for binary data. SeaweedFS otherwise takes FP8 for text, and packs it."""
     params["headers"]["Content-Type"] = "binary/octet-stream"
 
 
-def status_of(error: exceptions.ClientError) -> int:
-    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+def _note_region(parsed_response: dict[str, Any] | None, context: dict[str, Any], **_: Any) -> None:
+    reply = parsed_response or {}
+    headers = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+    if region := headers.get("x-amz-bucket-region") or reply.get("Error", {}).get("Region"):
+        bucket_regions[context["bucket"]] = region
 
 
-def _translate(error: exceptions.ClientError, failure: str) -> WeighbridgeError:
-    status = status_of(error)
-    if status == 404:
-        return StorageError("not_found", f"{failure}; check the bucket and the key")
-    if status in (401, 403):
-        return StorageError("access_denied", f"{failure}; check the AWS_* credentials' rights")
-    if status >= 500 or status in (408, 409, 429):
-        return TransientError("storage_unavailable", failure)
-    return StorageError("storage_error", failure)
-
-
-@contextmanager
-def explained(action: str, uri: str) -> Iterator[None]:
-    try:
-        yield
-    except exceptions.ClientError as error:
-        raise _translate(error, f"cannot {action} {uri}: {error}") from error
-    except _NETWORK_ERRORS as error:
-        raise TransientError("storage_unavailable", f"cannot {action} {uri}: {error}") from error
-    except exceptions.NoCredentialsError as error:
-        raise StorageError(
-            "access_denied",
-            f"cannot {action} {uri}: no credentials; set AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
-        ) from error
-    except exceptions.BotoCoreError as error:
-        raise StorageError("storage_error", f"cannot {action} {uri}: {error}") from error
+def _move_payer_to_query(request: Any, **_: Any) -> None:
+    """Puts the consent to pay into the link, as whoever follows one sends no header of ours."""
+    if payer := request.headers.get("x-amz-request-payer"):
+        del request.headers["x-amz-request-payer"]
+        request.params["x-amz-request-payer"] = payer

@@ -1,21 +1,30 @@
-"""A multipart upload that is left open, so that nothing shows until the ledger picks a winner."""
+"""Multipart uploads that are left open, so that nothing shows until the ledger picks a winner."""
 
 import base64
 import hashlib
 import json
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from weighbridge.errors import WeighbridgeError
-from weighbridge.storage.files import Upload
-from weighbridge.storage.s3_client import client, explained
+from weighbridge.storage.files import Upload, upload_gone
+from weighbridge.storage.s3_client import bucket_and_key, call, call_unless
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import CopySourceTypeDef
 
 _MIN_PART_BYTES = 8 << 20
 _MAX_PARTS = 10_000
 _PARTS_IN_FLIGHT = 6
+_COPY_PART_BYTES = 256 << 20
+_COPIES_IN_FLIGHT = 8
 
 
-def part_size(file_size: int) -> int:
+def _part_size(file_size: int) -> int:
     return max(_MIN_PART_BYTES, -(-file_size // _MAX_PARTS))
 
 
@@ -24,16 +33,75 @@ def content_md5(data: bytes | bytearray) -> str:
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
+def place_of(uri: str, **more: Any) -> dict[str, Any]:
+    bucket, key = bucket_and_key(uri)
+    return {"Bucket": bucket, "Key": key, **more}
+
+
+def begin_upload(uri: str, metadata: Mapping[str, str]) -> str:
+    """Returns the upload's id."""
+    options = place_of(uri, Metadata=metadata)
+    return call("write", uri, lambda s3: s3.create_multipart_upload(**options))["UploadId"]
+
+
+def open_uploads(uri: str) -> list[str]:
+    """Returns the ids of one key's unfinished uploads. MinIO lists none by a shorter prefix."""
+    bucket, key = bucket_and_key(uri)
+
+    def fetch(s3: "S3Client") -> list[str]:
+        pages = s3.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=key)
+        uploads = [upload for page in pages for upload in page.get("Uploads", ())]
+        return [upload["UploadId"] for upload in uploads if upload["Key"] == key]
+
+    return call("list the uploads of", uri, fetch)
+
+
+def abort_upload(uri: str, upload_id: str) -> None:
+    options = place_of(uri, UploadId=upload_id)
+    call_unless((404,), "clean up", uri, lambda s3: s3.abort_multipart_upload(**options))
+
+
+def _add_part(uri: str, request: "Callable[[S3Client], str]") -> str:
+    etag = call_unless((404,), "write", uri, request)
+    if etag is None:
+        raise upload_gone(uri)
+    return etag
+
+
+def copy_in_parts(
+    old: str, new: str, size: int, metadata: Mapping[str, str], on_progress: Callable[[int], None]
+) -> str:
+    """Returns the ticket of a copy within the server. One request copies 5 GB at most."""
+    step = max(_COPY_PART_BYTES, _part_size(size))
+    upload_id = begin_upload(new, metadata)
+
+    def request(start: int, stop: int, s3: "S3Client") -> str:
+        return s3.upload_part_copy(
+            **place_of(new),
+            UploadId=upload_id,
+            PartNumber=start // step + 1,
+            CopySource=cast("CopySourceTypeDef", place_of(old)),
+            CopySourceRange=f"bytes={start}-{stop - 1}",
+        )["CopyPartResult"]["ETag"]
+
+    def copy_part(start: int) -> str:
+        stop = min(start + step, size)
+        etag = _add_part(new, partial(request, start, stop))
+        on_progress(stop - start)
+        return etag
+
+    with ThreadPoolExecutor(_COPIES_IN_FLIGHT) as pool:
+        return json.dumps([upload_id, list(pool.map(copy_part, range(0, size, step)))])
+
+
 class S3Upload(Upload):
-    def __init__(self, bucket: str, key: str, size: int) -> None:
-        self._bucket, self._key, self._uri = bucket, key, f"s3://{bucket}/{key}"
-        self._client = client()
-        self._part_size = part_size(size)
+    def __init__(self, uri: str, size: int, metadata: Mapping[str, str]) -> None:
+        self._uri = uri
+        self._part_size = _part_size(size)
         self._part, self._filled = bytearray(self._part_size), 0
         self._etags: list[Future[str]] = []
         self._in_flight: dict[Future[str], bytearray] = {}
-        with explained("write", self._uri):
-            self._id = self._client.create_multipart_upload(Bucket=bucket, Key=key)["UploadId"]
+        self._id = begin_upload(uri, metadata)
         self._senders = ThreadPoolExecutor(_PARTS_IN_FLIGHT)
 
     def write(self, data: bytes | memoryview) -> None:
@@ -60,16 +128,17 @@ class S3Upload(Upload):
         return self._in_flight.pop(arrived)
 
     def _send(self, number: int, part: bytearray) -> str:
-        with explained("write", self._uri):
-            return self._client.upload_part(
-                Bucket=self._bucket,
-                Key=self._key,
+        def request(s3: "S3Client") -> str:
+            return s3.upload_part(
+                **place_of(self._uri),
                 UploadId=self._id,
                 PartNumber=number,
                 # boto3 sends a bytearray at once, and bytes in copies after a `100 Continue`.
                 Body=part,  # type: ignore[arg-type]
                 ContentMD5=content_md5(part),
             )["ETag"]
+
+        return _add_part(self._uri, request)
 
     def finish(self) -> str:
         if self._filled or not self._etags:
@@ -80,7 +149,5 @@ class S3Upload(Upload):
 
     def abort(self) -> None:
         self._senders.shutdown(cancel_futures=True)
-        with suppress(WeighbridgeError), explained("abort", self._uri):
-            self._client.abort_multipart_upload(
-                Bucket=self._bucket, Key=self._key, UploadId=self._id
-            )
+        with suppress(WeighbridgeError):
+            abort_upload(self._uri, self._id)

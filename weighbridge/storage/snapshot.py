@@ -30,16 +30,18 @@ class Snapshot:
         return {"folder": self.folder, "named": self.named, "files": entries}
 
     @classmethod
-    def from_json(cls, pinned: Mapping[str, Any]) -> "Snapshot":
-        folder = open_readable(pinned["folder"])
+    def from_json(cls, pinned: Mapping[str, Any], workspace: str | None = None) -> "Snapshot":
+        folder = open_readable(pinned["folder"], workspace)
         files = {entry[0]: folder.open(Entry(*entry)) for entry in pinned["files"]}
         return cls(pinned["folder"], files, pinned["named"])
 
 
-def take_snapshot(field: str, location: str, allow: Sequence[str] | None = None) -> Snapshot:
+def take_snapshot(
+    field: str, location: str, allow: Sequence[str] | None = None, workspace: str | None = None
+) -> Snapshot:
     location = absolute(location)
     require_allowed(field, location, allow)
-    snapshot = _of_file(location) or _of_folder(open_readable(location))
+    snapshot = _of_file(location, workspace) or _of_folder(open_readable(location, workspace))
     if not snapshot.files:
         raise StorageError(
             "not_found", f"{field}: there are no files at {location}{_hint(location)}"
@@ -59,16 +61,16 @@ def _is_hidden(name: str) -> bool:
     return name.rpartition("/")[2].startswith(".") or name == "lost+found"
 
 
-def _of_file(location: str) -> Snapshot | None:
+def _of_file(location: str, workspace: str | None) -> Snapshot | None:
     parts = None if location.endswith("/") else split(location)
     if parts is None:
         return None
-    folder = open_readable(parts[0])
+    folder = open_readable(parts[0], workspace)
     try:
         named = folder.file(parts[1])
     except StorageError as error:
         # Credentials that are limited to a prefix may not ask about the key `prefix` itself.
-        if error.code == "access_denied" and not is_local(location):
+        if error.code == "access_denied" and location.startswith("s3://"):
             return None
         raise
     if named is None:

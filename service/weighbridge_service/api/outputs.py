@@ -58,20 +58,22 @@ def list_downloads(
     if output is None:
         raise RequestError("not_published", "the job has published no files")
     require_allowed("destination", output.uri, backend.admission.allow)
-    expires = int(time.time()) + expires_in
+    names, expires = [file.name for file in output.files], int(time.time()) + expires_in
 
-    def url(name: str) -> str:
-        if is_local(output.uri):
-            link = f"?link={sign_link(settings, id, name, expires)}" if settings.has_tokens else ""
-            return f"/jobs/{id}/files/{quote(name)}{link}"
-        from weighbridge.storage.s3_client import presign
+    def local_url(name: str) -> str:
+        link = f"?link={sign_link(settings, id, name, expires)}" if settings.has_tokens else ""
+        return f"/jobs/{id}/files/{quote(name)}{link}"
 
-        return presign(join(output.uri, name), expires_in, settings.s3_public_url)
+    if is_local(output.uri):
+        urls = [local_url(name) for name in names]
+    else:
+        from weighbridge.storage.s3_links import sign_links
 
+        urls, expires = sign_links(output.uri, names, expires_in, settings.s3_public_url)
     return Downloads(
         files=[
-            Download(**file.model_dump(), url=url(file.name), expires_at=moment(expires))
-            for file in output.files
+            Download(**file.model_dump(), url=url, expires_at=moment(expires))
+            for file, url in zip(output.files, urls, strict=True)
         ]
     )
 

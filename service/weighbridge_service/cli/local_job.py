@@ -14,7 +14,7 @@ from pathlib import Path
 from weighbridge.errors import WeighbridgeError
 from weighbridge.job import Job
 from weighbridge.request import JobRequest
-from weighbridge.stages.destination import this_process
+from weighbridge.stages.claims import this_process
 from weighbridge.stages.protocol import REPORT_NAME, JobContext
 from weighbridge.storage.locations import is_local, join, open_folder
 from weighbridge_service import settings

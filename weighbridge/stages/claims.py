@@ -1,0 +1,141 @@
+"""The files in a destination that say which job holds it, and what that job may have written.
+
+The claim with the highest number counts. Claims are only ever created where none exists, so of
+two jobs that race for the next number, one loses.
+"""
+
+import re
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from weighbridge.errors import RequestError, StorageError, TransientError
+from weighbridge.stages.protocol import ENDED_NAME, JobContext
+from weighbridge.storage.allow import require_allowed
+from weighbridge.storage.files import PRIVATE_FOLDER, Entry, Folder
+from weighbridge.storage.locations import join, open_folder
+
+_CLAIM_NAME = re.compile(rf"{re.escape(PRIVATE_FOLDER)}/claim-(\d+)\.json")
+
+_Word = Annotated[str, Field(pattern=r"^[\w-]+$")]
+
+
+class Claim(BaseModel):
+    job_id: _Word
+    owner: str | None
+    files: list[str]
+    seal: str
+    ended: bool = False
+    receipts: str | None = None
+    workspace: str | None = None
+    writers: list[_Word] = []
+    """The marks of the job and of those whose files it took over. The first release had none."""
+
+    unmarked: list[str] = []
+    """The files that it took over from a job of the first release."""
+
+    uploads: list[str] | None = None
+    """The names under which it may have unfinished uploads."""
+
+    def known_by_name(self) -> set[str]:
+        return set(self.unmarked if self.writers else self.files) - {self.seal}
+
+    def upload_names(self) -> set[str]:
+        if self.uploads is None:
+            return {*self.files, *map(staged_name, self.files)}
+        return set(self.uploads)
+
+
+@dataclass(frozen=True)
+class Held:
+    number: int
+    claim: Claim
+
+
+def staged_name(name: str) -> str:
+    return f"{PRIVATE_FOLDER}/{name}.staged"
+
+
+def claim_name(number: int) -> str:
+    return f"{PRIVATE_FOLDER}/claim-{number}.json"
+
+
+def running_name(job_id: str) -> str:
+    """Names the empty file that a job deletes when it ends, which even a full disk allows."""
+    return f"{PRIVATE_FOLDER}/{job_id}.running"
+
+
+def this_process() -> str:
+    import psutil
+
+    process = psutil.Process()
+    return f"{socket.gethostname()} {process.pid} {process.create_time()}"
+
+
+def list_claims(folder: Folder) -> list[tuple[int, Entry]]:
+    """Returns the claims' numbers and files, the lowest first."""
+    entries = folder.list(PRIVATE_FOLDER).files
+    return sorted((int(m[1]), e) for e in entries if (m := _CLAIM_NAME.fullmatch(e.name)))
+
+
+def read_holder(folder: Folder) -> Held | None:
+    with suppress(StorageError):  # Its job may have ended between the listing and the read.
+        return _read_holder(folder)
+    return _read_holder(folder)
+
+
+def _read_holder(folder: Folder) -> Held | None:
+    if not (claims := list_claims(folder)):
+        return None
+    number, entry = claims[-1]
+    # The listing names the version, so a process need not fetch one twice.
+    content = folder.open(entry).read_cached(0, entry.size)
+    try:
+        return Held(number, Claim.model_validate_json(content))
+    except ValidationError:
+        raise not_empty(folder, entry.name) from None
+
+
+def is_running(claim: Claim, folder: Folder, asker: JobContext) -> bool:
+    """Returns False on any sign that the claim's job has ended, as it may not have said so."""
+    if claim.ended or (claim.writers and not folder.file(running_name(claim.job_id))):
+        return False
+    if claim.owner is None:
+        return not _is_archived(claim, asker)
+    if claim.workspace and claim.owner == this_process():
+        return Path(claim.workspace).exists()
+    return not _has_died(claim.owner)
+
+
+def _is_archived(claim: Claim, asker: JobContext) -> bool:
+    # The first release named only the receipts, `<workspaces>/<some job>/shards`.
+    implied = claim.receipts and join(claim.receipts.rsplit("/", 2)[0], claim.job_id)
+    if workspace := claim.workspace or implied:
+        with suppress(RequestError, StorageError, TransientError):  # It may be another's store.
+            require_allowed("workspace", workspace, asker.allow)
+            return open_folder(workspace).file(ENDED_NAME) is not None
+    return False
+
+
+def _has_died(owner: str) -> bool:
+    host, pid, started = owner.rsplit(" ", 2)
+    if host != socket.gethostname():
+        return False
+    import psutil
+
+    try:
+        return abs(psutil.Process(int(pid)).create_time() - float(started)) > 2
+    except psutil.NoSuchProcess:
+        return True
+
+
+def not_empty(folder: Folder, name: str) -> StorageError:
+    return StorageError(
+        "destination_not_empty",
+        f"destination: {folder.uri} already holds {name}, and nothing is ever overwritten; choose "
+        "a new or empty folder",
+    )

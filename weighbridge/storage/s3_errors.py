@@ -1,0 +1,113 @@
+"""Sorts S3's failures into passing and final, and says in our terms what to do about each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from botocore import exceptions
+
+from weighbridge.errors import NoCredentialsError, StorageError, TransientError, WeighbridgeError
+from weighbridge.storage.retries import asked_wait
+
+# They come with a status that looks final, or with 200. Some are from STS or KMS.
+_PASSING_CODES = {
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IDPCommunicationError",
+    "IncompleteBody",
+    "InternalError",
+    "KMS.KMSInternalException",
+    "KMS.ThrottlingException",
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "ServiceUnavailable",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+}
+_CREDENTIAL_CODES = {
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "InvalidAccessKeyId",
+    "InvalidIdentityToken",
+    "InvalidToken",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+}
+_FULL_CODES = {"QuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull"}
+_WRITE = "s3:PutObject, and any encryption that the bucket demands (WEIGHBRIDGE_S3_ENCRYPTION)"
+_READ = "s3:GetObject, and kms:Decrypt if a KMS key is used"
+_NEEDS = {
+    "AbortMultipartUpload": "s3:AbortMultipartUpload",
+    "CompleteMultipartUpload": _WRITE,
+    "CreateMultipartUpload": _WRITE,
+    "DeleteObject": "s3:DeleteObject",
+    "GetObject": _READ,
+    "HeadObject": _READ,
+    "ListMultipartUploads": "s3:ListBucketMultipartUploads on the bucket",
+    "ListObjectsV2": "s3:ListBucket, and for a bucket whose requester pays, its name in "
+    "WEIGHBRIDGE_S3_REQUESTER_PAYS_BUCKETS",
+    "PutObject": _WRITE,
+    "UploadPart": "s3:PutObject, and kms:Decrypt if a KMS key is used",
+    "UploadPartCopy": "s3:GetObject and s3:PutObject",
+}
+_NETWORK_ERRORS = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+)
+
+
+def status_of(error: exceptions.ClientError) -> int:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+
+
+@contextmanager
+def explained(action: str, uri: str) -> Iterator[None]:
+    failure = f"cannot {action} {uri}"
+    try:
+        yield
+    except exceptions.ClientError as error:
+        raise _translate(error, f"{failure}: {error}") from error
+    except _NETWORK_ERRORS as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise StorageError("storage_error", f"{failure}: {error}; set AWS_CA_BUNDLE") from error
+        raise _unavailable(f"S3 does not answer; {failure}: {error}") from error
+    except (exceptions.CredentialRetrievalError, exceptions.MetadataRetrievalError) as error:
+        raise _unavailable(f"the source of AWS credentials fails; {failure}: {error}") from error
+    except exceptions.NoCredentialsError as error:
+        raise NoCredentialsError(
+            "access_denied",
+            f"{failure}: no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+            "AWS_PROFILE, or name a public bucket in WEIGHBRIDGE_S3_UNSIGNED_BUCKETS",
+        ) from error
+    except exceptions.BotoCoreError as error:
+        raise StorageError("storage_error", f"{failure}: {error}") from error
+
+
+def _translate(error: exceptions.ClientError, failure: str) -> WeighbridgeError:
+    status, code = status_of(error), error.response.get("Error", {}).get("Code")
+    if status == 507 or code in _FULL_CODES:
+        return StorageError("no_space", failure)
+    if status == 501 or code == "NotImplemented":
+        needs = "If-None-Match on writes, and UploadPartCopy for a file that loads without a config"
+        return StorageError("storage_error", f"{failure}; a destination's store needs {needs}")
+    if code in _PASSING_CODES or status >= 500 or status in (408, 429, 499):
+        headers = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+        return _unavailable(f"S3 is busy or failing; {failure}", asked_wait(headers))
+    if code in _CREDENTIAL_CODES:
+        return StorageError("access_denied", f"{failure}; renew or correct the AWS_* credentials")
+    if status in (401, 403):
+        needs = _NEEDS.get(error.operation_name, "other AWS_* credentials")
+        return StorageError("access_denied", f"{failure}; this needs {needs}")
+    if status == 404:
+        return StorageError("not_found", f"{failure}; check the bucket and the key")
+    return StorageError("storage_error", failure)
+
+
+def _unavailable(message: str, retry_after: float | None = None) -> TransientError:
+    return TransientError("storage_unavailable", message, retry_after)
