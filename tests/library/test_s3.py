@@ -354,6 +354,16 @@ def test_a_store_that_ignores_conditions_is_named_and_still_overwrites_nothing(
     assert open_folder(out).file(name).read_all() == b"mine"
 
 
+def test_a_job_knows_its_objects_without_their_metadata_too(root, llama, out, tmp_path, in_front):
+    in_front("before-sign.s3", lambda r: r.headers.__delitem__("x-amz-meta-weighbridge-writer"))
+    job = SteppedJob(tmp_path, llama, out, validation=WEIGHTS).run_until("publish")
+    open_folder(out).put("config.json", b"mine")
+    with pytest.raises(StorageError, match="someone else"):
+        job.finish()
+    job.unit("abandon")
+    assert left_in(root, out) == ["config.json"]
+
+
 @pytest.mark.parametrize("source", ["web identity", "container"])
 def test_a_source_of_credentials_that_fails_is_asked_again(
     minio, out, tmp_path, monkeypatch, clock, source

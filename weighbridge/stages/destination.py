@@ -27,6 +27,7 @@ from weighbridge.stages.published import published_outcome
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.files import PRIVATE_FOLDER, Folder, taken
 from weighbridge.storage.locations import open_folder, require_plain_destination
+from weighbridge.storage.marks import is_private, sweep
 
 _LITTER = {".DS_Store", ".gitkeep", "lost+found", "Thumbs.db"}
 _SPARE_CLAIM = "claim.json"
@@ -54,7 +55,7 @@ class Destination:
         earlier = read_holder(self.folder)
         leftovers = self._leftovers(earlier)
         self._require_empty(but=leftovers)
-        self._rehearse(moves=any(map(_is_private, uploads)))
+        self._rehearse(moves=any(map(is_private, uploads)))
         claim = Claim(
             job_id=job.id,
             owner=job.owner,
@@ -157,7 +158,7 @@ class Destination:
         with suppress(StorageError, RequestError):
             self.folder.delete(running_name(self._job.id))
             if held is None or self._writer not in held.claim.writers:
-                self.folder.sweep([self._writer])
+                sweep(self.folder, [self._writer])
             self.folder.purge(self._trial_name)
             self.folder.abort_uploads({self._trial_name})
 
@@ -224,7 +225,7 @@ class Destination:
         subfolders = {name.rpartition("/")[0] for name in names}
         entries = [entry for folder in subfolders for entry in self.folder.list(folder).files]
         present = {entry.name for entry in entries} & names
-        known = {*filter(_is_private, present), *(claim.known_by_name() & present)}
+        known = {*filter(is_private, present), *(claim.known_by_name() & present)}
         others = list(present - known)
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             marks = pool.map(partial(self.folder.is_marked, writers=claim.writers), others)
@@ -240,7 +241,7 @@ class Destination:
 
     def _drop(self, held: Held) -> None:
         claims = [entry.name for number, entry in list_claims(self.folder) if number <= held.number]
-        self.folder.sweep([self._writer, *held.claim.writers])
+        sweep(self.folder, [self._writer, *held.claim.writers])
         for name in [running_name(self._job.id), *claims]:
             self.folder.delete(name)
 
@@ -250,10 +251,6 @@ class Destination:
             f"destination: {self.folder.uri} is being written by {holder}; wait for it to end, or "
             f"choose another. If that job is gone for good, delete the destination",
         )
-
-
-def _is_private(name: str) -> bool:
-    return name.startswith(f"{PRIVATE_FOLDER}/")
 
 
 def _with_leftovers(claim: Claim, earlier: Claim, leftovers: list[str]) -> Claim:

@@ -116,6 +116,7 @@ def _write_all(
                 raise taken(stranger.uri)  # Found later, it would leave loadable weights behind.
             [*pool.map(move, [file.name for file in conversion.blueprint.files])]
     manifest = make_manifest(state, report.verdict, files).model_dump_json(indent=1).encode()
+    destination.require_held()  # The weights may have been deleted meanwhile, with the folder.
     destination.write(MANIFEST_NAME, manifest)
     if config is not None:
         folder.flush()

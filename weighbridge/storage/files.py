@@ -186,9 +186,6 @@ class Folder(ReadableFolder):
     def is_marked(self, name: str, writers: Collection[str]) -> bool:
         """Returns whether the file is there just as one of `writers` wrote it."""
 
-    def sweep(self, writers: Collection[str]) -> None:
-        """Deletes the drafts of `writers`, and any marks that are kept apart from their files."""
-
     @abstractmethod
     def probe(self) -> None:
         """Raises unless the folder can be listed and written."""

@@ -1,12 +1,11 @@
 """Folders on a local or mounted file system."""
 
 import errno
-import hashlib
 import os
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -22,6 +21,7 @@ from weighbridge.storage.files import (
     taken,
     upload_gone,
 )
+from weighbridge.storage.marks import draft_prefix, has_mark, is_private, mark_name, new_draft_name
 from weighbridge.storage.writeback import Writeback
 
 _CODES = {
@@ -33,7 +33,6 @@ _CODES = {
     errno.EFBIG: "no_space",
     errno.EDQUOT: "no_space",
 }
-_DRAFT, _MARK = "part", "mark"
 
 
 @contextmanager
@@ -137,12 +136,9 @@ class LocalUpload(Upload):
 
 
 class LocalFolder(Folder):
-    """A file's mark is an empty file in the private folder, named for its size and its time."""
-
     def __init__(self, path: str, writer: str | None = None) -> None:
         self.uri, self.writer = path, writer
         self._root = Path(path)
-        self._private = self._root / PRIVATE_FOLDER
 
     def list(self, subfolder: str = "") -> Listing:
         listing = Listing([], [])
@@ -178,8 +174,8 @@ class LocalFolder(Folder):
     @contextmanager
     def _draft(self, name: str, data: bytes) -> Iterator[Path]:
         path = self._inside(name)
-        beside = path.with_name(f".{secrets.token_hex(8)}.{_DRAFT}")
-        draft = self._draft_path(name) if self.writer else beside
+        beside = path.with_name(f".{secrets.token_hex(8)}.part")
+        draft = self._inside(new_draft_name(name, self.writer)) if self.writer else beside
         with _explained("write", path):
             try:
                 with _new_file(draft) as file:
@@ -190,15 +186,11 @@ class LocalFolder(Folder):
                 with suppress(OSError):
                     draft.unlink()
 
-    def _draft_path(self, name: str) -> Path:
-        own = f"{_digest(name)}.{secrets.token_hex(8)}.{self.writer}.{_DRAFT}"
-        return self._inside(f"{PRIVATE_FOLDER}/{own}")
-
     def _place(self, finished: Path, name: str) -> bool:
         """Marks the file first, so that it never shows without its mark."""
         path = self._inside(name)
-        if self.writer and not name.startswith(f"{PRIVATE_FOLDER}/"):
-            mark = _mark_name(_entry(name, finished.stat()), self.writer)
+        if self.writer and not is_private(name):
+            mark = mark_name(_entry(name, finished.stat()), self.writer)
             _new_file(self._inside(mark)).close()
         return rename_unless_taken(finished, path)
 
@@ -214,7 +206,7 @@ class LocalFolder(Folder):
         return self._root / name
 
     def upload(self, name: str, size: int) -> Upload:
-        return LocalUpload(self._draft_path(name))
+        return LocalUpload(self._inside(new_draft_name(name, self.writer)))
 
     def commit(self, name: str, ticket: str) -> None:
         draft = f"{PRIVATE_FOLDER}/{ticket}"
@@ -223,21 +215,14 @@ class LocalFolder(Folder):
         self.move(draft, name, lambda size: None)
 
     def abort_uploads(self, names: set[str]) -> None:
-        digests = set(map(_digest, names))
-        self._delete_private(lambda parts: parts[-1] == _DRAFT and parts[0] in digests)
-
-    def sweep(self, writers: Collection[str]) -> None:
-        self._delete_private(lambda parts: parts[-1] in (_DRAFT, _MARK) and parts[-2] in writers)
-
-    def _delete_private(self, is_chosen: Callable[[Sequence[str]], bool]) -> None:
-        with _explained("list", self._private), suppress(FileNotFoundError):
-            for path in [*self._private.glob("*.*")]:
-                if is_chosen(path.name.split(".")):
-                    self.delete(f"{PRIVATE_FOLDER}/{path.name}")
+        prefixes = tuple(map(draft_prefix, names))
+        for entry in self.list(PRIVATE_FOLDER).files:
+            if entry.name.startswith(prefixes) and entry.name.endswith(".part"):
+                self.delete(entry.name)
 
     def is_marked(self, name: str, writers: Collection[str]) -> bool:
         file = self.file(name)
-        return file is not None and any(self.file(_mark_name(file.entry, w)) for w in writers)
+        return file is not None and has_mark(self, file.entry, writers)
 
     def move(self, name: str, new_name: str, on_progress: Callable[[int], None]) -> None:
         old, new = self._inside(name), self._inside(new_name)
@@ -273,12 +258,3 @@ class LocalFolder(Folder):
     def probe(self) -> None:
         with self._draft("probe", b""):
             pass
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
-
-
-def _mark_name(entry: Entry, writer: str) -> str:
-    version = _digest(f"{entry.name} {entry.size} {entry.version}")
-    return f"{PRIVATE_FOLDER}/{version}.{writer}.{_MARK}"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weighbridge.errors import RequestError, StorageError
 from weighbridge.storage.files import Entry, File, Folder, Listing, Upload, taken, upload_gone
+from weighbridge.storage.marks import has_mark, is_private, mark_name
 from weighbridge.storage.s3_client import bucket_and_key, call, call_unless
 from weighbridge.storage.s3_upload import (
     S3Upload,
@@ -113,14 +114,26 @@ class S3Folder(Folder):
 
     def is_marked(self, name: str, writers: Collection[str]) -> bool:
         head = self._head(name)
-        return head is not None and head.writer in writers
+        if head is None:
+            return False
+        return head.writer in writers if head.writer else has_mark(self, head.entry, writers)
+
+    def _mark_if_bare(self, name: str) -> None:
+        """Marks an object apart if its store, or the release that uploaded it, left it unmarked."""
+        if self.writer and not is_private(name):
+            head = self._head(name)
+            if head and not head.writer:
+                self.put(mark_name(head.entry, self.writer), b"")
 
     def put(self, name: str, data: bytes) -> None:
         call("write", self._uri_of(name), partial(self._put, name, data))
 
     def create(self, name: str, data: bytes) -> bool:
         request = partial(self._put, name, data, IfNoneMatch="*")
-        return call_unless((412,), "write", self._uri_of(name), request) is not None
+        if call_unless((412,), "write", self._uri_of(name), request) is None:
+            return False
+        self._mark_if_bare(name)
+        return True
 
     def _put(self, name: str, data: bytes, s3: "S3Client", **condition: Any) -> object:
         place, md5 = place_of(self._uri_of(name)), content_md5(data)
@@ -145,12 +158,11 @@ class S3Folder(Folder):
             )
 
         # A look comes first, for the stores that ignore the condition.
-        if not (stored := self._head(name)):
-            if call_unless((404, 409, 412), "write", uri, complete):
-                return
-            if not (stored := self._head(name)):
-                raise upload_gone(uri)
-        if not self._came_from(stored, upload_id, len(etags)):
+        if not self._head(name) and call_unless((404, 409, 412), "write", uri, complete):
+            self._mark_if_bare(name)
+        elif not (stored := self._head(name)):
+            raise upload_gone(uri)
+        elif not self._came_from(stored, upload_id, len(etags)):
             raise taken(uri)
 
     def _came_from(self, stored: _Head, upload_id: str, parts: int) -> bool:
