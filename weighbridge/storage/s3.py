@@ -158,7 +158,8 @@ class S3Folder(Folder):
             )
 
         # A look comes first, for the stores that ignore the condition.
-        if not self._head(name) and call_unless((404, 409, 412), "write", uri, complete):
+        reply = None if self._head(name) else call_unless((404, 409, 412), "write", uri, complete)
+        if reply:
             self._mark_if_bare(name)
         elif not (stored := self._head(name)):
             raise upload_gone(uri)
