@@ -3,6 +3,7 @@
 import json
 import threading
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -126,6 +127,15 @@ def test_a_download_stays_in_its_folder_and_overwrites_nothing(url, client, pass
     (tmp_path / "config.json").write_text("mine")
     assert code_of(client.download, passed.id, tmp_path) == "destination_not_empty"
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_download_spares_a_file_that_appears_meanwhile(client, passed, tmp_path):
+    def add_config(done, total):
+        (tmp_path / "config.json").write_text("mine")
+
+    download = partial(client.download, on_progress=add_config)
+    assert code_of(download, passed.id, tmp_path) == "destination_not_empty"
+    assert (tmp_path / "config.json").read_text() == "mine"
 
 
 def test_errors_carry_the_services_code(url, client, passed, rejected, tmp_path):

@@ -292,6 +292,12 @@ def test_a_destination_that_is_deleted_is_named_so_and_left_empty(start, locatio
         assert "Uploads" not in uploads
 
 
+def test_a_destination_that_is_deleted_under_a_write_is_named_so_too(start, tmp_path, monkeypatch):
+    job = start(tmp_path / "out").run_until("publish")
+    monkeypatch.setattr(local, "_sync", lambda path: shutil.rmtree(tmp_path / "out"))
+    assert "was deleted" in refusal(job.finish).message
+
+
 @pytest.mark.parametrize("name", [b"caf\xe9.txt", b"caf\xe9/notes.txt", b"caf\xe9.onnx"])
 def test_a_name_that_is_not_utf8_is_refused_at_planning(llama, tmp_path, name):
     (path := llama / os.fsdecode(name)).parent.mkdir(exist_ok=True)

@@ -1,6 +1,6 @@
 """Runs one unit of a job. This is all that a scheduler calls."""
 
-from weighbridge.errors import NoCredentialsError, TransientError
+from weighbridge.errors import NoCredentialsError, StorageError, TransientError
 from weighbridge.inputs import reads_hub
 from weighbridge.stages.calibrate import calibrate
 from weighbridge.stages.check import check
@@ -44,6 +44,10 @@ def run_unit(
             raise
         # `plan` found some, so their source, such as EC2's metadata service, has not answered.
         raise TransientError("storage_unavailable", error.message) from error
+    except StorageError as error:
+        if error.code == "not_found" and job.request.target and stage not in (PLAN, ABANDON):
+            Destination(job).require_held()  # It names the cause, if the destination was deleted.
+        raise
     if stage in (PUBLISH, ABANDON) and reads_hub(job.request):
         forget_answers(job.workspace)
     return result

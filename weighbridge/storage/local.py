@@ -175,7 +175,7 @@ class LocalFolder(Folder):
     def _draft(self, name: str, data: bytes) -> Iterator[Path]:
         path = self._inside(name)
         beside = path.with_name(f".{secrets.token_hex(8)}.part")
-        draft = self._inside(new_draft_name(name, self.writer)) if self.writer else beside
+        draft = self._inside(new_draft_name(name, self.writer, "draft")) if self.writer else beside
         with _explained("write", path):
             try:
                 with _new_file(draft) as file:
@@ -206,7 +206,7 @@ class LocalFolder(Folder):
         return self._root / name
 
     def upload(self, name: str, size: int) -> Upload:
-        return LocalUpload(self._inside(new_draft_name(name, self.writer)))
+        return LocalUpload(self._inside(new_draft_name(name, self.writer, "part")))
 
     def commit(self, name: str, ticket: str) -> None:
         draft = f"{PRIVATE_FOLDER}/{ticket}"

@@ -7,6 +7,7 @@ import hashlib
 import os
 import secrets
 from collections.abc import Collection
+from typing import Literal
 
 from weighbridge.storage.files import PRIVATE_FOLDER, Entry, Folder
 
@@ -19,8 +20,9 @@ def draft_prefix(name: str) -> str:
     return f"{PRIVATE_FOLDER}/{_digest(name)}"
 
 
-def new_draft_name(name: str, writer: str | None) -> str:
-    return f"{draft_prefix(name)}.{secrets.token_hex(8)}.{writer}.part"
+def new_draft_name(name: str, writer: str | None, kind: Literal["part", "draft"]) -> str:
+    """Returns a new name for an upload, which is a `part`, or for a small file's `draft`."""
+    return f"{draft_prefix(name)}.{secrets.token_hex(8)}.{writer}.{kind}"
 
 
 def mark_name(entry: Entry, writer: str) -> str:
@@ -34,7 +36,7 @@ def has_mark(folder: Folder, entry: Entry, writers: Collection[str]) -> bool:
 
 def sweep(folder: Folder, writers: Collection[str]) -> None:
     """Deletes the drafts and the marks of `writers`."""
-    endings = tuple(f".{writer}.{kind}" for writer in writers for kind in ("part", "mark"))
+    endings = tuple(f".{writer}.{kind}" for writer in writers for kind in ("part", "draft", "mark"))
     for entry in folder.list(PRIVATE_FOLDER).files:
         if entry.name.endswith(endings):
             folder.delete(entry.name)
