@@ -1,3 +1,4 @@
+import math
 import os
 import platform
 import subprocess
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from weighbridge_kernels import cgroups as limits
 from weighbridge_kernels import cpu
 
 SOURCES = Path(__file__).resolve().parents[2] / "kernels" / "csrc"
@@ -15,9 +17,15 @@ def cgroups(tmp_path, monkeypatch):
     """An empty cgroup tree, on a machine with 16 cores."""
     monkeypatch.delenv("WEIGHBRIDGE_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
-    monkeypatch.setattr(cpu, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(cpu, "_CGROUP_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(limits, "_ROOT", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
     return tmp_path
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
 
 
 def version_1(quota):
@@ -42,10 +50,24 @@ def version_1(quota):
     ],
 )
 def test_thread_count_follows_the_container_limit(cgroups, files, threads):
-    for name, text in files.items():
-        (cgroups / name).parent.mkdir(parents=True, exist_ok=True)
-        (cgroups / name).write_text(text)
+    write_files(cgroups, files)
     assert cpu.thread_count() == threads
+
+
+@pytest.mark.parametrize(
+    ("files", "limit"),
+    [
+        ({}, math.inf),
+        ({"membership": "0::/\n", "memory.max": "max\n"}, math.inf),
+        ({"membership": "0::/\n", "memory.max": "800\n"}, 800),
+        ({"membership": "0::/a/b\n", "a/memory.max": "300\n", "a/b/memory.max": "max\n"}, 300),
+        ({"membership": "4:memory:/job\n", "memory/job/memory.limit_in_bytes": "500\n"}, 500),
+        ({"membership": "4:memory:/docker/a\n", "memory/memory.limit_in_bytes": "700\n"}, 700),
+    ],
+)
+def test_a_memory_limit_is_found_in_any_group_of_the_process(cgroups, files, limit):
+    write_files(cgroups, files)
+    assert limits.memory_limit() == limit
 
 
 def test_the_setting_overrides_the_thread_count(cgroups, monkeypatch):

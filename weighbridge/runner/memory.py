@@ -5,7 +5,6 @@ import gc
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -15,12 +14,11 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import WeighbridgeError
 from weighbridge.runner.devices import is_out_of_gpu_memory, out_of_gpu_memory
+from weighbridge_kernels import cgroups
 from weighbridge_kernels.gpu.support import is_interpreting
 
 R = TypeVar("R")
 
-_CGROUP = Path("/sys/fs/cgroup")
-_LIMIT_FILES = ("memory.max", "memory/memory.limit_in_bytes")
 _SETTING = "WEIGHBRIDGE_MODEL_MEMORY"
 _SMALLEST_BATCH_TOKENS = 512
 
@@ -120,10 +118,4 @@ def release_freed_memory() -> None:
 def _available_bytes() -> int:
     """Past a container's limit, the kernel kills the worker."""
     free = psutil.virtual_memory().available
-    for name in _LIMIT_FILES:
-        try:
-            limit = int((_CGROUP / name).read_text())
-        except (OSError, ValueError):  # no such controller, or the word "max"
-            continue
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return int(free)
+    return int(min(free, cgroups.memory_limit() - psutil.Process().memory_info().rss))
