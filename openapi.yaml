@@ -800,7 +800,7 @@ paths:
       tags:
       - health
       summary: Check Ready
-      description: The ledger answers and the result store can be written.
+      description: The ledger takes writes, and the result store does not refuse them.
       operationId: check_ready
       responses:
         '200':
@@ -977,7 +977,7 @@ components:
         url:
           type: string
           title: Url
-          description: Needs no token. It is relative to the service unless the file is in S3.
+          description: Needs no token. It is a path on the service's host, unless it leads to S3.
         expires_at:
           type: string
           format: date-time
@@ -1566,7 +1566,7 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Waiting'
           - type: 'null'
-          description: Why no worker is on the job just now.
+          description: Why no worker is on the job just now, or why some of its units rest.
         output:
           anyOf:
           - $ref: '#/components/schemas/Output'
@@ -1621,7 +1621,7 @@ components:
           - type: string
           - type: 'null'
           title: Next Cursor
-          description: Null on the last page.
+          description: 'Null on the last page only: a page of large jobs may have fewer than `limit`.'
       type: object
       required:
       - jobs

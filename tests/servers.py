@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -83,8 +83,21 @@ def running(command, log, is_ready, *, environment=None, folder=None, grace_seco
         process.wait()
 
 
+class Restartable:
+    """Holds what `start()` yields, until `stack` closes."""
+
+    def __init__(self, stack, start):
+        self._start = start
+        self._stack = stack.enter_context(ExitStack())
+        self.restart()
+
+    def restart(self):
+        self._stack.close()
+        self.handle = self._stack.enter_context(self._start())
+
+
 @contextmanager
-def redis_server(folder, port=None):
+def redis_server(folder, port=None, *options):
     """Yields its URL."""
     port = port or free_ports(1)[0]
     url = f"redis://127.0.0.1:{port}/0"
@@ -94,8 +107,8 @@ def redis_server(folder, port=None):
             return client.ping()
 
     command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", folder]
-    command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
-    with running(command, folder / "redis.log", answers):
+    command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always", *options]
+    with running(command, folder / "redis.log", answers, grace_seconds=0):
         yield url
 
 

@@ -48,7 +48,7 @@ class Job(Document):
     retry_of: str | None = None
     progress: Progress
     waiting_for: Waiting | None = None
-    """Why no worker is on the job just now."""
+    """Why no worker is on the job just now, or why some of its units rest."""
 
     output: Output | None = None
     """What was published. Only a job with a target that succeeded has it."""
@@ -92,7 +92,7 @@ class Event(Document):
 
 class Download(OutputFile):
     url: str
-    """Needs no token. It is relative to the service unless the file is in S3."""
+    """Needs no token. It is a path on the service's host, unless it leads to S3."""
 
     expires_at: datetime
 

@@ -3,17 +3,23 @@
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from weighbridge.errors import RequestError, StorageError
 from weighbridge.job import Job
-from weighbridge.storage.locations import join, open_folder
+from weighbridge.storage.locations import join
 from weighbridge_service.admission import Admission
-from weighbridge_service.housekeeping import Housekeeper
+from weighbridge_service.chores import Chores
+from weighbridge_service.expiry import expire_jobs
+from weighbridge_service.readiness import StoreProbe
+from weighbridge_service.restoration import Restorer
+from weighbridge_service.rounds import repeating
 from weighbridge_service.settings import Settings
+from weighbridge_workers.abandon_slot import abandon_slot
 from weighbridge_workers.archive import Archive
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.reaper import Reaper
@@ -30,31 +36,42 @@ class Backend:
     settings: Settings
     ledger: Ledger
     admission: Admission
-    housekeeper: Housekeeper
+    restorer: Restorer
+    store_probe: StoreProbe
+    stopping: threading.Event = field(default_factory=threading.Event)
+    """Is set when the API begins to shut down."""
 
     def job(self, job_id: str) -> Job:
-        """From the result store, if the ledger has lost it."""
+        """Returns the job, from the result store if the ledger has lost it."""
         try:
             return self.ledger.job(job_id)
         except UnknownJobError:
-            if not self.housekeeper.restore(job_id):
+            if not self.restorer.restore(job_id):
                 raise
         return self.ledger.job(job_id)
 
     def probe(self) -> None:
-        """Raises unless the ledger answers and the store can be written."""
-        self.ledger.store.counts()
-        open_folder(join(self.settings.store, "jobs")).probe()
+        """Raises unless the ledger takes a write, or if the store refuses one."""
+        self.ledger.store.add_counts({"probes": 1})
+        self.store_probe.check()
 
 
 @contextmanager
 def open_backend(settings: Settings) -> Iterator[Backend]:
     allow = (*settings.allow, settings.store)
     admission = Admission(settings.store, allow, settings.ledger_folder, settings.webhook_allow)
+    workspaces, retention = join(settings.store, "jobs"), settings.retention_seconds
     with _open_ledger(settings) as ledger:
-        housekeeper = Housekeeper(ledger, Archive(join(settings.store, "jobs")), settings)
-        with housekeeper.running():
-            yield Backend(settings, ledger, admission, housekeeper)
+        archive = Archive(workspaces)
+        restorer = Restorer(ledger, archive)
+        expire = partial(expire_jobs, ledger.store, archive, retention)
+        with (
+            abandon_slot(ledger, settings.stall_seconds),
+            repeating(restorer.catch_up, 1),
+            repeating(Chores(ledger, settings).start_due, 0.5),
+            repeating(expire, min(600, max(1, retention / 10))),
+        ):
+            yield Backend(settings, ledger, admission, restorer, StoreProbe(workspaces))
 
 
 @contextmanager
@@ -73,6 +90,7 @@ def _open_ledger(settings: Settings) -> Iterator[Ledger]:
         from weighbridge_workers.stores.redis import RedisStore
 
         with closing(RedisStore(settings.redis_url)) as shared_store:
+            shared_store.check_setup()
             ledger = Ledger(shared_store, CeleryQueues(settings.redis_url), archives=True)
             # With it, the queues' depths stay true when the last worker has died.
             stopping = threading.Event()

@@ -6,6 +6,9 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
+
+from pydantic import TypeAdapter, ValidationError
 
 from weighbridge.errors import RequestError
 from weighbridge.storage.locations import absolute
@@ -32,6 +35,9 @@ class Settings:
     read_tokens: tuple[str, ...] = field(repr=False)
     public_url: str | None
     s3_public_url: str | None
+    proxies_downloads: bool
+    """Whether links to files in S3 lead to the API, for a server that users cannot reach."""
+
     webhook_allow: tuple[str, ...]
     webhook_keys: tuple[bytes, ...] = field(repr=False)
     max_jobs: int
@@ -41,6 +47,10 @@ class Settings:
     @property
     def has_tokens(self) -> bool:
         return bool(self.tokens or self.read_tokens)
+
+    @property
+    def path_prefix(self) -> str:
+        return urlsplit(self.public_url or "").path
 
 
 def redis_url() -> str | None:
@@ -56,6 +66,11 @@ def store(data_folder: Path = DEFAULT_DATA_FOLDER) -> str:
 
 def stall_seconds() -> float:
     return _positive("WEIGHBRIDGE_STALL_SECONDS", STALL_SECONDS)
+
+
+def drain_seconds() -> float:
+    name = "WEIGHBRIDGE_DRAIN_SECONDS"
+    return 0 if os.environ.get(name, "") in ("", "0") else _positive(name, 0)
 
 
 def read_settings(data_folder: Path) -> Settings:
@@ -74,6 +89,7 @@ def read_settings(data_folder: Path) -> Settings:
         read_tokens=_tokens("WEIGHBRIDGE_API_READ_TOKENS"),
         public_url=_url("WEIGHBRIDGE_PUBLIC_URL"),
         s3_public_url=_url("WEIGHBRIDGE_S3_PUBLIC_URL"),
+        proxies_downloads=_flag("WEIGHBRIDGE_PROXY_DOWNLOADS"),
         webhook_allow=tuple(root for root in roots if root.startswith(_WEB)),
         webhook_keys=tuple(map(_webhook_key, _listed("WEIGHBRIDGE_WEBHOOK_SECRETS"))),
         max_jobs=math.ceil(_positive("WEIGHBRIDGE_MAX_JOBS", 10_000)),
@@ -93,6 +109,13 @@ def _invalid(message: str) -> RequestError:
 
 def _listed(name: str, default: str = "") -> list[str]:
     return [item.strip() for item in os.environ.get(name, default).split(",") if item.strip()]
+
+
+def _flag(name: str) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(os.environ.get(name) or False)
+    except ValidationError:
+        raise _invalid(f"{name} must be true or false") from None
 
 
 def _is_url(text: str) -> bool:
@@ -120,7 +143,7 @@ def _tokens(name: str) -> tuple[str, ...]:
 def _url(name: str) -> str | None:
     url = os.environ.get(name, "").rstrip("/")
     if url and not _is_url(url):
-        raise _invalid(f"{name} must look like https://host[:port]")
+        raise _invalid(f"{name} must look like https://host[:port][/path]")
     return url or None
 
 

@@ -1,25 +1,35 @@
 """Tells a pipeline of a job's end, as the Standard Webhooks specification describes."""
 
+import asyncio
 import base64
 import hmac
 import json
+import math
+import random
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import cache
 from importlib.metadata import version
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import httpx2
 
 from weighbridge.errors import RequestError
 from weighbridge.job import Job
+from weighbridge.request import Webhook
 from weighbridge_service.settings import Settings
 
 TIMEOUT_SECONDS = 15
 PAUSES_SECONDS = (5, 300, 1800, 7200, 18_000, 36_000, 50_400, 72_000, 86_400)
 """Between attempts: the specification's schedule, about 75 hours in all."""
 
+_JITTER = 0.2
 _MAX_MESSAGE_CHARACTERS = 1000
+
+_tls_context = cache(httpx2.create_ssl_context)
 
 
 class Attempt(NamedTuple):
@@ -27,6 +37,32 @@ class Attempt(NamedTuple):
     may_retry: bool
     account: str
     """For the event log. It leaves out the URL's path and query, which may be secret."""
+
+    retry_after: float = 0
+
+
+def receiver_of(webhook: Webhook | None) -> tuple[str, str]:
+    """Returns the webhook's host and its path."""
+    parts = urlsplit(webhook.url if webhook else "")
+    return parts.netloc.lower(), parts.path
+
+
+def pause_after(attempt: Attempt, number: int) -> int | None:
+    """Returns the seconds until the attempt that follows a failed one, or None if none does."""
+    if not attempt.may_retry or number > len(PAUSES_SECONDS):
+        return None
+    pause = max(PAUSES_SECONDS[number - 1], min(attempt.retry_after, PAUSES_SECONDS[-1]))
+    # Calls that failed together must not come back together.
+    return math.ceil(pause * random.uniform(1, 1 + _JITTER))
+
+
+def _retry_after(text: str) -> float:
+    """Reads the header in either of its forms: seconds, or a date."""
+    if text.isascii() and text.isdecimal():
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(text).timestamp() - time.time()
+    return 0
 
 
 def _place(url: httpx2.URL) -> list[object]:
@@ -83,19 +119,22 @@ def send(job: Job, url: str, settings: Settings) -> Attempt:
     headers = _headers(f"msg_{job.id}", body, settings.webhook_keys)
     try:
         require_allowed(url, settings.webhook_allow)  # The list may have changed since.
-        # Streamed, so that the reply's body is never read.
-        with httpx2.stream(
-            "POST",
-            url,
-            content=body,
-            headers=headers,
-            timeout=TIMEOUT_SECONDS,
-            follow_redirects=False,
-        ) as reply:
-            account = f"{reply.url.host} answered {reply.status_code}"
-            return Attempt(reply.is_success, reply.status_code != 410, account)
+        return asyncio.run(_post(url, body, headers))
     except RequestError as error:
         return Attempt(False, False, error.message)
-    except httpx2.HTTPError as error:
+    except (httpx2.HTTPError, TimeoutError) as error:
         account = f"{httpx2.URL(url).host} did not answer ({type(error).__name__})"
         return Attempt(False, True, account)
+
+
+async def _post(url: str, body: bytes, headers: dict[str, str]) -> Attempt:
+    async with (
+        # The client's own timeouts start afresh at each byte, which lets a receiver drip for ever.
+        asyncio.timeout(TIMEOUT_SECONDS),
+        httpx2.AsyncClient(verify=_tls_context(), timeout=None, follow_redirects=False) as client,
+        # Streamed, so that the reply's body is never read.
+        client.stream("POST", url, content=body, headers=headers) as reply,
+    ):
+        account = f"{reply.url.host} answered {reply.status_code}"
+        asked = _retry_after(reply.headers.get("Retry-After", ""))
+        return Attempt(reply.is_success, reply.status_code != 410, account, asked)

@@ -1,5 +1,6 @@
 """The embedded service as a process: its start, its faults and its end."""
 
+import resource
 import subprocess
 
 from tests import servers
@@ -50,8 +51,12 @@ def test_the_defaults_allow_the_working_folder_and_one_server_in_it(models, tmp_
     assert "data_folder_locked" in second.stderr
 
 
-def test_readiness_follows_the_store(tmp_path):
-    with servers.service(tmp_path, {"WEIGHBRIDGE_STORE": "store"}) as (_, api):
+def test_readiness_follows_the_ledger_and_the_store(tmp_path):
+    with servers.service(tmp_path, {"WEIGHBRIDGE_STORE": "store"}) as (process, api):
+        limits = resource.prlimit(process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1, limits[1]))  # as on a full disk
+        assert "the ledger cannot be used" in api.get("/readyz").json()["detail"]
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, limits)
         assert api.get("/readyz").json() == {"status": "ok"}
         (tmp_path / "store").rename(tmp_path / "moved")
         (tmp_path / "store").write_text("a file in the folder's place")

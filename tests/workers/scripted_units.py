@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -58,6 +59,11 @@ def run_unit(job, stage, index, results, on_progress):
         case "hang once", True:
             on_progress(40)
             threading.Event().wait()
+        case "leave a file and die", True:
+            tempfile.mkdtemp(prefix="weighbridge-")
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "quota once", True:
+            raise TransientError("unavailable", "the quota is used up", retry_after=280)
         case "hang", _:
             threading.Event().wait()
         case "bad input", _:

@@ -3,9 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.workers.scripted_units import SCHEDULE, new_context
+from weighbridge_workers.line import LONGEST_REMINDER_SECONDS
 from weighbridge_workers.records import Idempotency
 from weighbridge_workers.roster import new_worker
-from weighbridge_workers.transitions import LEASE_SECONDS, LONGEST_REMINDER_SECONDS
+from weighbridge_workers.transitions import LEASE_SECONDS
 
 LARGE = {"stages": [{"name": "convert", "unit_bytes": [1] * 500}, SCHEDULE["stages"][-1]]}
 AUTO = {"stages": [{"name": "generate", "unit_bytes": [1], "prefers_gpu": True}]}

@@ -1,7 +1,9 @@
 """The supervisor and its subprocess, driven by local slots."""
 
+import os
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 from tests.servers import wait_until
 from tests.workers.scripted_units import FUNCTION, SCHEDULE, new_context, starts
 from weighbridge.errors import TransientError
-from weighbridge_workers import roster, transitions
+from weighbridge_workers import outages, roster, scratch, transitions
 from weighbridge_workers.records import UnitName
 from weighbridge_workers.slots import LocalSlots
 from weighbridge_workers.stores.sqlite import SqliteStore
@@ -88,7 +90,7 @@ def test_a_subprocess_that_imported_torch_is_replaced(slots, tmp_path):
 
 @pytest.mark.parametrize("behaviour", ["die once", "network fault once"])
 def test_a_passing_fault_is_retried(slots, tmp_path, behaviour, monkeypatch):
-    monkeypatch.setattr(transitions, "REST_SECONDS", 0)
+    monkeypatch.setattr(outages, "FIRST_REST_SECONDS", 0)
     assert run(slots, tmp_path, behaviour).status == "succeeded"
     assert stages(tmp_path).count("convert") == 3
 
@@ -107,6 +109,35 @@ def test_a_lasting_fault_fails_the_job(slots, tmp_path, behaviour, attempts, cod
     assert (job.status, job.error.code) == ("failed", code)
     assert cause in job.error.message
     assert stages(tmp_path) == ["plan", *["convert"] * attempts, "abandon"]
+
+
+def test_a_servers_wait_reaches_the_ledger(slots, tmp_path):
+    job = slots.ledger.submit(new_context(tmp_path, convert="quota once"))
+    record = wait_until(lambda: (r := slots.ledger.store.get(job.id)).pause and r, "the pause")
+    assert record.pause.until == record.units[0].since + 280
+    assert "the quota is used up" in slots.ledger.job(job.id).waiting_for.message
+
+
+def test_a_killed_unit_leaves_no_temporary_file(slots, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    run(slots, tmp_path, "import torch")  # The next subprocess starts with that variable.
+    (tmp_path / "journal").unlink()
+    assert run(slots, tmp_path, "leave a file and die").status == "succeeded"
+    assert list(temporary.iterdir()) == []
+
+
+def test_only_a_dead_workers_temporary_files_are_cleared(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(scratch, "_LOCKING_SECONDS", -1)
+    program = "import os; from weighbridge_workers.scratch import scratch_folder\n"
+    program += "with scratch_folder(): os._exit(0)"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)})
+    with scratch.scratch_folder() as in_use:
+        assert len(list(tmp_path.iterdir())) == 2
+        scratch.clear_abandoned_folders()
+        assert list(tmp_path.iterdir()) == [Path(in_use)]
 
 
 def test_a_unit_that_makes_no_progress_fails_the_job(tmp_path):

@@ -27,6 +27,9 @@ MANIFEST_NAME = "weighbridge-manifest.json"
 ENDED_NAME = "ended.json"
 """A service keeps an ended job's record under this name in the job's workspace."""
 
+ENDED_BEFORE = "ended_before"
+"""A unit fails with this code if it finds that record, which means that the ledger lost it."""
+
 UnitResult = dict[str, Any]
 """A small JSON object. Anything large is put in the job's workspace."""
 

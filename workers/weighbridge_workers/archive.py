@@ -1,20 +1,28 @@
-"""Each job's request and final record, kept in the result store in case the ledger is lost."""
+"""Keeps what callers were told of a job in the result store, in case the ledger loses it.
+
+jobs/ID/submitted.json  the job as it was accepted
+jobs/ID/cancelled       present once a cancel was accepted
+jobs/ID/ended.json      its final record and its events
+jobs/keys/HASH          the id of the job that an idempotency key made
+"""
 
 import re
 from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from weighbridge.job import Event, Failure
+from weighbridge.job import Event
+from weighbridge.stages.protocol import ENDED_NAME, JobContext
 from weighbridge.storage.locations import join, open_folder
 from weighbridge_workers import transitions
-from weighbridge_workers.records import Abort, Change, JobRecord
+from weighbridge_workers.records import Change, Idempotency, JobRecord
 
 SUBMITTED_NAME = "submitted.json"
-ENDED_NAME = "ended.json"
+CANCELLED_NAME = "cancelled"
 
 _JOB_ID = re.compile("[0-9a-f]{21}")
-_LOST = Failure(code="ledger_lost", message="the ledger was lost while the job ran; retry the job")
+_RERUN_SECONDS = 3600
+"""A lost job that is older than this fails, as its owner may long have made other plans."""
 
 
 class _Entry(BaseModel):
@@ -22,36 +30,77 @@ class _Entry(BaseModel):
     events: list[Event]
 
 
-def keep(record: JobRecord, events: Sequence[Event]) -> None:
-    name = SUBMITTED_NAME if record.finished_at is None else ENDED_NAME
-    entry = _Entry(record=record, events=list(events))
-    open_folder(record.context.workspace).put(name, entry.model_dump_json().encode())
+def keep_ending(record: JobRecord, events: Sequence[Event]) -> None:
+    _keep(ENDED_NAME, record, events)
+
+
+def recall_ending(workspace: str, now: float) -> Change | None:
+    """Returns the job as it ended, or None if the store knows of no end."""
+    change = _recall(workspace, ENDED_NAME, now)
+    if change:
+        change.record.chores.pop("archive", None)
+    return change
+
+
+def keep_cancel(context: JobContext) -> None:
+    open_folder(context.workspace).put(CANCELLED_NAME, b"")
+
+
+def was_cancelled(context: JobContext) -> bool:
+    return open_folder(context.workspace).file(CANCELLED_NAME) is not None
 
 
 class Archive:
     def __init__(self, workspaces: str) -> None:
         self._workspaces = workspaces
+        self._folder = open_folder(workspaces)
 
     def job_ids(self) -> list[str]:
-        """The newest first."""
-        names = open_folder(self._workspaces).list().folders
+        """Returns the ids of all stored jobs, the newest first."""
+        names = self._folder.list().folders
         return [name for name in reversed(names) if _JOB_ID.fullmatch(name)]
 
-    def recall(self, job_id: str, now: float) -> Change | None:
-        """The job as it ended. One that had not ended has failed."""
+    def keep_submission(self, context: JobContext, key: Idempotency | None, at: float) -> None:
+        change = transitions.submit(context, at)
+        change.record.idempotency = key
+        _keep(SUBMITTED_NAME, change.record, change.events)
+        if key:
+            self._folder.put(_key_name(key), context.id.encode())
+
+    def job_id_of(self, key: Idempotency) -> str | None:
+        file = self._folder.file(_key_name(key))
+        return file.read_all().decode(errors="replace") if file else None
+
+    def forget_key(self, key: Idempotency) -> None:
+        self._folder.delete(_key_name(key))
+
+    def recall(self, job_id: str, now: float, may_rerun: bool) -> Change | None:
+        """Returns the job as it ended. One that had not ended starts again, or else fails."""
         if not _JOB_ID.fullmatch(job_id):
             return None
-        folder = open_folder(join(self._workspaces, job_id))
-        file = folder.file(ENDED_NAME) or folder.file(SUBMITTED_NAME)
-        if file is None:
-            return None
-        entry = _Entry.model_validate_json(file.read_all())
-        record = entry.record
-        record.event_count = len(entry.events)
-        change = Change(record, now, events=entry.events)
-        if record.finished_at is None:
-            record.units = {}
-            record.abort = Abort(status="failed", error=_LOST, stage=record.stage.name)
-            transitions.end(change)
-        del record.chores["archive"]
+        workspace = join(self._workspaces, job_id)
+        if ending := recall_ending(workspace, now):
+            return ending
+        if change := _recall(workspace, SUBMITTED_NAME, now):
+            record = change.record
+            reruns = may_rerun and now - record.created_at < _RERUN_SECONDS
+            transitions.revive(change, reruns, was_cancelled(record.context))
         return change
+
+
+def _key_name(key: Idempotency) -> str:
+    return f"keys/{key.key}"
+
+
+def _keep(name: str, record: JobRecord, events: Sequence[Event]) -> None:
+    entry = _Entry(record=record, events=list(events))
+    open_folder(record.context.workspace).put(name, entry.model_dump_json().encode())
+
+
+def _recall(workspace: str, name: str, now: float) -> Change | None:
+    file = open_folder(workspace).file(name)
+    if file is None:
+        return None
+    entry = _Entry.model_validate_json(file.read_all())
+    entry.record.event_count = len(entry.events)
+    return Change(entry.record, now, events=entry.events, is_restored=True)

@@ -2,15 +2,22 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from itertools import islice
+from typing import Literal, Protocol
+
+from pydantic import ValidationError
 
 from weighbridge.errors import RequestError, TransientError, WeighbridgeError
-from weighbridge.job import Event, Failure, Job, Status
-from weighbridge.stages.protocol import JobContext, Results, UnitResult
+from weighbridge.job import Failure, Job, Status
+from weighbridge.stages.protocol import ENDED_BEFORE, PLAN, JobContext, Results, UnitResult
+from weighbridge.storage.retries import outage_seconds
 from weighbridge.versions import NewerFormatError
 from weighbridge_workers import archive, transitions
+from weighbridge_workers.outages import Patience
 from weighbridge_workers.records import (
     EVERY_JOB_TAG,
     UNFINISHED_JOBS,
@@ -23,9 +30,18 @@ from weighbridge_workers.records import (
     status_tag,
 )
 from weighbridge_workers.roster import Roster
-from weighbridge_workers.stores.protocol import Store, T, UnknownJobError
+from weighbridge_workers.stores.protocol import (
+    RECORDS_PER_READ,
+    LedgerUnavailableError,
+    Store,
+    T,
+    UnknownJobError,
+)
 
 _JOBS_PER_SWEEP = 500
+_ARCHIVE_DOWN_SECONDS = 30
+# A unit that runs again, after the ledger has lost what followed it, fails with one of these.
+_CODES_OF_LOST_WRITES = {"destination_busy", "destination_not_empty", "file_changed", "not_found"}
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +68,7 @@ class Ledger:
     def __init__(
         self, store: Store, queues: Queues, *, archives: bool = False, workers_can_join: bool = True
     ) -> None:
-        """With `archives`, each job's request and final record also go to its workspace.
+        """With `archives`, each job's final record also goes to its workspace.
 
         Unless `workers_can_join`, no unit waits for a GPU worker that is not there.
         """
@@ -61,6 +77,8 @@ class Ledger:
         self._queues = queues
         self._archives = archives
         self._workers_can_join = workers_can_join
+        self._outage_seconds = outage_seconds()
+        self._archive_failed_at = float("-inf")
 
     def submit(
         self, context: JobContext, key: Idempotency | None = None, limit: float = float("inf")
@@ -90,13 +108,12 @@ class Ledger:
         if record.context.id == context.id:
             _log.info("submitted", extra={"job_id": context.id})
             self._send(change.messages)
-            self._archive(change.record, change.events)
         return record
 
     def job(self, job_id: str) -> Job:
         record = self.store.get(job_id)
         chore = record.chores.get("archive")
-        if chore and chore.attempts == 0:
+        if chore and chore.attempts == 0 and not self.archive_is_down:
             self.archive_ended(record)  # Whoever has seen a job end can count on its record.
         return self._describe([record])[0]
 
@@ -110,26 +127,26 @@ class Ledger:
         labels: Sequence[str] = (),
         before: str | None = None,
     ) -> list[Job]:
-        """The newest jobs that have the status and every `name=value` label."""
+        return list(islice(self.find_jobs(status, labels, before), limit))
+
+    def find_jobs(
+        self, status: Status | None = None, labels: Sequence[str] = (), before: str | None = None
+    ) -> Iterator[Job]:
+        """Yields the jobs that have the status and every `name=value` label, the newest first."""
         tags = [label_tag(label) for label in labels] + ([status_tag(status)] if status else [])
         if len(tags) > 1:
             tags = [self.store.rarest(tags), *tags]
         tags.append(EVERY_JOB_TAG)
-        found: list[JobRecord] = []
-        while len(found) < limit:
-            records = self.store.tagged(tags[0], before, max(limit, 20))
-            if not records:
-                break
-            found += [record for record in records if record.tags().issuperset(tags)]
+        while records := self.store.tagged(tags[0], before, RECORDS_PER_READ):
+            yield from self._describe([r for r in records if r.tags().issuperset(tags)])
             before = records[-1].context.id
-        return self._describe(found[:limit])
 
     def _describe(self, records: Sequence[JobRecord]) -> list[Job]:
         served = self.roster.served_queues() if any(r.is_waiting for r in records) else ()
         return [record.to_job(served) for record in records]
 
     def cancel(self, job_id: str) -> Job:
-        self._apply(job_id, transitions.cancel)
+        self.apply(job_id, partial(transitions.cancel, lost_writes_at=self.store.last_loss()))
         return self.job(job_id)
 
     def claim(self, unit: UnitName, worker: str | None = None) -> Claim | None:
@@ -139,7 +156,7 @@ class Ledger:
             attempt = transitions.claim(change, unit, token, worker)
             return Claim(unit, token, attempt, change.record.context) if attempt else None
 
-        return self._apply(unit.job_id, step)
+        return self.apply(unit.job_id, step)
 
     def earlier_results(self, unit: UnitName) -> Results:
         results: dict[str, list[UnitResult]] = {}
@@ -156,15 +173,36 @@ class Ledger:
 
     def commit(self, claim: Claim, result: UnitResult) -> bool:
         unit, token = claim.unit, claim.token
-        return self._apply(unit.job_id, lambda c: transitions.commit(c, unit, token, result))
+        return self.apply(unit.job_id, lambda c: transitions.commit(c, unit, token, result))
 
-    def fail(self, claim: Claim, error: Failure, retry: transitions.Retry) -> None:
+    def fail(
+        self,
+        claim: Claim,
+        error: Failure,
+        retry: Literal["now", "later", "never"],
+        retry_after: float | None = None,
+    ) -> None:
+        """Ends an attempt. `later` is for an outage, whose server may have named `retry_after`."""
+        if error.code == ENDED_BEFORE and self.restore_ending(claim.context):
+            return
         unit, token = claim.unit, claim.token
-        self._apply(unit.job_id, lambda c: transitions.fail(c, unit, token, error, retry))
+        how = Patience(self._outage_seconds, retry_after) if retry == "later" else retry
+        if error.code in _CODES_OF_LOST_WRITES:
+            error = self._blame_lost_writes(unit, error)
+        self.apply(unit.job_id, lambda c: transitions.fail(c, unit, token, error, how))
+
+    def _blame_lost_writes(self, unit: UnitName, error: Failure) -> Failure:
+        record = self.store.get(unit.job_id)
+        if unit.stage == PLAN or self.store.last_loss() <= record.created_at:
+            return error
+        message = (
+            f"the ledger lost its last writes while the job ran; retry the job ({error.message})"
+        )
+        return Failure(code=transitions.LEDGER_LOST, message=message)
 
     def hand_back(self, claim: Claim) -> None:
         unit, token = claim.unit, claim.token
-        self._apply(unit.job_id, lambda c: transitions.hand_back(c, unit, token))
+        self.apply(unit.job_id, lambda c: transitions.hand_back(c, unit, token))
 
     def reap(self, expire_leases: bool) -> None:
         """Restarts units whose worker or message was lost, and those that have rested."""
@@ -179,33 +217,72 @@ class Ledger:
     def _apply_to_all(self, job_ids: Sequence[str], step: Callable[[Change], None]) -> None:
         for job_id in job_ids:
             try:
-                self._apply(job_id, step)
-            except (UnknownJobError, NewerFormatError) as error:
-                # One lost or unreadable record must not stop every other job from recovering.
+                self.apply(job_id, step)
+            except UnknownJobError:
+                _log.error("its record has gone from the ledger", extra={"job_id": job_id})
+                self.store.note_lost_job(job_id)
+            except NewerFormatError as error:
                 _log.error("its record cannot be read: %s", error, extra={"job_id": job_id})
 
-    def archive_ended(self, record: JobRecord) -> None:
+    def restore(self, change: Change) -> None:
+        """Stores a job that was recalled from the archive, unless the ledger has it."""
+        record = change.record
+        change.counts.update(record.load())
+        if self.store.insert(change).context.id != record.context.id:
+            record.idempotency = None  # Its key has made another job since.
+            self.store.insert(change)
+        _log.warning("restored as %s", record.status, extra={"job_id": record.context.id})
+
+    def restore_ending(self, context: JobContext) -> bool:
+        """Ends a job as the archive says that it did. Returns False if it knows of no end."""
+        ending = archive.recall_ending(context.workspace, self.store.now())
+        if ending is None:
+            return False
+
+        def adopt(change: Change) -> None:
+            if change.record.finished_at is None:
+                change.record, change.events = ending.record, ending.events
+                change.is_restored = True
+
+        self.apply(context.id, adopt)
+        return True
+
+    def archive_ended(self, record: JobRecord) -> bool:
+        """Returns whether the job's final record is now in its workspace."""
         job_id = record.context.id
 
         def tick_off(change: Change) -> None:
             if change.record.event_count == record.event_count:
                 change.record.chores.pop("archive", None)
 
-        if self._archives and self._archive(
-            record, self.store.events(job_id, 0, record.event_count)
-        ):
-            self.store.update(job_id, tick_off)
-
-    def _archive(self, record: JobRecord, events: Sequence[Event]) -> bool:
-        try:
-            if self._archives:
-                archive.keep(record, events)
-        except WeighbridgeError as error:
-            _log.warning("not archived yet: %s", error, extra={"job_id": record.context.id})
+        if not self._archives:
             return False
+        events = self.store.events(job_id, 0, record.event_count)
+        if is_kept := self.try_archive(job_id, partial(archive.keep_ending, record, events)):
+            self.store.update(job_id, tick_off)
+        return is_kept
+
+    @property
+    def archive_is_down(self) -> bool:
+        """Tells whether the result store failed lately, so that no caller should wait on it."""
+        return time.monotonic() - self._archive_failed_at < _ARCHIVE_DOWN_SECONDS
+
+    def try_archive(self, job_id: str, work: Callable[[], object]) -> bool:
+        """Returns whether `work` on the result store succeeded."""
+        try:
+            work()
+        except LedgerUnavailableError:
+            raise
+        except (WeighbridgeError, ValidationError) as error:
+            _log.warning("the archive must wait: %s", error, extra={"job_id": job_id})
+            if isinstance(error, TransientError):
+                self._archive_failed_at = time.monotonic()
+            return False
+        self._archive_failed_at = float("-inf")
         return True
 
-    def _apply(self, job_id: str, step: Callable[[Change], T]) -> T:
+    def apply(self, job_id: str, step: Callable[[Change], T]) -> T:
+        """Stores one transition with its counts, and then sends its messages."""
         served = self.roster.served_queues()
 
         def counted(change: Change) -> tuple[T, Change]:
@@ -219,9 +296,12 @@ class Ledger:
 
         answer, change = self.store.update(job_id, counted)
         self._send(change.messages)
-        if change.events and change.events[-1].type == "ended":
+        if change.is_restored:
+            _log.warning("restored as %s", change.record.status, extra={"job_id": job_id})
+        elif change.events and change.events[-1].type == "ended":
             _log.info("ended as %s", change.record.status, extra={"job_id": job_id})
-            self.archive_ended(change.record)
+            if not self.archive_is_down:
+                self.archive_ended(change.record)
         return answer
 
     def _send(self, messages: Sequence[Message]) -> None:

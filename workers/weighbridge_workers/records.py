@@ -12,13 +12,14 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from weighbridge.job import Event, EventType, Failure, Job, Progress, Status, Waiting
-from weighbridge.stages.protocol import JobContext, Outcome, Stage, UnitResult
+from weighbridge.stages.protocol import ABANDON, JobContext, Outcome, Stage, UnitResult
 from weighbridge.versions import SCHEMA_VERSION, NewerFormatError, SchemaVersion
 
 CPU_QUEUE = "cpu"
 GPU_QUEUE = "gpu"
 QUEUES = (CPU_QUEUE, GPU_QUEUE)
 EVERY_JOB_TAG = "all"
+ABANDON_TAG = f"stage:{ABANDON}"
 UNFINISHED_JOBS = "unfinished_jobs"
 
 ChoreName = Literal["archive", "webhook"]
@@ -78,6 +79,21 @@ class Unit(_Stored):
     token: str | None = None
     worker: str | None = None
     done_bytes: int = 0
+    passing_faults: int = 0
+    """How many of its attempts ended in one. Time limits these, and a count limits the others."""
+
+    outage_seconds: float = 0
+    """How long it has rested, or failed without progress, since a unit of its job finished."""
+
+    cause: str | None = None
+    """Why it rests."""
+
+
+class Pause(_Stored):
+    """A wait that a server asked for. None of the job's units starts before it is over."""
+
+    until: float
+    cause: str
 
 
 class Abort(_Stored):
@@ -123,9 +139,16 @@ class JobRecord(_Stored):
     later_stages: list[Stage] = []
     committed_bytes: int = 0
     total_bytes: int = 0
+    pause: Pause | None = None
     abort: Abort | None = None
     outcome: Outcome | None = None
     chores: dict[ChoreName, Chore] = {}
+    recheck: Chore | None = None
+    """The chore of looking whether a job that failed has published, which `abandon` could not tell.
+
+    Earlier releases cannot read a new name in `chores`.
+    """
+
     event_count: int = 0
     created_at: float
     started_at: float | None = None
@@ -142,7 +165,8 @@ class JobRecord(_Stored):
     def due(self) -> float | None:
         """Of its units while it runs, and of its chores once it has ended."""
         units = [unit.due for unit in self.units.values()]
-        return min(units or [chore.due for chore in self.chores.values()], default=None)
+        chores = filter(None, [*self.chores.values(), self.recheck])
+        return min(units or [chore.due for chore in chores], default=None)
 
     def tags(self) -> set[str]:
         """The listings that hold this job."""
@@ -153,6 +177,7 @@ class JobRecord(_Stored):
             *(label_tag(f"{name}={value}") for name, value in labels),
             *(worker_tag(unit.worker) for unit in self.units.values() if unit.worker),
             *([self.idempotency.tag] if self.idempotency else []),
+            *([ABANDON_TAG] if self.units and self.stage.name == ABANDON else []),
         }
 
     def load(self) -> dict[str, float]:
@@ -168,7 +193,8 @@ class JobRecord(_Stored):
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self.units) and all(unit.state != "running" for unit in self.units.values())
+        states = {unit.state for unit in self.units.values()}
+        return "resting" in states or states == {"queued"}
 
     def to_job(self, served_queues: Collection[str] = QUEUES) -> Job:
         ending = (self.outcome or self.abort) if self.finished_at is not None else None
@@ -192,17 +218,20 @@ class JobRecord(_Stored):
         )
 
     def _waiting_for(self, served_queues: Collection[str]) -> Waiting:
-        unit = min(self.units.values(), key=lambda unit: unit.state == "resting")
+        unit = min(self.units.values(), key=lambda unit: (unit.state != "resting", unit.due))
         queue = unit.queue
-        if queue not in served_queues:
+        if unit.state == "resting":
+            message = (
+                f"{self.stage.name} waits until {moment(unit.due):%H:%M:%S} UTC for its next "
+                f"attempt, because: {unit.cause or 'it met a passing fault'}"
+            )
+            return Waiting(code="next_attempt", queue=queue, message=message)
+        if queue not in served_queues and self.stage.name != ABANDON:  # The API runs that one.
             message = (
                 f"no worker serves the {queue} queue; "
                 f"start one with `weighbridge worker --queues {queue}`"
             )
             return Waiting(code="no_worker", queue=queue, message=message)
-        if unit.state == "resting":
-            message = f"{self.stage.name} met a passing fault, and is about to be tried again"
-            return Waiting(code="next_attempt", queue=queue, message=message)
         message = f"{self.stage.name} is in line for a free worker on the {queue} queue"
         return Waiting(code="free_worker", queue=queue, message=message)
 
@@ -256,6 +285,9 @@ class Change:
 
     messages: list[Message] = field(default_factory=list)
     """Sent once the step is stored."""
+
+    is_restored: bool = False
+    """Whether `record` and `events` replace all that the ledger holds of the job."""
 
     def note(self, kind: EventType, message: str, **fields: Any) -> None:
         self.record.event_count += 1

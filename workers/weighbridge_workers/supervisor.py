@@ -3,7 +3,10 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, Protocol
+
+from tenacity import Retrying, retry_if_exception_type, wait_fixed
 
 from weighbridge.errors import TransientError
 from weighbridge.job import Failure
@@ -12,6 +15,7 @@ from weighbridge.versions import NewerFormatError
 from weighbridge_workers import transitions
 from weighbridge_workers.ledger import Claim, Ledger
 from weighbridge_workers.records import UnitName
+from weighbridge_workers.scratch import scratch_folder
 from weighbridge_workers.stores.protocol import T, UnknownJobError
 from weighbridge_workers.unit_process import ProcessDiedError, UnitProcess
 
@@ -62,15 +66,22 @@ class Supervisor:
                 lambda: (_lease_from_now(), self._ledger.claim(unit, self._worker_id))
             )
             if claim:
-                self._attempt(claim, lease_end)
+                with ExitStack() as stack:
+                    scratch = None
+                    with suppress(OSError):  # Most units write no temporary file.
+                        scratch = stack.enter_context(scratch_folder())
+                    reply = self._attempt(claim, lease_end, scratch)
+                self._through_outages(lambda: self._settle(claim, reply))
         except (TransientError, UnknownJobError, NewerFormatError) as error:
             _log.warning("left %s[%d]: %s", *unit[1:], error, extra=_about(unit))
 
-    def _attempt(self, claim: Claim, lease_end: float) -> None:
+    def _attempt(
+        self, claim: Claim, lease_end: float, scratch: str | None
+    ) -> dict[str, Any] | None:
         unit = claim.unit
         _log.info("started %s[%d], attempt %d", *unit[1:], claim.attempt, extra=_about(unit))
         try:
-            self._order(claim, lease_end)
+            self._order(claim, lease_end, scratch)
             reply = self._watch(claim)
         except ProcessDiedError as error:
             reply = _failure("unit_crashed", str(error))
@@ -81,13 +92,14 @@ class Supervisor:
             raise
         if reply is None or reply.get("spent"):
             self._process.stop()
-        self._through_outages(lambda: self._settle(claim, reply))
+        return reply
 
-    def _order(self, claim: Claim, lease_end: float) -> None:
+    def _order(self, claim: Claim, lease_end: float, scratch: str | None) -> None:
         order = {
             "job": claim.context.model_dump(mode="json"),
             "stage": claim.unit.stage,
             "number": claim.unit.number,
+            "scratch": scratch,
             "results": self._through_outages(lambda: self._ledger.earlier_results(claim.unit)),
         }
         # A token keeps a late unit from committing, but not from touching the destination.
@@ -133,7 +145,7 @@ class Supervisor:
             _log.info("stopped %s", name, extra=about)
         elif "error" in reply:
             error = Failure.model_validate(reply["error"])
-            self._ledger.fail(claim, error, reply["retry"])
+            self._ledger.fail(claim, error, reply["retry"], reply.get("retry_after"))
             about |= {"code": error.code, "traceback": reply.get("traceback")}
             level = logging.ERROR if "traceback" in reply else logging.WARNING
             _log.log(level, "%s failed: %s", name, error.message, extra=about)
@@ -143,10 +155,9 @@ class Supervisor:
             _log.warning("%s finished after its lease was lost", name, extra=about)
 
     def _through_outages(self, call: Callable[[], T]) -> T:
-        while True:
-            try:
-                return call()
-            except TransientError:
-                if self._stopping.is_set():
-                    raise
-                time.sleep(_OUTAGE_PAUSE_SECONDS)
+        return Retrying(
+            retry=retry_if_exception_type(TransientError),
+            wait=wait_fixed(_OUTAGE_PAUSE_SECONDS),
+            stop=lambda _: self._stopping.is_set(),
+            reraise=True,
+        )(call)

@@ -3,8 +3,11 @@
 plan -> the planned stages -> publish -> succeeded or rejected
   |            |                 |
   +------------+-----------------+-> running units stop -> abandon -> failed or cancelled
+
+If `abandon` finds that the job has published after all, the job succeeds.
 """
 
+import math
 from collections.abc import Collection
 from typing import Literal
 
@@ -20,33 +23,31 @@ from weighbridge.stages.protocol import (
     Stage,
     UnitResult,
 )
+from weighbridge_workers import line, outages
+from weighbridge_workers.outages import Patience
 from weighbridge_workers.records import (
-    CPU_QUEUE,
     GPU_QUEUE,
     QUEUES,
     Abort,
     Change,
     Chore,
     JobRecord,
-    Message,
     Unit,
     UnitName,
 )
 
 LEASE_SECONDS = 15.0
-REMINDER_SECONDS = 5.0
-LONGEST_REMINDER_SECONDS = 300.0
-REST_SECONDS = 2.0
 MAX_ATTEMPTS = 3
+"""For crashes, stalls and lost workers. Attempts that meet an outage are limited by time."""
+
 MAX_CLOSING_ATTEMPTS = 6
 """For `publish` and `abandon`. Giving up on those leaves a destination at odds with its job."""
 
-UNITS_IN_LINE = 2
-"""Of one job. Each claim sends the next to the back of the line, so jobs take turns."""
-
 STAGE_SECONDS_BOUNDS = (1, 3, 10, 30, 100, 300, 1000, 3000, 10000, float("inf"))
 
-Retry = Literal["now", "later", "never"]
+LEDGER_LOST = "ledger_lost"
+
+Retry = Literal["now", "never"] | Patience
 
 
 class JobStateError(WeighbridgeError):
@@ -74,7 +75,7 @@ def claim(change: Change, name: UnitName, token: str, worker: str | None) -> int
     if record.started_at is None:
         record.started_at = change.now
     _note(change, name.number, "unit_started", "started")
-    _fill_line(change)
+    line.fill(change)
     return unit.attempts
 
 
@@ -108,6 +109,9 @@ def commit(change: Change, name: UnitName, token: str, result: UnitResult) -> bo
         record.total_bytes = sum(sum(stage.unit_bytes) for stage in record.later_stages)
     elif name.stage == PUBLISH:
         record.outcome = Outcome.model_validate(result)
+    elif name.stage == ABANDON and result:
+        _succeed_after_all(change, Outcome.model_validate(result))
+    outages.note_success(change)
     _remove(change, name.number)
     return True
 
@@ -128,10 +132,10 @@ def hand_back(change: Change, name: UnitName, token: str) -> None:
     else:
         _note(change, name.number, "unit_stopped", "was handed back for another worker")
         unit.attempts -= 1
-        _enqueue(change, name.number, urgent=True)
+        line.enqueue(change, name.number, urgent=True)
 
 
-def cancel(change: Change) -> None:
+def cancel(change: Change, lost_writes_at: float = 0) -> None:
     record = change.record
     if record.finished_at is not None and record.status != "cancelled":
         raise JobStateError("job_ended", f"the job has already ended as {record.status}")
@@ -140,6 +144,8 @@ def cancel(change: Change) -> None:
     if record.stage.name == PUBLISH:
         raise JobStateError("job_publishing", "the job is being published; it is too late")
     change.note("cancel_requested", "cancelling")
+    if record.started_at is None and lost_writes_at > record.created_at:
+        record.started_at = change.now  # It may have started, and then holds its destination.
     _abort(change, "cancelled", None)
 
 
@@ -155,31 +161,49 @@ def reap(change: Change, expire_leases: bool, empty_queues: Collection[str]) -> 
                 error = Failure(code="worker_lost", message="its worker stopped answering")
                 _end_attempt(change, number, error, "now")
         elif unit.state == "resting" or unit.queue in empty_queues:
-            _enqueue(change, number, urgent=True)
-        elif expire_leases and unit.queue == GPU_QUEUE != _queue(change):
-            _enqueue(change, number, urgent=True)  # The last GPU worker has gone.
+            line.enqueue(change, number, urgent=True)
+        elif expire_leases and unit.queue == GPU_QUEUE != line.queue_for(change):
+            line.enqueue(change, number, urgent=True)  # The last GPU worker has gone.
         else:
-            _remind(change, number)
+            line.remind(change, number)
 
 
 def recover(change: Change) -> None:
     """For when every worker and every message is known to be gone."""
     for unit in change.record.units.values():
-        unit.due = change.now
+        if unit.state != "resting":
+            unit.due = change.now
     reap(change, expire_leases=True, empty_queues=QUEUES)
 
 
-def _remind(change: Change, number: int) -> None:
-    """The unit's message may still be in line, and sending more would multiply the backlog."""
+def revive(change: Change, reruns: bool, was_cancelled: bool) -> None:
+    """Takes up a job of which only the submission is known: it starts again, or else fails."""
     record = change.record
-    unit = record.units[number]
-    waited = change.now - unit.since
-    may_fall_back = unit.queue == GPU_QUEUE and not record.stage.needs_gpu
-    pause = 0 if may_fall_back else min(waited, LONGEST_REMINDER_SECONDS)
-    unit.due = change.now + max(pause, REMINDER_SECONDS)
-    if pause == LONGEST_REMINDER_SECONDS:  # A queue that never empties must not hide a loss.
-        name = UnitName(record.context.id, record.stage.name, number)
-        change.messages.append(Message(name, unit.queue, urgent=False))
+    record.started_at = change.now
+    change.note("unit_stopped", "its progress was lost with the ledger", code=LEDGER_LOST)
+    if was_cancelled:
+        cancel(change)
+    elif not reruns:
+        message = "the ledger was lost while the job ran; retry the job"
+        _abort(change, "failed", Failure(code=LEDGER_LOST, message=message))
+    # A unit from before the loss may still be writing, until its lease ends.
+    cause = "the ledger lost the job, and its earlier work must stop first"
+    line.rest(change, 0, change.now + LEASE_SECONDS, cause)
+    change.messages.clear()
+
+
+def note_recheck(change: Change, outcome: Outcome | None) -> None:
+    """Makes a job succeed that ended otherwise while its published result could not be read."""
+    change.record.recheck = None
+    if outcome and change.record.outcome is None:
+        _succeed_after_all(change, outcome)
+        end(change)
+
+
+def _succeed_after_all(change: Change, outcome: Outcome) -> None:
+    record = change.record
+    record.outcome, record.abort = outcome, None
+    record.stage, record.committed_bytes = Stage(name=PUBLISH, unit_bytes=[0]), record.total_bytes
 
 
 def _find(record: JobRecord, name: UnitName) -> Unit | None:
@@ -211,61 +235,53 @@ def _note(change: Change, number: int, kind: EventType, what: str, code: str | N
     )
 
 
-def _queue(change: Change) -> str:
-    stage = change.record.stage
-    if GPU_QUEUE in change.served_queues:
-        on_gpu = stage.needs_gpu or stage.prefers_gpu
-    else:
-        on_gpu = stage.needs_gpu and change.workers_can_join
-    return GPU_QUEUE if on_gpu else CPU_QUEUE
-
-
 def _enter(change: Change, stage: Stage) -> None:
     record = change.record
     record.stage, record.stage_entered_at = stage, change.now
     record.backlog = list(range(len(stage.unit_bytes)))
-    _fill_line(change)
-
-
-def _fill_line(change: Change) -> None:
-    record = change.record
-    in_line = sum(unit.state == "queued" for unit in record.units.values())
-    for _ in range(min(UNITS_IN_LINE - in_line, len(record.backlog))):
-        _enqueue(change, record.backlog.pop(0), urgent=record.stage.name == ABANDON)
-
-
-def _enqueue(change: Change, number: int, urgent: bool) -> None:
-    record, queue = change.record, _queue(change)
-    attempts = record.units[number].attempts if number in record.units else 0
-    due = change.now + REMINDER_SECONDS
-    record.units[number] = Unit(queue=queue, since=change.now, due=due, attempts=attempts)
-    name = UnitName(record.context.id, record.stage.name, number)
-    change.messages.append(Message(name, queue, urgent))
+    line.fill(change)
 
 
 def _end_attempt(change: Change, number: int, error: Failure, retry: Retry) -> None:
     record = change.record
-    unit = record.units[number]
-    attempts = unit.attempts
     _note(change, number, "unit_failed", f"failed: {error.message}", error.code)
     change.counts[f"failures/{error.code}"] += 1
-    limit = MAX_CLOSING_ATTEMPTS if record.stage.name in (PUBLISH, ABANDON) else MAX_ATTEMPTS
-    if retry != "never" and attempts < limit and not _is_draining(record):
-        if retry == "now":
-            _enqueue(change, number, urgent=True)
-        else:
-            due = change.now + REST_SECONDS * attempts**2
-            record.units[number] = Unit(
-                state="resting", queue=unit.queue, since=change.now, due=due, attempts=attempts
-            )
-    elif record.abort:
+    if retry != "never" and not _is_draining(record):
+        account = _try_again(change, number, error, retry)
+        if account is None:
+            return
+        message = f"{record.stage.name} {account}, last because: {error.message}"
+        error = Failure(code=error.code, message=message)
+    if record.stage.name == ABANDON and _may_have_published(record.abort):
+        record.recheck = Chore(due=change.now)
+    if record.abort:
         _remove(change, number)  # The first cause stands, even if `abandon` fails too.
     else:
-        if retry != "never":
-            message = f"{record.stage.name} failed {attempts} times, last because: {error.message}"
-            error = Failure(code=error.code, message=message)
         del record.units[number]
         _abort(change, "failed", error)
+
+
+def _try_again(change: Change, number: int, error: Failure, retry: Retry) -> str | None:
+    """Schedules the unit's next attempt, or returns why it gets none."""
+    record = change.record
+    if isinstance(retry, Patience):
+        # Such a job cannot end truthfully before its destination can be read.
+        if _may_have_published(record.abort):
+            retry = retry._replace(outage_seconds=math.inf)
+        return outages.wait_out(change, number, error.message, retry)
+    unit = record.units[number]
+    failures = unit.attempts - unit.passing_faults
+    limit = MAX_CLOSING_ATTEMPTS if record.stage.name in (PUBLISH, ABANDON) else MAX_ATTEMPTS
+    if failures >= limit:
+        return f"failed {failures} times"
+    line.enqueue(change, number, urgent=True)
+    return None
+
+
+def _may_have_published(abort: Abort | None) -> bool:
+    if abort is None:
+        return False
+    return abort.stage == PUBLISH or (abort.error is not None and abort.error.code == LEDGER_LOST)
 
 
 def _abort(change: Change, status: Literal["failed", "cancelled"], error: Failure | None) -> None:
@@ -274,7 +290,7 @@ def _abort(change: Change, status: Literal["failed", "cancelled"], error: Failur
     if error and error.code != "file_changed":
         record.context = record.context.model_copy(update={"keeps_shards": True})
     record.units = {n: unit for n, unit in record.units.items() if unit.state == "running"}
-    record.backlog = []
+    record.backlog, record.pause = [], None
     _advance(change)
 
 
@@ -309,7 +325,7 @@ def end(change: Change) -> None:
     record = change.record
     record.finished_at = change.now
     record.later_stages = []
-    record.chores["archive"] = Chore(due=change.now + REMINDER_SECONDS)
+    record.chores["archive"] = Chore(due=change.now + line.REMINDER_SECONDS)
     if record.context.request.webhook:
         record.chores["webhook"] = Chore(due=change.now)
     job = record.to_job()

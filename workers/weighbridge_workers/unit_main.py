@@ -1,7 +1,8 @@
 """The subprocess in which units run, seen from inside.
 
 For each order it sends any number of `{"done_bytes": ...}`, then `{"result": ...}` or
-`{"error": ..., "retry": ...}`. With `"spent": true` it asks to be replaced.
+`{"error": ..., "retry": ..., "retry_after": ...}`. With `"spent": true` it asks to be replaced.
+Temporary files go to the order's `scratch` folder, which the parent clears.
 
 An order may have a `deadline` on the machine's monotonic clock, which a line that holds only a
 number puts off. The kernel ends the process then, so not even one that was frozen outlives it.
@@ -14,6 +15,7 @@ import queue
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -21,7 +23,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from weighbridge.errors import WeighbridgeError
+from weighbridge.errors import TransientError, WeighbridgeError
 from weighbridge_workers.tuning import begin_loading, finish_loading, tune_libraries
 
 _PROGRESS_SECONDS = 0.1
@@ -87,13 +89,16 @@ def _run(function: Callable[..., Any], order: dict[str, Any], parent: _Parent) -
     from weighbridge.stages.protocol import JobContext
 
     meter = _ProgressMeter(parent)
+    tempfile.tempdir = order.get("scratch")
     try:
         job = JobContext.model_validate(order["job"])
         result = function(job, order["stage"], order["number"], order["results"], meter)
         # Memory that torch has taken, on the host or a GPU, comes back only with the process.
         return {"result": result, "spent": "torch" in sys.modules}
+    except TransientError as error:
+        return _failure(error.code, error.message, "later") | {"retry_after": error.retry_after}
     except WeighbridgeError as error:
-        return _failure(error.code, error.message, "later" if error.retryable else "never")
+        return _failure(error.code, error.message, "never")
     except MemoryError:
         return _failure("out_of_memory", "memory ran out", "now")
     except Exception as error:

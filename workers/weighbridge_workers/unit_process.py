@@ -17,7 +17,7 @@ from typing import Any
 
 from weighbridge_workers import unit_main
 
-UNIT_FUNCTION = "weighbridge.stages.units:run_unit"
+UNIT_FUNCTION = "weighbridge_workers.units:run_unit"
 _STDIN, _STDOUT, _STDERR = range(3)
 _SEND_SECONDS = 10
 _EXIT_SECONDS = 2
@@ -31,7 +31,7 @@ class _Fork:
     """A forked child, with as much of `Popen` as is used here."""
 
     def __init__(self, pid: int) -> None:
-        self._pid = pid
+        self.pid = pid
         self.returncode: int | None = None
 
     def poll(self) -> int | None:
@@ -39,7 +39,7 @@ class _Fork:
 
     def kill(self) -> None:
         if self.poll() is None:
-            os.kill(self._pid, signal.SIGKILL)
+            os.kill(self.pid, signal.SIGKILL)
 
     def wait(self) -> int:
         return self._reap(0) or 0
@@ -47,9 +47,9 @@ class _Fork:
     def _reap(self, options: int) -> int | None:
         if self.returncode is None:
             try:
-                pid, status = os.waitpid(self._pid, options)
+                pid, status = os.waitpid(self.pid, options)
             except ChildProcessError:  # Whoever started us ignores SIGCHLD, so no status is kept.
-                pid, status = self._pid, 0
+                pid, status = self.pid, 0
             if pid:
                 self.returncode = os.waitstatus_to_exitcode(status)
         return self.returncode
@@ -60,6 +60,10 @@ class UnitProcess:
         self._function = function
         self._child: tuple[subprocess.Popen[bytes] | _Fork, socket.socket] | None = None
         self._received = bytearray()
+
+    @property
+    def pid(self) -> int | None:
+        return self._child[0].pid if self._child else None
 
     def start(self) -> socket.socket:
         """Starts a subprocess unless one is alive."""
@@ -131,7 +135,7 @@ class UnitProcess:
         while b"\n" not in self._received:
             try:
                 data = channel.recv(1 << 16)
-            except TimeoutError:
+            except (TimeoutError, BlockingIOError):
                 return None
             except ConnectionError:
                 data = b""

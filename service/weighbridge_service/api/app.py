@@ -8,7 +8,10 @@ from fastapi import Depends, FastAPI
 from weighbridge_service.api import health, jobs, operations, outputs
 from weighbridge_service.api.access import require_access, require_access_or_link
 from weighbridge_service.api.inputs import BodyLimit
+from weighbridge_service.api.interruptions import ShutdownReplies
+from weighbridge_service.api.prefix import PathPrefix
 from weighbridge_service.api.problems import Problem, answer_errors_with_problems, documented
+from weighbridge_service.api.subprocesses import Subprocesses
 from weighbridge_service.backend import Backend
 from weighbridge_service.dashboard.mount import mount_dashboard
 
@@ -35,6 +38,7 @@ class _Api(FastAPI):
         self.include_router(health.router)
         mount_dashboard(self)
         self.add_middleware(BodyLimit)
+        self.add_middleware(ShutdownReplies)
         answer_errors_with_problems(self)
 
     def openapi(self) -> dict[str, Any]:
@@ -47,7 +51,8 @@ class _Api(FastAPI):
 
 def create_app(backend: Backend) -> FastAPI:
     app = _Api()
-    app.state.backend = backend
+    app.state.backend, app.state.subprocesses = backend, Subprocesses()
+    app.add_middleware(PathPrefix, prefix=backend.settings.path_prefix)
     return app
 
 

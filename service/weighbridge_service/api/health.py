@@ -24,7 +24,7 @@ async def check_alive() -> Health:
 
 @router.get("/readyz", responses=documented(503))
 def check_ready(backend: TheBackend) -> Health:
-    """The ledger answers and the result store can be written."""
+    """The ledger takes writes, and the result store does not refuse them."""
     try:
         backend.probe()
     except WeighbridgeError as error:

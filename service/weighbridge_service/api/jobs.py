@@ -5,21 +5,25 @@ import json
 import threading
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
 from weighbridge.errors import TransientError
 from weighbridge.job import Event, Job, Plan, Status
 from weighbridge.report import Document
-from weighbridge.stages.protocol import JobContext
+from weighbridge.stages.protocol import PLAN, JobContext
 from weighbridge_service.api.inputs import BODY_PROBLEMS, IdempotencyKey, RequestBody, TheBackend
+from weighbridge_service.api.interruptions import unless_hung_up
 from weighbridge_service.api.problems import documented
+from weighbridge_service.api.subprocesses import respond_from_subprocess
 from weighbridge_service.api.waiting import wait_for_end
 from weighbridge_service.backend import Backend
 from weighbridge_workers.records import Idempotency
 
 MAX_WAIT_SECONDS = 300
 MAX_PLANS_AT_ONCE = 16
+MAX_PAGE_CHARACTERS = 4 << 20
 
 _planners = threading.BoundedSemaphore(MAX_PLANS_AT_ONCE)
 
@@ -31,7 +35,7 @@ class JobPage(Document):
     """The newest first."""
 
     next_cursor: str | None
-    """Null on the last page."""
+    """Null on the last page only: a page of large jobs may have fewer than `limit`."""
 
 
 class EventPage(Document):
@@ -46,8 +50,8 @@ def _submit(
         return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
     idempotency = Idempotency(key=digest(key), request=digest(asked)) if key else None
-    job = backend.ledger.submit(context, idempotency, backend.settings.max_jobs)
-    response.headers["Location"] = f"/jobs/{job.id}"
+    job = backend.restorer.submit(context, idempotency, backend.settings.max_jobs)
+    response.headers["Location"] = f"{backend.settings.path_prefix}/jobs/{job.id}"
     return job
 
 
@@ -61,18 +65,15 @@ def submit_job(
     return _submit(backend, backend.admission.admit(request), key, asked, response)
 
 
-@router.post("/plans", responses=documented(*BODY_PROBLEMS))
-def plan_job(request: RequestBody, backend: TheBackend) -> Plan:
+@router.post("/plans", response_model=Plan, responses=documented(*BODY_PROBLEMS))
+async def plan_job(request: RequestBody, call: Request, backend: TheBackend) -> Response:
     """Says what a job would write, from its source's headers. Nothing is stored."""
-    from weighbridge.planning import plan_request
-
-    request = backend.admission.check(request)
-    # Plans can wait long for storage, and must leave threads for everything else.
+    context = await run_in_threadpool(backend.admission.admit, request)
     if not _planners.acquire(blocking=False):
         message = f"{MAX_PLANS_AT_ONCE} plans are being made, which is the limit; try again soon"
         raise TransientError("too_many_plans", message)
     try:
-        return plan_request(request, backend.admission.allow)
+        return await respond_from_subprocess(call, PLAN, context)
     finally:
         _planners.release()
 
@@ -90,20 +91,27 @@ def list_jobs(
         str | None, Query(pattern="^[0-9a-f]{1,64}$", description="The last `next_cursor`.")
     ] = None,
 ) -> JobPage:
-    jobs = backend.ledger.jobs(limit + 1, status, label, before=cursor)
-    return JobPage(jobs=jobs[:limit], next_cursor=jobs[limit - 1].id if jobs[limit:] else None)
+    jobs: list[Job] = []
+    size = 0
+    for job in backend.ledger.find_jobs(status, label, before=cursor):
+        if len(jobs) == limit or size >= MAX_PAGE_CHARACTERS:
+            return JobPage(jobs=jobs, next_cursor=jobs[-1].id)
+        jobs.append(job)
+        size += len(job.model_dump_json())
+    return JobPage(jobs=jobs, next_cursor=None)
 
 
 @router.get("/jobs/{id}", responses=documented(404, 422, 503))
 async def get_job(
     id: str,
+    call: Request,
     backend: TheBackend,
     wait: Annotated[
         float,
         Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the job to end."),
     ] = 0,
 ) -> Job:
-    return await wait_for_end(backend, id, wait)
+    return await unless_hung_up(call, wait_for_end(backend, id, wait))
 
 
 @router.get("/jobs/{id}/events", responses=documented(404, 422, 503))
@@ -120,7 +128,7 @@ def list_events(
 @router.post("/jobs/{id}/cancel", responses=documented(404, 409, 422, 503))
 def cancel_job(id: str, backend: TheBackend) -> Job:
     """A running job shows as `cancelled` once its work has stopped and its destination is clear."""
-    return backend.ledger.cancel(backend.job(id).id)
+    return backend.restorer.cancel(backend.job(id).id)
 
 
 @router.post("/jobs/{id}/retry", status_code=202, responses=documented(404, 409, 422, 429, 503))

@@ -1,6 +1,7 @@
 """What an operator watches: the workers, and metrics. Both come from the ledger."""
 
 from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
@@ -9,6 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from weighbridge.job import Fleet
+from weighbridge.report import Verdict
+from weighbridge.stages.protocol import ABANDON
 from weighbridge_service.api.inputs import TheBackend
 from weighbridge_service.api.problems import documented
 from weighbridge_workers.ledger import Ledger
@@ -26,6 +29,29 @@ _COUNTERS = {
     "failures": ("unit_failures", "Attempts at a unit that failed.", ["code"]),
     "webhooks": ("webhook_attempts", "Calls of webhooks.", ["result"]),
 }
+_STAGES = ("plan", "calibrate", "convert", "store", "check", "generate", "publish")
+_ENDINGS = (
+    *(f"succeeded/{verdict}" for verdict in (*get_args(Verdict), "none")),
+    *("rejected/fail", "failed/none", "cancelled/none"),
+)
+# The failures that an operator may have to act on. Those of bad input are an open set.
+_FAILURES = (
+    *("access_denied", "destination_busy", "destination_not_empty", "file_changed"),
+    *("hub_unavailable", "internal_error", "invalid_setting", "ledger_lost", "no_gpu", "no_space"),
+    *("not_allowed", "not_found", "out_of_gpu_memory", "out_of_memory", "storage_error"),
+    *("storage_unavailable", "unit_crashed", "unit_stalled", "version_mismatch", "worker_lost"),
+)
+# Prometheus sees no increase in a series whose first sample is already 1.
+_ZEROS = dict.fromkeys(
+    [
+        *(f"jobs/{ending}" for ending in _ENDINGS),
+        *(f"{kind}/{stage}" for kind in ("bytes", "unit_seconds") for stage in (*_STAGES, ABANDON)),
+        *(f"stage_seconds/{stage}" for stage in _STAGES),
+        *(f"failures/{code}" for code in _FAILURES),
+        *("published_bytes", "webhooks/delivered", "webhooks/failed"),
+    ],
+    0.0,
+)
 _QUEUE_GAUGES = {
     "waiting": ("queue_depth", "Units that could start now."),
     "running": ("running_units", "Units that a worker holds."),
@@ -51,7 +77,7 @@ class _LedgerMetrics(Collector):
         self._ledger = ledger
 
     def collect(self) -> Iterator[Metric]:
-        counts, queues = self._ledger.store.counts(), self._ledger.roster.queues()
+        counts, queues = _ZEROS | self._ledger.store.counts(), self._ledger.roster.queues()
         unfinished = counts.get(UNFINISHED_JOBS, 0)
         yield GaugeMetricFamily("weighbridge_unfinished_jobs", "Queued or running.", unfinished)
         for field, (name, purpose) in _QUEUE_GAUGES.items():

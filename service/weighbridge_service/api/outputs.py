@@ -4,22 +4,34 @@ import time
 from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from weighbridge.errors import RequestError, StorageError
 from weighbridge.job import Download
 from weighbridge.report import Document, Report
-from weighbridge.stages.protocol import REPORT_NAME
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.locations import is_local, join, open_folder
 from weighbridge_service.api.access import sign_link
+from weighbridge_service.api.downloads import stream_file
 from weighbridge_service.api.inputs import TheBackend
 from weighbridge_service.api.problems import documented
+from weighbridge_service.api.subprocesses import respond_from_subprocess
+from weighbridge_service.stored_reports import read_report, report_file
 from weighbridge_workers.records import moment
 from weighbridge_workers.transitions import JobStateError
 
 _BYTES = "application/octet-stream"
+_SMALL_REPORT_BYTES = 1 << 20
+
+
+class _FileName(PathConvertor):
+    regex = "(?s:.*)"  # A name may hold a newline.
+
+
+register_url_convertor("file_name", _FileName())
 
 router = APIRouter(tags=["outputs"])
 file_router = APIRouter(tags=["outputs"])
@@ -32,19 +44,18 @@ class Downloads(Document):
 @router.get(
     "/jobs/{id}/report", response_model=Report, responses=documented(404, 409, 410, 422, 503)
 )
-def get_report(id: str, backend: TheBackend) -> Response:
+async def get_report(id: str, call: Request, backend: TheBackend) -> Response:
     """What weighing found. Jobs that succeeded or were rejected have a report."""
-    job = backend.job(id)
+    job = await run_in_threadpool(backend.job, id)
     if job.finished_at is None:
         raise JobStateError("job_not_ended", f"the job is {job.status}; it has no report yet")
     if job.status not in ("succeeded", "rejected"):
         raise JobStateError("no_report", f"the job ended as {job.status}, so it has no report")
-    file = open_folder(backend.ledger.context(id).workspace).file(REPORT_NAME)
-    if file is None:
-        raise StorageError("file_gone", "the report has been removed from the store")
-    # An earlier release's report gains the fields that have been added since.
-    report = Report.model_validate_json(file.read_all())
-    return Response(report.model_dump_json(), media_type="application/json")
+    context = await run_in_threadpool(backend.ledger.context, id)
+    file = await run_in_threadpool(report_file, context)
+    if file.size > _SMALL_REPORT_BYTES:
+        return await respond_from_subprocess(call, "report", context)
+    return Response(await run_in_threadpool(read_report, file), media_type="application/json")
 
 
 @router.get("/jobs/{id}/downloads", responses=documented(404, 422, 503))
@@ -62,9 +73,9 @@ def list_downloads(
 
     def local_url(name: str) -> str:
         link = f"?link={sign_link(settings, id, name, expires)}" if settings.has_tokens else ""
-        return f"/jobs/{id}/files/{quote(name)}{link}"
+        return f"{settings.path_prefix}/jobs/{id}/files/{quote(name)}{link}"
 
-    if is_local(output.uri):
+    if is_local(output.uri) or settings.proxies_downloads:
         urls = [local_url(name) for name in names]
     else:
         from weighbridge.storage.s3_links import sign_links
@@ -79,7 +90,7 @@ def list_downloads(
 
 
 @file_router.get(
-    "/jobs/{id}/files/{name:path}",
+    "/jobs/{id}/files/{name:file_name}",
     response_class=StreamingResponse,
     responses={
         200: {"content": {_BYTES: {"schema": {"type": "string", "format": "binary"}}}},
@@ -103,5 +114,4 @@ def get_file(id: str, name: str, backend: TheBackend) -> Response:
         "ETag": f'"{published.sha256}"',
         "X-Content-Type-Options": "nosniff",
     }
-    chunks = (bytes(chunk) for chunk in file.chunks())
-    return StreamingResponse(chunks, media_type=_BYTES, headers=headers)
+    return StreamingResponse(stream_file(file), media_type=_BYTES, headers=headers)

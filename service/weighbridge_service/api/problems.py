@@ -1,5 +1,6 @@
 """Every error leaves as an RFC 9457 problem document with a stable `code`."""
 
+import math
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from weighbridge.errors import WeighbridgeError
+from weighbridge.errors import TransientError, WeighbridgeError
 from weighbridge.report import Document
 from weighbridge_workers.transitions import JobStateError
 
@@ -69,28 +71,36 @@ def answer_errors_with_problems(app: FastAPI) -> None:
     @app.exception_handler(WeighbridgeError)
     async def known_cause(_: Request, error: WeighbridgeError) -> Response:
         usual = 503 if error.retryable else 409 if isinstance(error, JobStateError) else 422
-        return _respond(_STATUS_OF_CODE.get(error.code, usual), error.code, error.message)
+        asked = error.retry_after if isinstance(error, TransientError) else None
+        headers = {"Retry-After": str(math.ceil(asked))} if asked else None
+        return problem_reply(
+            _STATUS_OF_CODE.get(error.code, usual), error.code, error.message, headers
+        )
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up(_: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=400)  # Nobody receives it.
 
     @app.exception_handler(RequestValidationError)
     async def wrong_input(_: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
         if first["type"] == "json_invalid":
             detail = f"the body is not JSON: {first['ctx']['error']} at character {first['loc'][1]}"
-            return _respond(400, "invalid_json", detail)
+            return problem_reply(400, "invalid_json", detail)
         causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        return _respond(422, "invalid_request", "; ".join(causes))
+        return problem_reply(422, "invalid_request", "; ".join(causes))
 
     @app.exception_handler(HTTPException)
     async def refused(_: Request, error: HTTPException) -> Response:
         code = _CODE_OF_STATUS.get(error.status_code, "http_error")
-        return _respond(error.status_code, code, error.detail, error.headers)
+        return problem_reply(error.status_code, code, error.detail, error.headers)
 
     @app.exception_handler(Exception)
     async def bug(_: Request, error: Exception) -> Response:
-        return _respond(500, "internal_error", "the service failed; its log has the cause")
+        return problem_reply(500, "internal_error", "the service failed; its log has the cause")
 
 
-def _respond(
+def problem_reply(
     status: int, code: str, detail: str, headers: Mapping[str, str] | None = None
 ) -> Response:
     # The detail may quote the request, and JSON can spell text that is not Unicode.

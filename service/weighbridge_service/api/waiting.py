@@ -18,14 +18,14 @@ _waiters: set[object] = set()
 
 
 async def wait_for_end(backend: Backend, job_id: str, seconds: float) -> Job:
-    """The job, as soon as it has ended or the time is up."""
+    """Returns the job as soon as it has ended, the time is up, or the API shuts down."""
     started, waiter = time.monotonic(), object()
     _waiters.add(waiter)
     try:
         while True:
             job = await run_in_threadpool(backend.job, job_id)
             waited = time.monotonic() - started
-            if job.finished_at or waited >= seconds:
+            if job.finished_at or waited >= seconds or backend.stopping.is_set():
                 return job
             await asyncio.sleep(min(_pause(job, waited), seconds - waited))
     finally:

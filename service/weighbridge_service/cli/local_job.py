@@ -5,7 +5,6 @@ import json
 import logging
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib import import_module
@@ -23,6 +22,7 @@ from weighbridge_service.cli.outcome import WEIGHED, show_outcome
 from weighbridge_service.cli.progress import ProgressLine
 from weighbridge_service.cli.terminal import ExitStatus, printable
 from weighbridge_workers.ledger import Ledger
+from weighbridge_workers.scratch import scratch_folder
 from weighbridge_workers.slots import LocalSlots
 from weighbridge_workers.stores.sqlite import SqliteStore
 from weighbridge_workers.transitions import JobStateError
@@ -39,7 +39,7 @@ def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStat
     context = Admission(settings.store(), allow=None).admit(request)
     logging.getLogger("weighbridge_workers").setLevel(logging.ERROR)  # The summary has the cause.
     # The workspace is temporary too, so a job with a destination leaves nothing anywhere else.
-    with tempfile.TemporaryDirectory(prefix="weighbridge-") as workspace:
+    with scratch_folder() as workspace:
         private = context.model_copy(update={"workspace": workspace, "owner": this_process()})
         job = _run(private, arguments.process)
         report = Path(workspace, REPORT_NAME).read_bytes() if job.status in WEIGHED else None

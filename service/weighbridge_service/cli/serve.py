@@ -13,13 +13,15 @@ from weighbridge_service.cli.terminal import ExitStatus
 from weighbridge_service.logs import log_to_stderr
 from weighbridge_service.settings import DEFAULT_DATA_FOLDER, read_settings
 
-_DRAIN_SECONDS = 5
-
 _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="'' is every address of IPv4 and IPv6; default: %(default)s",
+    )
     parser.add_argument("--port", type=int, default=8000, help="default: %(default)s")
     parser.add_argument(
         "--data-dir",
@@ -54,22 +56,17 @@ def main(arguments: argparse.Namespace) -> int:
         open_backend(settings) as backend,
     ):
         # Only now, so that the unit processes load meanwhile, and are ready for the first job.
-        import uvicorn
-
-        from weighbridge_service.api.app import create_app
+        from weighbridge_service.api.server import Server
 
         backend.probe()
         _log.info(
             "serving http://%s:%d in %s mode, with results in %s",
-            f"[{arguments.host}]" if ":" in arguments.host else arguments.host,
+            f"[{arguments.host}]" if ":" in arguments.host else arguments.host or "*",
             listener.getsockname()[1],
             "cluster" if settings.redis_url else "embedded",
             settings.store,
         )
-        config = uvicorn.Config(
-            create_app(backend), log_config=None, timeout_graceful_shutdown=_DRAIN_SECONDS
-        )
-        uvicorn.Server(config).run([listener])
+        Server(backend).run([listener])
     return ExitStatus.SUCCEEDED
 
 
@@ -81,9 +78,10 @@ def _is_loopback(host: str) -> bool:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    on_both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if on_both or ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=on_both)
     except (OSError, OverflowError) as error:
         message = f"cannot listen on {host}:{port}: {error}; choose another --host or --port"
         raise RequestError("cannot_listen", message) from None

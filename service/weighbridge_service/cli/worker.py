@@ -1,13 +1,17 @@
 """`weighbridge worker`"""
 
 import argparse
+import logging
 from pathlib import Path
 
 from weighbridge.errors import RequestError
 from weighbridge_service import settings
 from weighbridge_service.logs import log_to_stderr
-from weighbridge_workers.records import QUEUES
+from weighbridge_workers.gpu_check import gpu_obstacle
+from weighbridge_workers.records import CPU_QUEUE, GPU_QUEUE, QUEUES
 from weighbridge_workers.roster import queues_of_this_machine
+
+_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--heartbeat-file",
         type=Path,
         metavar="FILE",
-        help="touched every second once Redis has been reached, for a liveness probe",
+        help="touched every second once Redis has been reached, and empty while Redis is out",
     )
 
 
@@ -46,6 +50,22 @@ def main(arguments: argparse.Namespace) -> int:
     from weighbridge_workers.celery_worker import run_worker
 
     log_to_stderr()
+    seconds = settings.stall_seconds(), settings.drain_seconds()
     return run_worker(
-        redis_url, queues, arguments.concurrency, settings.stall_seconds(), arguments.heartbeat_file
+        redis_url, _servable(queues), arguments.concurrency, *seconds, arguments.heartbeat_file
     )
+
+
+def _servable(queues: list[str]) -> list[str]:
+    """Leaves out the gpu queue if there is no GPU, as its work would fall to the CPU unnoticed."""
+    obstacle = gpu_obstacle() if GPU_QUEUE in queues else None
+    if obstacle is None:
+        return queues
+    message = (
+        f"this worker cannot serve the gpu queue, as {obstacle}; it needs an NVIDIA GPU, torch's "
+        "CUDA build, and the driver's libraries on LD_LIBRARY_PATH"
+    )
+    if CPU_QUEUE not in queues:
+        raise RequestError("no_gpu", message)
+    _log.error("%s", message, extra={"code": "no_gpu"})
+    return [CPU_QUEUE]

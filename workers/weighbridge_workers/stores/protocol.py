@@ -10,6 +10,9 @@ from weighbridge_workers.records import Change, JobRecord, UnitName
 
 T = TypeVar("T")
 
+RECORDS_PER_READ = 20
+"""A record holds its request, which may have 1 MiB."""
+
 
 class UnknownJobError(WeighbridgeError):
     def __init__(self, job_id: str) -> None:
@@ -25,6 +28,18 @@ class Store(Protocol):
     """Any method may raise `LedgerUnavailableError`."""
 
     def now(self) -> float: ...
+
+    def last_loss(self) -> float:
+        """Looks for lost writes, and returns when any process last found some, or 0."""
+
+    def note_lost_job(self, job_id: str) -> None:
+        """Takes a job whose record has gone off the lists of due work, and notes a loss."""
+
+    def recount(self) -> None:
+        """Makes the counts of unfinished work agree with the records, some of which have gone."""
+
+    def missing(self, job_ids: Sequence[str]) -> list[str]:
+        """Returns those of the ids that have no record."""
 
     def insert(self, change: Change) -> JobRecord:
         """Returns the new record, or else the one that has its id or its idempotency key."""

@@ -9,59 +9,98 @@ weighbridge:chores      the same for ended jobs and their chores
 weighbridge:counts      a hash of the queues' depths and of the metrics' totals
 weighbridge:workers     a sorted set of worker ids, by when each counts as dead
 weighbridge:worker:ID   a worker, as JSON
+weighbridge:writer:ID   how many writes one process has made, by which it notices lost ones
+weighbridge:lost_at     when a loss was last noticed
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import logging
+import os
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import redis
-
-from weighbridge.errors import RequestError
 from weighbridge.job import Event, Worker
 from weighbridge.stages.protocol import UnitResult
-from weighbridge_workers.records import Change, JobRecord, UnitName, read_record, readable_records
-from weighbridge_workers.stores.protocol import LedgerUnavailableError, T, UnknownJobError
+from weighbridge_workers.records import (
+    UNFINISHED_JOBS,
+    Change,
+    JobRecord,
+    UnitName,
+    read_record,
+    readable_records,
+)
+from weighbridge_workers.stores.protocol import T, UnknownJobError
+from weighbridge_workers.stores.redis_connection import (
+    PREFIX,
+    check_setup,
+    connect,
+    reporting_outages,
+)
 
-PREFIX = "weighbridge:"
-TIMEOUT_SECONDS = 5
 _DUE = f"{PREFIX}due"
 _CHORES = f"{PREFIX}chores"
 _COUNTS = f"{PREFIX}counts"
 _WORKERS = f"{PREFIX}workers"
+_LOST_AT = f"{PREFIX}lost_at"
 _WORKER_KEY_SECONDS = 3600
+_WRITER_KEY_SECONDS = 86_400
+_KEYS_PER_CALL = 1000
 
-
-def connect(url: str) -> Any:
-    """Typed as `Any` because redis-py declares each reply as a value or an awaitable."""
-    try:
-        return redis.Redis.from_url(
-            url,
-            decode_responses=True,
-            socket_timeout=TIMEOUT_SECONDS,
-            socket_connect_timeout=TIMEOUT_SECONDS,
-        )
-    except ValueError:
-        # The URL may hold a password, and the parser's message may quote it.
-        message = "the Redis URL must look like redis://[:password@]host:port/0"
-        raise RequestError("invalid_setting", message) from None
-
-
-@contextmanager
-def reporting_outages() -> Iterator[None]:
-    try:
-        yield
-    except redis.RedisError as error:
-        raise LedgerUnavailableError(error) from error
+_log = logging.getLogger(__name__)
 
 
 class RedisStore:
     def __init__(self, url: str) -> None:
         self._client = connect(url)
+        self._writer = secrets.token_hex(8)
+        self._writes, self._wrote_at = 0, float("-inf")
+
+    def check_setup(self) -> None:
+        check_setup(self._client)
+
+    def last_loss(self) -> float:
+        self._transact(lambda pipeline: None)
+        with reporting_outages(self._client):
+            return float(self._client.get(_LOST_AT) or 0)
+
+    def note_lost_job(self, job_id: str) -> None:
+        with reporting_outages(self._client):
+            self._client.set(_LOST_AT, _clock(self._client))
+            for index in (_DUE, _CHORES):
+                self._client.zrem(index, job_id)
+
+    def recount(self) -> None:
+        def attempt(pipeline: Any) -> None:
+            counts = pipeline.hgetall(_COUNTS)
+            job_ids = pipeline.zrange(_DUE, 0, -1)
+            if float(counts.get(UNFINISHED_JOBS, 0)) == len(job_ids):
+                pipeline.unwatch()
+                return
+            load: Counter[str] = Counter()
+            for text in filter(None, (pipeline.get(_job_key(job_id)) for job_id in job_ids)):
+                for record in readable_records([text]):
+                    load.update(record.load())
+            stale = [name for name in counts if name.startswith(("waiting/", "running/"))]
+            pipeline.multi()
+            pipeline.hdel(_COUNTS, UNFINISHED_JOBS, *stale)
+            _add_counts(pipeline, load)
+
+        self._transact(attempt, _COUNTS)
+
+    def missing(self, job_ids: Sequence[str]) -> list[str]:
+        found: list[int] = []
+        with reporting_outages(self._client), self._client.pipeline(transaction=False) as pipeline:
+            for start in range(0, len(job_ids), _KEYS_PER_CALL):
+                for job_id in job_ids[start : start + _KEYS_PER_CALL]:
+                    pipeline.exists(_job_key(job_id))
+                found += pipeline.execute()
+        return [job_id for job_id, exists in zip(job_ids, found, strict=True) if not exists]
 
     def now(self) -> float:
-        with reporting_outages():
+        with reporting_outages(self._client):
             return _clock(self._client)
 
     def insert(self, change: Change) -> JobRecord:
@@ -71,8 +110,9 @@ class RedisStore:
         def attempt(pipeline: Any) -> JobRecord:
             if pipeline.exists(_job_key(record.context.id)):
                 return _read(pipeline, record.context.id)
-            if rivals := [job_id for tag in key_tags for job_id in pipeline.zrange(tag, 0, 0)]:
-                return _read(pipeline, rivals[0])
+            for rival in (job_id for tag in key_tags for job_id in pipeline.zrange(tag, 0, -1)):
+                if pipeline.exists(_job_key(rival)):  # Eviction leaves a job's tags behind.
+                    return _read(pipeline, rival)
             pipeline.multi()
             _write(pipeline, change, old_tags=set())
             return record
@@ -81,14 +121,15 @@ class RedisStore:
 
     def delete(self, record: JobRecord) -> None:
         job_id = record.context.id
-        with reporting_outages(), self._client.pipeline() as pipeline:
+        # A full Redis refuses every transaction, and these deletions are what makes room in it.
+        with reporting_outages(self._client), self._client.pipeline(transaction=False) as pipeline:
             pipeline.delete(_job_key(job_id), _results_key(job_id), _events_key(job_id))
             for index in (_DUE, _CHORES, *map(_tag_key, record.tags())):
                 pipeline.zrem(index, job_id)
             pipeline.execute()
 
     def get(self, job_id: str) -> JobRecord:
-        with reporting_outages():
+        with reporting_outages(self._client):
             return _read(self._client, job_id)
 
     def update(self, job_id: str, step: Callable[[Change], T]) -> T:
@@ -103,14 +144,30 @@ class RedisStore:
         return self._transact(attempt, _job_key(job_id))
 
     def _transact(self, attempt: Callable[[Any], T], *keys: str) -> T:
+        """Runs a transaction that also counts this process's writes, to notice lost ones."""
+        writer_key = f"{PREFIX}writer:{self._writer}-{os.getpid()}"
+        is_recent = time.time() - self._wrote_at < _WRITER_KEY_SECONDS / 2
+        acknowledged = self._writes if is_recent else 0
+        answers: list[T] = []
+
+        def counted(pipeline: Any) -> None:
+            answers.append(attempt(pipeline))
+            if not pipeline.explicit_transaction:
+                pipeline.multi()
+            pipeline.incr(writer_key).expire(writer_key, _WRITER_KEY_SECONDS)
+
         # redis-py starts again when a rival wrote first, and also when the reply to EXEC was lost.
         # A step that thus runs twice is refused the second time, and the reaper makes up for it.
-        with reporting_outages():
-            answer: T = self._client.transaction(attempt, *keys, value_from_callable=True)
-        return answer
+        with reporting_outages(self._client):
+            *_, writes, _ = self._client.transaction(counted, *keys)
+            if writes <= acknowledged:
+                _log.error("Redis has lost writes that it had acknowledged")
+                self._client.set(_LOST_AT, _clock(self._client))
+        self._writes, self._wrote_at = writes, time.time()
+        return answers[-1]
 
     def results(self, job_id: str) -> dict[UnitName, UnitResult]:
-        with reporting_outages():
+        with reporting_outages(self._client):
             fields = self._client.hgetall(_results_key(job_id))
         results = {}
         for field, text in fields.items():
@@ -119,47 +176,49 @@ class RedisStore:
         return results
 
     def events(self, job_id: str, after: int, limit: int) -> list[Event]:
-        with reporting_outages():
+        with reporting_outages(self._client):
             texts = self._client.lrange(_events_key(job_id), after, after + limit - 1)
         return [Event.model_validate_json(text) for text in texts]
 
     def tagged(self, tag: str, before: str | None, limit: int) -> list[JobRecord]:
-        with reporting_outages():
+        with reporting_outages(self._client):
             newest = f"({before}" if before else "+"
             ids = self._client.zrevrangebylex(_tag_key(tag), newest, "-", start=0, num=limit)
             texts = self._client.mget(map(_job_key, ids)) if ids else []
         return readable_records(filter(None, texts))
 
     def rarest(self, tags: Sequence[str]) -> str:
-        with reporting_outages():
+        with reporting_outages(self._client):
             return min(tags, key=lambda tag: int(self._client.zcard(_tag_key(tag))))
 
     def overdue(self, limit: int, ended: bool = False) -> list[str]:
-        with reporting_outages():
+        with reporting_outages(self._client):
             index = _CHORES if ended else _DUE
             return list(self._client.zrangebyscore(index, "-inf", self.now(), 0, limit))
 
     def unfinished(self) -> list[str]:
-        with reporting_outages():
+        with reporting_outages(self._client):
             return list(self._client.zrange(_DUE, 0, -1))
 
     def counts(self) -> dict[str, float]:
-        with reporting_outages():
+        with reporting_outages(self._client):
             return {name: float(text) for name, text in self._client.hgetall(_COUNTS).items()}
 
     def add_counts(self, counts: Mapping[str, float]) -> None:
-        with reporting_outages():
+        with reporting_outages(self._client):
             _add_counts(self._client, counts)
 
     def put_worker(self, worker: Worker, until: float) -> None:
-        with reporting_outages(), self._client.pipeline() as pipeline:
+        def attempt(pipeline: Any) -> None:
+            pipeline.multi()
             pipeline.set(_worker_key(worker.id), worker.model_dump_json(), ex=_WORKER_KEY_SECONDS)
             pipeline.zadd(_WORKERS, {worker.id: until})
             pipeline.zremrangebyscore(_WORKERS, "-inf", until - _WORKER_KEY_SECONDS)
-            pipeline.execute()
+
+        self._transact(attempt)
 
     def workers(self) -> list[Worker]:
-        with reporting_outages():
+        with reporting_outages(self._client):
             ids = self._client.zrangebyscore(_WORKERS, self.now(), "+inf")
             texts = self._client.mget(map(_worker_key, ids)) if ids else []
         return [Worker.model_validate_json(text) for text in texts if text]
@@ -210,6 +269,8 @@ def _write(pipeline: Any, change: Change, old_tags: set[str]) -> None:
     record = change.record
     job_id, tags, due = record.context.id, record.tags(), record.due
     pipeline.set(_job_key(job_id), record.model_dump_json())
+    if change.is_restored:
+        pipeline.delete(_results_key(job_id), _events_key(job_id))
     for tag in old_tags - tags:
         pipeline.zrem(_tag_key(tag), job_id)
     for tag in tags - old_tags:

@@ -49,6 +49,18 @@ class SqliteStore:
     def now(self) -> float:
         return time.time()
 
+    def last_loss(self) -> float:
+        return 0  # A commit is on the disk before it returns.
+
+    def note_lost_job(self, job_id: str) -> None:
+        """Does nothing, as a record cannot go without its entries in those lists."""
+
+    def recount(self) -> None:
+        """Does nothing, as a record and its counts are only ever written together."""
+
+    def missing(self, job_ids: Sequence[str]) -> list[str]:
+        return [i for i in job_ids if not self._select("SELECT id FROM jobs WHERE id = ?", i)]
+
     def insert(self, change: Change) -> JobRecord:
         record = change.record
         with self._transaction():
@@ -172,6 +184,8 @@ class SqliteStore:
         job_id, tags, ended = record.context.id, record.tags(), record.finished_at is not None
         row = job_id, None if ended else record.due, record.model_dump_json()
         database.execute("REPLACE INTO jobs VALUES (?, ?, ?)", row)
+        if change.is_restored:
+            database.execute("DELETE FROM events WHERE id = ?", (job_id,))
         self._untag(job_id, old_tags - tags)
         database.executemany(
             "INSERT INTO tags VALUES (?, ?)", [(tag, job_id) for tag in tags - old_tags]

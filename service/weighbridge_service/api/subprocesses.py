@@ -1,0 +1,129 @@
+"""Makes plans and large reports in subprocesses, which spares the API its GIL and its memory.
+
+Up to four run at once. One that turns out to be heavy is stopped, and then waits to run again
+as the only heavy one, in three of the four places.
+"""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import psutil
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+
+from weighbridge.errors import TransientError, WeighbridgeError
+from weighbridge.stages.protocol import JobContext
+from weighbridge_kernels import cgroups
+from weighbridge_service.api.interruptions import unless_hung_up
+from weighbridge_workers.scratch import scratch_folder
+from weighbridge_workers.unit_process import ProcessDiedError, UnitProcess
+
+LIGHT_BYTES = 72 << 20
+"""A process that needs more private memory than this is heavy. Its libraries take about half."""
+
+_FUNCTION = "weighbridge_service.offloaded:write_document"
+_PLACES = 4
+_RESERVED_BYTES = 256 << 20
+"""The API and one light process keep this much of the container's memory."""
+
+_POLL_SECONDS = 0.01
+_IDLE_SECONDS = 30
+_PIECE_BYTES = 1 << 17
+
+
+async def respond_from_subprocess(call: Request, kind: str, job: JobContext) -> Response:
+    """Returns a reply that holds the job's `plan` or its `report`."""
+    subprocesses: Subprocesses = call.app.state.subprocesses
+    return await unless_hung_up(call, subprocesses.respond_with(kind, job))
+
+
+class _OverLimitError(Exception):
+    pass
+
+
+class Subprocesses:
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(_PLACES)
+        self._heavy_turn = asyncio.Lock()
+        self._idle: tuple[UnitProcess, asyncio.TimerHandle] | None = None
+
+    async def respond_with(self, kind: str, job: JobContext) -> Response:
+        with suppress(_OverLimitError):
+            async with self._places:
+                return await self._run(kind, job, LIGHT_BYTES)
+        async with self._heavy_turn, self._places, self._places, self._places:
+            limit = min(cgroups.memory_limit(), psutil.virtual_memory().total) - _RESERVED_BYTES
+            try:
+                return await self._run(kind, job, limit)
+            except _OverLimitError:
+                raise WeighbridgeError(
+                    "out_of_memory",
+                    f"the {kind} needs more than the {max(limit, 0) / 2**20:.0f} MiB that the API "
+                    f"can spare; give the API more memory, or use `weighbridge {kind}`",
+                ) from None
+
+    async def _run(self, kind: str, job: JobContext, limit: float) -> Response:
+        process, is_reusable = self._take_process(), False
+        order = {"job": job.model_dump(mode="json"), "stage": kind, "number": 0, "results": {}}
+        with scratch_folder() as scratch:
+            try:
+                process.send(order | {"scratch": scratch})
+                reply = await _reply_of(process, limit)
+                is_reusable = limit == LIGHT_BYTES and reply.get("retry") != "now"
+            except ProcessDiedError as error:
+                raise TransientError("unit_crashed", f"the {kind} failed: {error}") from None
+            finally:
+                self._put_away(process, is_reusable)
+            if "error" in reply:
+                raise _error_in(reply)
+            file = Path(reply["result"]["path"]).open("rb")  # noqa: SIM115 - `_pieces` closes it
+        headers = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
+        return StreamingResponse(_pieces(file), headers=headers, media_type="application/json")
+
+    def _take_process(self) -> UnitProcess:
+        if self._idle is None:
+            return UnitProcess(_FUNCTION)
+        (process, timer), self._idle = self._idle, None
+        timer.cancel()
+        return process
+
+    def _put_away(self, process: UnitProcess, is_reusable: bool) -> None:
+        """Keeps one process for a while, as it takes longer to start than a small plan does."""
+        if is_reusable and self._idle is None:
+            loop = asyncio.get_running_loop()
+            self._idle = process, loop.call_later(_IDLE_SECONDS, self._stop_idle)
+        else:
+            process.stop()
+
+    def _stop_idle(self) -> None:
+        self._take_process().stop()
+
+
+async def _reply_of(process: UnitProcess, limit: float) -> dict[str, Any]:
+    watched = psutil.Process(process.pid)
+    while (reply := process.receive(0)) is None:
+        with suppress(psutil.Error):
+            memory = watched.memory_info()
+            if memory.rss - getattr(memory, "shared", 0) > limit:
+                raise _OverLimitError
+        await asyncio.sleep(_POLL_SECONDS)
+    return reply
+
+
+def _error_in(reply: dict[str, Any]) -> Exception:
+    code, message = reply["error"]["code"], reply["error"]["message"]
+    if "traceback" in reply:
+        return RuntimeError(reply["traceback"])
+    if reply["retry"] == "later":
+        return TransientError(code, message, reply["retry_after"])
+    return WeighbridgeError(code, message)
+
+
+def _pieces(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while piece := file.read(_PIECE_BYTES):
+            yield piece

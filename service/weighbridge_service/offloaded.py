@@ -1,0 +1,21 @@
+"""The work that the API hands to a subprocess, because its memory grows with a model's tensors."""
+
+import tempfile
+from pathlib import Path
+
+from weighbridge.planning import plan_request
+from weighbridge.stages.protocol import PLAN, JobContext, OnProgress, Results, UnitResult
+from weighbridge_service.stored_reports import read_report, report_file
+
+
+def write_document(
+    job: JobContext, kind: str, index: int, results: Results, on_progress: OnProgress
+) -> UnitResult:
+    """Writes the job's plan, or else its report, to the scratch folder, and returns the path."""
+    if kind == PLAN:
+        text = plan_request(job.request, job.allow).model_dump_json()
+    else:
+        text = read_report(report_file(job))
+    path = Path(tempfile.gettempdir(), "document.json")
+    path.write_text(text, encoding="utf-8")
+    return {"path": str(path)}

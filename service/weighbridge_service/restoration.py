@@ -1,0 +1,100 @@
+"""Saves what the API accepts to the result store, and restores what the ledger loses from there."""
+
+from collections.abc import Callable
+from functools import partial
+
+from weighbridge.errors import TransientError
+from weighbridge.job import Job
+from weighbridge.stages.protocol import JobContext
+from weighbridge_service.rounds import skipping_on_error
+from weighbridge_workers import archive
+from weighbridge_workers.archive import Archive
+from weighbridge_workers.ledger import Ledger
+from weighbridge_workers.records import Idempotency
+
+_RESTORED = "restored"
+"""This count is set once the ledger has every stored job, and is lost when the whole ledger is."""
+
+
+class Restorer:
+    def __init__(self, ledger: Ledger, stored_jobs: Archive) -> None:
+        self._ledger = ledger
+        self._store = ledger.store
+        self._archive = stored_jobs
+        self._unsaved: dict[tuple[str, str], Callable[[], None]] = {}
+        self._known_loss = self._store.last_loss()
+        self._has_compared = False
+
+    def submit(self, context: JobContext, key: Idempotency | None, limit: int) -> Job:
+        """Returns the new job, or the one that `key` made, even if the ledger has lost that one."""
+        if key and not self._store.tagged(key.tag, None, 1):
+            self._restore_by_key(key, context.id)
+        job = self._ledger.submit(context, key, limit)
+        # A repeated call saves it too, as the first may have broken off before it could.
+        if job.id == context.id or job.finished_at is None:
+            accepted = context if job.id == context.id else self._ledger.context(job.id)
+            keep = partial(self._archive.keep_submission, accepted, key, job.created_at.timestamp())
+            self._save(job.id, archive.SUBMITTED_NAME, keep)
+        return job
+
+    def cancel(self, job_id: str) -> Job:
+        job = self._ledger.cancel(job_id)
+        keep = partial(archive.keep_cancel, self._ledger.context(job_id))
+        self._save(job_id, archive.CANCELLED_NAME, keep)
+        return job
+
+    def restore(self, job_id: str) -> bool:
+        """Puts back a job that the ledger lacks, and returns whether the result store knew it."""
+        if keep := self._unsaved.get((job_id, archive.SUBMITTED_NAME)):
+            keep()
+        # An empty ledger may also be a new one, which must not run another ledger's jobs.
+        may_rerun = _RESTORED in self._store.counts()
+        change = self._archive.recall(job_id, self._store.now(), may_rerun)
+        if change:
+            self._ledger.restore(change)
+        return change is not None
+
+    def catch_up(self) -> None:
+        """Saves what had to wait. At start and after a loss, it compares ledger and store."""
+        loss = self._store.last_loss()
+        for (job_id, name), keep in list(self._unsaved.items()):
+            if self._ledger.try_archive(job_id, keep):
+                self._unsaved.pop((job_id, name), None)
+            elif self._ledger.archive_is_down:
+                return
+        is_whole = _RESTORED in self._store.counts()
+        if self._has_compared and is_whole and loss == self._known_loss:
+            return
+        self._restore_all()
+        if self._store.last_loss() == loss:  # Or else more was lost meanwhile.
+            self._store.add_counts({_RESTORED: 1})
+            self._has_compared, self._known_loss = True, loss
+
+    def _restore_all(self) -> None:
+        for job_id in self._store.unfinished():
+            with skipping_on_error(job_id):
+                context = self._ledger.context(job_id)
+                if not self._ledger.restore_ending(context) and archive.was_cancelled(context):
+                    self._ledger.cancel(job_id)
+        for job_id in self._store.missing(self._archive.job_ids()):
+            with skipping_on_error(job_id):
+                self.restore(job_id)
+        self._store.recount()
+
+    def _restore_by_key(self, key: Idempotency, new_id: str) -> None:
+        def look_up() -> None:
+            if job_id := self._archive.job_id_of(key):
+                self.restore(job_id)
+
+        if not self._ledger.archive_is_down:
+            self._ledger.try_archive(new_id, look_up)
+        if self._ledger.archive_is_down and self._store.last_loss() != self._known_loss:
+            raise TransientError(
+                "ledger_unavailable",
+                "the ledger has lost writes, and the store that knows whether this Idempotency-Key "
+                "has made a job does not answer; try again later",
+            )
+
+    def _save(self, job_id: str, name: str, keep: Callable[[], None]) -> None:
+        if self._ledger.archive_is_down or not self._ledger.try_archive(job_id, keep):
+            self._unsaved[job_id, name] = keep

@@ -1,0 +1,19 @@
+"""Reads the report that a job left in its workspace."""
+
+from weighbridge.errors import StorageError
+from weighbridge.report import Report
+from weighbridge.stages.protocol import REPORT_NAME, JobContext
+from weighbridge.storage.files import File
+from weighbridge.storage.locations import open_folder
+
+
+def report_file(job: JobContext) -> File:
+    file = open_folder(job.workspace).file(REPORT_NAME)
+    if file is None:
+        raise StorageError("file_gone", "the report has been removed from the store")
+    return file
+
+
+def read_report(file: File) -> str:
+    """Returns the report's JSON, in which an earlier release's gains the fields added since."""
+    return Report.model_validate_json(file.read_all()).model_dump_json()
