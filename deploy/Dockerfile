@@ -44,7 +44,8 @@ WORKDIR /data
 EXPOSE 8000
 # tini reaps the subprocesses of a worker's process that was killed.
 ENTRYPOINT ["tini", "--", "weighbridge"]
-CMD ["serve", "--host", "0.0.0.0"]
+# The empty host is every address, of IPv4 and IPv6.
+CMD ["serve", "--host="]
 
 FROM runtime AS gpu
 # Triton compiles a launcher for each kernel when it first runs.
@@ -52,7 +53,9 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build-gpu /opt/weighbridge /opt/weighbridge
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver's libraries there, and does not tell the linker.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 USER 10001:10001
 
 FROM runtime AS cpu

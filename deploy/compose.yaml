@@ -11,7 +11,13 @@ x-environment: &environment
   <<: *s3-credentials
   AWS_ENDPOINT_URL: http://s3:8333
   AWS_DEFAULT_REGION: us-east-1
+  # Each of these is passed on if it is set.
   HF_TOKEN:
+  WEIGHBRIDGE_OUTAGE_SECONDS:
+  WEIGHBRIDGE_S3_ENCRYPTION:
+  WEIGHBRIDGE_S3_KMS_KEY:
+  WEIGHBRIDGE_S3_REQUESTER_PAYS_BUCKETS:
+  WEIGHBRIDGE_S3_UNSIGNED_BUCKETS:
   WEIGHBRIDGE_REDIS_URL: redis://redis:6379/0
   WEIGHBRIDGE_STORE: s3://models/weighbridge
 
@@ -30,7 +36,7 @@ x-weighbridge: &weighbridge
 services:
   api:
     <<: *weighbridge
-    command: [serve, --host, 0.0.0.0]
+    command: [serve, --host=]
     environment:
       <<: *environment
       WEIGHBRIDGE_API_TOKENS: ${WEIGHBRIDGE_API_TOKENS:?set it to the token that clients will send}

@@ -10,6 +10,7 @@ from tests import servers
 DOCKERFILE = Path(__file__).parents[2] / "deploy" / "Dockerfile"
 # What follows `tini --`.
 ENTRYPOINT = json.loads(re.search("^ENTRYPOINT (.*)", DOCKERFILE.read_text(), re.M)[1])[2:]
+LOOPBACK = {"0.0.0.0": "127.0.0.1", "--host=": "--host=127.0.0.1", "-::*": "-::1"}
 
 
 def pod_of(manifest):
@@ -37,7 +38,7 @@ class LocalPods:
             self._addresses[str(target["containerPort"])] = str(local)
 
     def localize(self, name, text):
-        places = self._addresses | {"0.0.0.0": "127.0.0.1"}
+        places = self._addresses | LOOPBACK
         for mount in self.containers[name]["volumeMounts"]:
             folder = self._folder / name / mount["name"]
             folder.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,11 @@ import yaml
 
 from tests import servers
 from tests.deploy.kubernetes import Tools, api_server
-from tests.deploy.pods import LocalPods
+from tests.deploy.pods import DOCKERFILE, LocalPods, pod_of
+from tests.models import write_llama
+from tests.service.driving import finish, fp8, submit
+from weighbridge.storage.locations import open_folder
+from weighbridge.storage.settings import StorageSettings
 
 CHART = Path(__file__).parents[2] / "deploy" / "helm" / "weighbridge"
 PRODUCTION = ["--values", CHART / "values-production.yaml"]
@@ -78,7 +82,39 @@ def test_an_upgrade_keeps_the_generated_secrets(run):
     assert "WEIGHBRIDGE_API_TOKENS" in before
 
 
-def test_the_rendered_commands_run_a_job(tmp_path):
+def variables(run, *options):
+    """Returns the plain variables of the API and of each kind of worker."""
+    manifests = filter(None, yaml.safe_load_all(run("helm", "template", "x", CHART, *options)))
+    pods = [pod_of(manifest) for manifest in manifests if manifest["kind"] == "Deployment"]
+    return [
+        {v["name"]: v.get("value") for v in pod["spec"]["containers"][0]["env"]} for pod in pods
+    ]
+
+
+def test_every_storage_setting_reaches_every_pod(tmp_path):
+    names = {field.alias for field in StorageSettings.model_fields.values()}
+    api, *workers = variables(Tools(tmp_path), *ALL_OPTIONS)
+    for pod in (api, *workers):
+        settings = StorageSettings.model_validate({name: pod[name] for name in names})
+        assert settings.s3_requester_pays_buckets == ("paid", "also-paid")
+        assert (settings.outage_seconds, pod["AWS_DEFAULT_REGION"]) == (0, "eu-west-1")
+    assert api["WEIGHBRIDGE_PUBLIC_URL"] == "https://ml.example.com/weighbridge"
+    compose = yaml.safe_load(DOCKERFILE.with_name("compose.yaml").read_text())["services"]
+    assert all(names <= compose[name]["environment"].keys() for name in ("api", "worker"))
+
+
+def test_production_leaves_the_region_to_the_cloud_and_lets_workers_finish(tmp_path):
+    api, worker = variables(Tools(tmp_path), *PRODUCTION)
+    assert not {"AWS_DEFAULT_REGION", "WEIGHBRIDGE_PROXY_DOWNLOADS"} & {*api, *worker}
+    assert worker["WEIGHBRIDGE_DRAIN_SECONDS"] == "14385"
+
+
+def test_the_gpu_image_looks_for_the_driver_where_gke_mounts_it():
+    stage = DOCKERFILE.read_text().partition(" AS gpu\n")[2].partition("\nFROM")[0]
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in stage
+
+
+def test_the_rendered_commands_run_a_job(tmp_path, monkeypatch):
     rendered = Tools(tmp_path)("helm", "template", "x", CHART)
     pods = LocalPods(list(filter(None, yaml.safe_load_all(rendered))), tmp_path)
 
@@ -127,8 +163,20 @@ def test_the_rendered_commands_run_a_job(tmp_path):
         tested = execute("convert")
         assert (tested.returncode, tested.stdout.split()[1:]) == (0, ["succeeded", "pass"]), tested
         assert passes("worker", "livenessProbe") and passes("api", "livenessProbe")
-        anonymous = httpx.get(f"http://127.0.0.1:{pods.ports['api']}/jobs", trust_env=False)
-        assert anonymous.status_code == 401
+        assert passes("worker", "readinessProbe")
+        url, environment = f"http://127.0.0.1:{pods.ports['api']}", pods.environment("api")
+        assert httpx.get(f"{url}/jobs", trust_env=False).status_code == 401
+
+        # A browser behind a port-forward reaches the API, and no other pod.
+        for name in filter(lambda name: name.startswith("AWS_"), environment):
+            monkeypatch.setenv(name, environment[name])
+        for file in write_llama(tmp_path / "model").iterdir():
+            open_folder("s3://models/source").put(file.name, file.read_bytes())
+        token = {"Authorization": f"Bearer {environment['WEIGHBRIDGE_API_TOKENS']}"}
+        with httpx.Client(base_url=url, headers=token, timeout=60, trust_env=False) as api:
+            job = finish(api, submit(api, fp8("s3://models/source")))
+            file = api.get(f"/jobs/{job['id']}/downloads").json()["files"][0]
+        assert len(httpx.get(url + file["url"], trust_env=False).content) == file["size"]
     assert "WEIGHBRIDGE_API_TOKENS" not in pods.environment("worker")
     logs = (tmp_path / "api.log").read_text() + (tmp_path / "worker.log").read_text()
     for name in ("REDIS_PASSWORD", "AWS_SECRET_ACCESS_KEY", "WEIGHBRIDGE_API_TOKENS"):

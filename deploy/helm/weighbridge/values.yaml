@@ -19,6 +19,8 @@ publicUrl: ""
 retentionDays: 30
 maxJobs: 10000
 stallSeconds: 1800
+# How long a job waits for S3 or the Hub.
+outageSeconds: 900
 
 auth:
   # Has WEIGHBRIDGE_API_TOKENS, and may have WEIGHBRIDGE_API_READ_TOKENS and
@@ -34,11 +36,20 @@ redis:
 s3:
   # Has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Leave it out to use the pods' cloud identity.
   existingSecret: ""
-  region: us-east-1
+  # Default: the one that the cloud gives the pods, or else us-east-1.
+  region: ""
   # For a server other than AWS's.
   endpointUrl: ""
   # That server as the holders of download links reach it.
   publicUrl: ""
+  # Links lead to the API, for a server that users cannot reach. So do the trial's, without publicUrl.
+  proxyDownloads: false
+  # AES256, aws:kms or aws:kms:dsse, for a bucket whose policy demands the header.
+  encryption: ""
+  kmsKey: ""
+  # Names of buckets whose requests you agree to pay for, and of public ones to read unsigned.
+  requesterPaysBuckets: []
+  unsignedBuckets: []
 
 huggingFace:
   # Has HF_TOKEN.
@@ -82,8 +93,9 @@ workers:
   cpu:
     enabled: true
     replicas: 2
-    # A worker hands its unit over at SIGTERM and does not wait for it.
-    terminationGracePeriodSeconds: 30
+    # At SIGTERM an idle worker leaves at once. A busy one finishes its unit, or hands it back 15 s
+    # before this time is up, since Kubernetes scales down without knowing which pods are busy.
+    terminationGracePeriodSeconds: 14400
     maxUnavailable: 25%
     # A unit uses as many threads as the CPU limit allows. Memory is for generation.
     resources:
@@ -97,7 +109,7 @@ workers:
   gpu:
     enabled: false
     replicas: 1
-    terminationGracePeriodSeconds: 30
+    terminationGracePeriodSeconds: 14400
     maxUnavailable: 1
     resources:
       requests: {cpu: "4", memory: 16Gi}
@@ -120,6 +132,8 @@ ingress:
   enabled: false
   className: ""
   host: ""
+  # The API serves this prefix itself, so it needs no rewrite.
+  path: /
   tlsSecret: ""
   # Let reads take over 300 s, the longest that a call waits for a job.
   annotations: {}

@@ -2,7 +2,16 @@
 image: {tag: "1", gpuTag: 1-gpu, pullSecrets: [{name: registry}]}
 allow: ["hf://", "s3://models", "https://ci.example.com/hooks"]
 auth: {existingSecret: weighbridge-auth}
-s3: {existingSecret: weighbridge-s3, endpointUrl: "http://s3.storage:9000", publicUrl: "https://s3.example.com"}
+s3:
+  existingSecret: weighbridge-s3
+  region: eu-west-1
+  endpointUrl: http://s3.storage:9000
+  publicUrl: https://s3.example.com
+  encryption: aws:kms
+  kmsKey: alias/models
+  requesterPaysBuckets: [paid, also-paid]
+  unsignedBuckets: [public]
+outageSeconds: 0
 huggingFace: {existingSecret: weighbridge-hub}
 maxJobs: 2000000
 extraEnv: [{name: HF_HUB_ETAG_TIMEOUT, value: "30"}]
@@ -26,7 +35,8 @@ keda: {prometheusUrl: "http://prometheus.monitoring:9090"}
 ingress:
   enabled: true
   className: traefik
-  host: weighbridge.example.com
+  host: ml.example.com
+  path: /weighbridge
   tlsSecret: weighbridge-tls
   annotations: {example.com/timeout: "330"}
 networkPolicy:

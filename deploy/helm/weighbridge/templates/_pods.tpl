@@ -14,7 +14,19 @@
 {{- $trial := .Values.trial -}}
 - {name: WEIGHBRIDGE_STORE, value: {{ .Values.store | default (ternary "s3://models/weighbridge" "" $trial.s3.enabled) | required "set store, or enable trial.s3" | quote }}}
 - {name: WEIGHBRIDGE_STALL_SECONDS, value: {{ .Values.stallSeconds | quote }}}
-- {name: AWS_DEFAULT_REGION, value: {{ .Values.s3.region | quote }}}
+{{- $s3 := .Values.s3 }}
+{{- /* An empty variable would still keep EKS from setting the region. */}}
+{{- range $variable, $value := dict
+  "AWS_DEFAULT_REGION" $s3.region
+  "WEIGHBRIDGE_OUTAGE_SECONDS" (ternary (toString .Values.outageSeconds) "" (hasKey .Values "outageSeconds"))
+  "WEIGHBRIDGE_S3_ENCRYPTION" $s3.encryption
+  "WEIGHBRIDGE_S3_KMS_KEY" $s3.kmsKey
+  "WEIGHBRIDGE_S3_REQUESTER_PAYS_BUCKETS" (join "," $s3.requesterPaysBuckets)
+  "WEIGHBRIDGE_S3_UNSIGNED_BUCKETS" (join "," $s3.unsignedBuckets) }}
+{{- if $value }}
+- {name: {{ $variable }}, value: {{ quote $value }}}
+{{- end }}
+{{- end }}
 {{- if $trial.redis.enabled }}
 {{- if .Values.redis.existingSecret }}{{ fail "redis.existingSecret is set, so set trial.redis.enabled to false" }}{{ end }}
 {{- include "weighbridge.fromSecret" (list $own "REDIS_PASSWORD") }}

@@ -1,6 +1,6 @@
 {{- $api := list $ "api" }}
 {{- $ingress := .Values.ingress }}
-{{- $ingressUrl := ternary (printf "%s://%s" (ternary "http" "https" (empty $ingress.tlsSecret)) $ingress.host) "" $ingress.enabled }}
+{{- $ingressUrl := ternary (printf "%s://%s%s" (ternary "http" "https" (empty $ingress.tlsSecret)) $ingress.host ($ingress.path | default "" | trimSuffix "/")) "" $ingress.enabled }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "weighbridge.metadata" $api | nindent 2 }}
@@ -23,13 +23,17 @@ spec:
       containers:
         - name: api
           {{- include "weighbridge.container" (list $ "cpu") | nindent 10 }}
-          args: [serve, --host, 0.0.0.0, --port, "8000"{{ if .Values.auth.allowAnonymous }}, --allow-anonymous{{ end }}]
+          # The empty host is every address, of IPv4 and IPv6.
+          args: [serve, --host=, --port, "8000"{{ if .Values.auth.allowAnonymous }}, --allow-anonymous{{ end }}]
           env:
             {{- include "weighbridge.env" . | nindent 12 }}
             {{- include "weighbridge.authEnv" . | indent 12 }}
             - {name: WEIGHBRIDGE_ALLOW, value: {{ ternary (append .Values.allow "s3://models") .Values.allow .Values.trial.s3.enabled | join "," | quote }}}
             - {name: WEIGHBRIDGE_PUBLIC_URL, value: {{ .Values.publicUrl | default $ingressUrl | quote }}}
             - {name: WEIGHBRIDGE_S3_PUBLIC_URL, value: {{ .Values.s3.publicUrl | quote }}}
+            {{- if or .Values.s3.proxyDownloads (and .Values.trial.s3.enabled (not .Values.s3.publicUrl)) }}
+            - {name: WEIGHBRIDGE_PROXY_DOWNLOADS, value: "true"}
+            {{- end }}
             - {name: WEIGHBRIDGE_RETENTION_DAYS, value: {{ .Values.retentionDays | quote }}}
             - {name: WEIGHBRIDGE_MAX_JOBS, value: {{ .Values.maxJobs | int | quote }}}
           ports: [{name: http, containerPort: 8000}]

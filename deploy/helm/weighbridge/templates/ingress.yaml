@@ -16,7 +16,7 @@ spec:
     - host: {{ required "an ingress needs ingress.host" .host | quote }}
       http:
         paths:
-          - path: /
+          - path: {{ .path | default "/" | quote }}
             pathType: Prefix
             backend:
               service: {name: {{ include "weighbridge.name" $ }}-api, port: {name: http}}

@@ -25,7 +25,9 @@ spec:
           image: {{ quote $values.image }}
           {{- if eq $server "redis" }}
           command: [redis-server]
-          args: [--bind, 0.0.0.0, --port, "{{ $port }}", --dir, /data, --requirepass, $(REDIS_PASSWORD),
+          # The leading - makes IPv6 optional.
+          args: [--bind, 0.0.0.0, "-::*", --port, "{{ $port }}", --dir, /data,
+                 --requirepass, $(REDIS_PASSWORD),
                  --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
           env: {{- include "weighbridge.fromSecret" (list $own "REDIS_PASSWORD") | indent 12 }}
           {{- else }}

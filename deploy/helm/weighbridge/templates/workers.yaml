@@ -22,11 +22,15 @@ spec:
           {{- include "weighbridge.container" (list $ $queue) | nindent 10 }}
           # One unit a pod: running out of memory kills every process in the container.
           args: [worker, --queues, {{ $queue }}, --concurrency, "1", --heartbeat-file, /tmp/heartbeat]
-          env: {{- include "weighbridge.env" $ | nindent 12 }}
+          env:
+            - {name: WEIGHBRIDGE_DRAIN_SECONDS, value: {{ sub $values.terminationGracePeriodSeconds 15 | quote }}}
+            {{- include "weighbridge.env" $ | nindent 12 }}
           resources: {{ toJson $values.resources }}
           {{- $beats := toJson (list "sh" "-c" "find /tmp/heartbeat -mmin -2 | grep -q .") }}
           startupProbe: {exec: {command: {{ $beats }}}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
           livenessProbe: {exec: {command: {{ $beats }}}, periodSeconds: 30, timeoutSeconds: 10}
+          # The file is empty while Redis takes no writes.
+          readinessProbe: {exec: {command: [test, -s, /tmp/heartbeat]}, timeoutSeconds: 10}
 ---
 {{ include "weighbridge.disruptionBudget" (append $workers $values.maxUnavailable) }}
 {{- if $values.autoscaling.enabled }}
