@@ -129,6 +129,16 @@ def s3_client(environment, attempts=1):
     )
 
 
+def _aws_variables(port, region):
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "local-key",
+        "AWS_SECRET_ACCESS_KEY": "local-secret",
+        "AWS_DEFAULT_REGION": region,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
 @contextmanager
 def s3_server(folder):
     """Starts SeaweedFS with the bucket `BUCKET`, and yields the variables that lead to it.
@@ -136,13 +146,7 @@ def s3_server(folder):
     SeaweedFS 4.18 holds further writes back until it has been up for 15 s.
     """
     master, master_grpc, volume, filer, port = free_ports(5)
-    environment = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "local-key",
-        "AWS_SECRET_ACCESS_KEY": "local-secret",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
+    environment = _aws_variables(port, "us-east-1")
     client = s3_client(environment)
 
     def stores_objects():
@@ -183,13 +187,7 @@ def s3_server(folder):
 def minio_server(folder):
     """Starts MinIO, with the bucket `BUCKET` and the KMS key `local`, and yields its variables."""
     (port,) = free_ports(1)
-    environment = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "local-key",
-        "AWS_SECRET_ACCESS_KEY": "local-secret",
-        "AWS_DEFAULT_REGION": "eu-west-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
+    environment = _aws_variables(port, "eu-west-1")
     settings = {
         "MINIO_ROOT_USER": environment["AWS_ACCESS_KEY_ID"],
         "MINIO_ROOT_PASSWORD": environment["AWS_SECRET_ACCESS_KEY"],

@@ -4,6 +4,7 @@ import hashlib
 
 from pydantic import ValidationError
 
+from weighbridge.errors import WeighbridgeError
 from weighbridge.job import Output, OutputFile
 from weighbridge.stages.claims import list_claims
 from weighbridge.stages.manifest import Manifest
@@ -27,7 +28,7 @@ def published_outcome(job: JobContext) -> Outcome | None:
     content = file.read_all()
     try:
         manifest = Manifest.model_validate_json(content)
-    except ValidationError:
+    except (ValidationError, WeighbridgeError):  # It is someone else's, or a later release's.
         return None
     if manifest.job_id != job.id:
         return None

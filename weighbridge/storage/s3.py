@@ -190,7 +190,7 @@ class S3Folder(Folder):
             return
         if new is None:
             self.commit(new_name, self._copy(old, new_name, on_progress))
-        elif new.entry.size != old.entry.size or new.writer not in (old.writer, self.writer):
+        elif new.entry.size != old.entry.size or not self.is_marked(new_name, [self.writer or ""]):
             raise taken(self._uri_of(new_name))
         self.purge(name)
 
