@@ -963,6 +963,37 @@ components:
       type: object
       title: Calibration
       description: The text from which static scales are measured.
+    Check:
+      properties:
+        name:
+          type: string
+          enum:
+          - structure
+          - weights
+          - config
+          - tokenizer
+          - side_files
+          - loading
+          - model
+          title: Name
+        status:
+          type: string
+          enum:
+          - pass
+          - warn
+          - fail
+          - not_run
+          title: Status
+        reason:
+          type: string
+          title: Reason
+          description: What a check that passed covered, what any other found, or why it was not run.
+      type: object
+      required:
+      - name
+      - status
+      - reason
+      title: Check
     Download:
       properties:
         name:
@@ -1424,6 +1455,15 @@ components:
             minimum: 0.0
           - type: 'null'
           title: Min Top1 Agreement
+        min_cosine:
+          anyOf:
+          - type: number
+            maximum: 1.0
+            minimum: -1.0
+          - type: 'null'
+          title: Min Cosine
+          description: For a model that predicts no tokens, and for what a model makes of an image or
+            a sound.
       additionalProperties: false
       type: object
       title: Gates
@@ -2068,6 +2108,36 @@ components:
       - size
       - sha256
       title: OutputFile
+    Outputs:
+      properties:
+        kind:
+          type: string
+          title: Kind
+          description: 'What was compared: `embedding`, `logits`, `hidden_states` or `denoising`.'
+        inputs:
+          type: integer
+          title: Inputs
+          description: How many texts, images, sounds or timesteps the model was run on.
+        cosine_mean:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Cosine Mean
+        cosine_min:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Cosine Min
+          description: The cosine between the two models' outputs, for the input on which they agree least.
+      type: object
+      required:
+      - kind
+      - inputs
+      - cosine_mean
+      - cosine_min
+      title: Outputs
+      description: The figures of a model that predicts no tokens. With no reference, the cosines are
+        null.
     Plan:
       properties:
         source:
@@ -2209,12 +2279,18 @@ components:
           - weights
           - none
           title: Level
-          description: The level that ran.
+          description: The level that ran. `generation` means that the model was run, whatever its kind.
         scope:
           type: string
           title: Scope
-          default: This vouches for the files, run through transformers' modules with the format's rounding.
-            It does not vouch for any runtime's loader or kernels.
+          description: What the verdict covers and what it does not, made from `checks`.
+        checks:
+          items:
+            $ref: '#/components/schemas/Check'
+          type: array
+          title: Checks
+          description: Empty in a report that is older than this field.
+          default: []
         source_bytes:
           type: integer
           title: Source Bytes
@@ -2250,12 +2326,18 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Generation'
           - type: 'null'
+          description: The figures of a model that predicts tokens, if it was run.
+        outputs:
+          anyOf:
+          - $ref: '#/components/schemas/Outputs'
+          - type: 'null'
       type: object
       required:
       - schema_version
       - verdict
       - level
       - scope
+      - checks
       - source_bytes
       - output_bytes
       - findings
@@ -2263,6 +2345,7 @@ components:
       - worst_tensors
       - tensors
       - generation
+      - outputs
       title: Report
     RunningUnit:
       properties:

@@ -1,5 +1,6 @@
 """Fixtures that are read in place, from the folder `shared` beside the checkout."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ _SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
 def shared_path(relative: str) -> Path:
-    """Skips the test only if the whole folder is absent: a missing file in it is a failure."""
-    if not _SHARED.is_dir():
+    """Skips the test if the whole folder is absent, but never in CI."""
+    if not _SHARED.is_dir() and not os.environ.get("CI"):
         pytest.skip(f"no shared fixtures at {_SHARED}")
     return _SHARED / relative

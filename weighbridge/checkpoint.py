@@ -45,6 +45,9 @@ class Checkpoint:
     is_diffusers: bool = False
     """Set by a reader that knows this without a config."""
 
+    undecoded: "Checkpoint | None" = None
+    """For a quantized layout, the codes, scales and config as a stock loader finds them."""
+
     def __post_init__(self) -> None:
         limit_tensors(self.uri, len(self.tensors))
 

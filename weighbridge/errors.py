@@ -49,6 +49,20 @@ class TransientError(WeighbridgeError):
         self.retry_after = retry_after
 
 
+class RunError(WeighbridgeError):
+    """Weighbridge or the machine failed while a model was being checked. It is no verdict."""
+
+    retryable = True
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            "run_failed",
+            f"{cause}; this says nothing of the model, so retry the job, on another machine if it "
+            "happens again, or set `validation.level` to `weights`",
+        )
+        self.args = (cause,)
+
+
 class RejectedError(WeighbridgeError):
     """The job ran, and its result failed a gate, so nothing was published."""
 

@@ -8,6 +8,9 @@ from typing import Literal
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import CheckpointError, RequestError
+from weighbridge.families.catalog import architecture_of, generates_tokens, is_diffusers
+from weighbridge.families.class_facts import facts_of
+from weighbridge.families.language_part import is_language_part, language_part
 from weighbridge.formats.registry import as_seen_by, design_output, read_checkpoint
 from weighbridge.formats.side_files import has_tokenizer
 from weighbridge.inputs import Inputs, pin_inputs, require_copyable
@@ -116,19 +119,30 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
         if request.target or error.code != "inconsistent_checkpoint":
             raise
         return _found_wanting(request, inputs, error)
-    blueprint = _NOTHING
+    blueprint, of_reference = _NOTHING, []
+    if reference and is_language_part(source, reference):
+        reference, of_reference = language_part(reference), [_lacks_towers(source)]
     if request.target:
         source = as_seen_by(request.target, source)
         reference = as_seen_by(request.target, reference) if reference else source
         blueprint = design_output(source, request.target)
-    if request.needs_calibration and (obstacle := _generation_obstacle(source, source)):
+    if request.needs_calibration and (obstacle := _calibration_obstacle(source)):
         raise cannot_calibrate(obstacle)
     level, notes = _choose_level(request, source, reference or source)
     for field in inputs:
         if field.endswith("text_uri"):
             read_documents(field, inputs[field])
-    findings = [*source.findings, *blueprint.findings, *notes]
+    findings = [*source.findings, *of_reference, *blueprint.findings, *notes]
     return Conversion(request, inputs, source, reference, blueprint, level, findings)
+
+
+def _lacks_towers(source: Checkpoint) -> Finding:
+    """A GGUF keeps its towers in a file of their own; any other format should have them."""
+    return Finding(
+        severity="info" if source.format.startswith("gguf") else "warn",
+        code="language_model_only",
+        message=f"{source.uri} is only the reference's language model, and was compared with that.",
+    )
 
 
 def _found_wanting(request: JobRequest, inputs: Inputs, error: CheckpointError) -> Conversion:
@@ -150,15 +164,27 @@ def _choose_level(
 
 
 def _generation_obstacle(source: Checkpoint, reference: Checkpoint) -> str | None:
+    """Returns what already the files' names show to be missing, as a clause."""
     for checkpoint in (source, reference):
         if checkpoint.config is None:
             return f"{checkpoint.uri} has no {CONFIG_NAME}"
-        classes = str(checkpoint.setting("architectures") or checkpoint.setting("_class_name", ""))
-        if classes and not any(end in classes for end in ("CausalLM", "LMHead", "Generation")):
-            return f"{checkpoint.uri} is not a causal language model"
-    if not any(has_tokenizer(checkpoint.side_files) for checkpoint in (source, reference)):
+    if _takes_text(reference) and not any(has_tokenizer(c.side_files) for c in (source, reference)):
         return f"{source.uri} has no tokenizer"
     return None
+
+
+def _calibration_obstacle(source: Checkpoint) -> str | None:
+    if source.config is not None and not generates_tokens(source):
+        return f"{source.uri} is not a causal language model"
+    return _generation_obstacle(source, source)
+
+
+def _takes_text(checkpoint: Checkpoint) -> bool:
+    if generates_tokens(checkpoint) and architecture_of(checkpoint):
+        return True
+    if facts := facts_of(checkpoint):
+        return facts.main_input == "input_ids"
+    return not is_diffusers(checkpoint) and "preprocessor_config.json" not in checkpoint.side_files
 
 
 def cannot_calibrate(obstacle: str) -> RequestError:
@@ -179,5 +205,5 @@ def skip_generation(request: JobRequest, obstacle: str) -> Finding:
     return Finding(
         severity="info",
         code="generation_skipped",
-        message=f"Only the weights were checked, as {obstacle}.",
+        message=f"The model was not run, as {obstacle}.",
     )

@@ -8,6 +8,7 @@ from weighbridge.described import Described
 from weighbridge.versions import SCHEMA_VERSION, SchemaVersion
 
 Verdict = Literal["pass", "warn", "fail"]
+CheckName = Literal["structure", "weights", "config", "tokenizer", "side_files", "loading", "model"]
 
 
 class Document(Described):
@@ -27,6 +28,13 @@ class Finding(Document):
     message: str
     cause: str | None = None
     """What the numbers suggest went wrong with the tensor, such as `scale_inverted`."""
+
+
+class Check(Document):
+    name: CheckName
+    status: Literal["pass", "warn", "fail", "not_run"]
+    reason: str
+    """What a check that passed covered, what any other found, or why it was not run."""
 
 
 class TensorQuality(Document):
@@ -93,18 +101,34 @@ class Generation(Document):
     samples: list[Sample]
 
 
+class Outputs(Document):
+    """The figures of a model that predicts no tokens. With no reference, the cosines are null."""
+
+    kind: str
+    """What was compared: `embedding`, `logits`, `hidden_states` or `denoising`."""
+
+    inputs: int
+    """How many texts, images, sounds or timesteps the model was run on."""
+
+    cosine_mean: float | None = None
+    cosine_min: float | None = None
+    """The cosine between the two models' outputs, for the input on which they agree least."""
+
+
 class Report(Document):
     schema_version: SchemaVersion = SCHEMA_VERSION
     verdict: Verdict | None
     """Null at level `none`."""
 
     level: Literal["generation", "weights", "none"]
-    """The level that ran."""
+    """The level that ran. `generation` means that the model was run, whatever its kind."""
 
-    scope: str = (
-        "This vouches for the files, run through transformers' modules with the format's rounding. "
-        "It does not vouch for any runtime's loader or kernels."
-    )
+    scope: str
+    """What the verdict covers and what it does not, made from `checks`."""
+
+    checks: list[Check] = []  # noqa: RUF012 - pydantic copies defaults
+    """Empty in a report that is older than this field."""
+
     source_bytes: int
     output_bytes: int | None
     """Null for a job that only validates."""
@@ -118,3 +142,6 @@ class Report(Document):
 
     tensors: list[TensorQuality]
     generation: Generation | None
+    """The figures of a model that predicts tokens, if it was run."""
+
+    outputs: Outputs | None = None

@@ -51,6 +51,11 @@ class _Options(Described):
         return fields
 
 
+def _added_later() -> Any:
+    """Returns a field that is left out of documents while unset, so older releases read them."""
+    return Field(None, exclude_if=lambda value: value is None)
+
+
 def _check_location(location: str) -> str:
     if re.search(r"[\x00-\x1f]", location):
         raise ValueError("a location may not hold control characters")
@@ -231,6 +236,8 @@ class Gates(_Options):
     max_kl_mean: Annotated[float, Field(ge=0)] | None = None
     max_perplexity_ratio: Annotated[float, Field(gt=0)] | None = None
     min_top1_agreement: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_cosine: Annotated[float, Field(ge=-1, le=1)] | None = _added_later()
+    """For a model that predicts no tokens, and for what a model makes of an image or a sound."""
 
 
 class Validation(_Options):

@@ -115,6 +115,11 @@ def test_multimodal_families_keep_their_towers(family):
     assert check_selection(build(family, auto_class), original_format=True)
 
 
+@pytest.mark.parametrize("family", sorted(catalog.ENCODER_DECODER))
+def test_encoder_decoders_have_the_layers_of_both_halves_selected(family):
+    assert check_selection(build(family, transformers.AutoModelForSeq2SeqLM), original_format=True)
+
+
 @pytest.mark.parametrize("family", sorted(catalog.DIFFUSION))
 def test_diffusion_transformers_have_the_linear_layers_of_their_blocks_selected(family):
     with torch.device("meta"):

@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import weighbridge
 from tests.models import write_tokenizer
+from weighbridge.quality.loading import check_loading
+from weighbridge.runner.classes import class_of
 from weighbridge.runner.models import load_model
 
 TOKENS = torch.arange(3, 51).unsqueeze(0)
@@ -105,9 +107,9 @@ def stock_model(folder, auto_class=transformers.AutoModelForCausalLM, **options)
 
 
 def our_model(folder):
-    loaded = load_model(weighbridge.open_checkpoint(folder), torch.device("cpu"))
-    assert not codes_of(loaded.findings, "fail")
-    return loaded.module
+    checkpoint = weighbridge.open_checkpoint(folder)
+    assert not codes_of(check_loading(checkpoint, class_of(checkpoint)).findings, "fail")
+    return load_model(checkpoint, torch.device("cpu")).module
 
 
 @torch.no_grad()

@@ -34,7 +34,8 @@ def _http():
         for field, schema in model.get("properties", {}).items():
             label = f"field {name.partition('-')[0]}.{field}"
             yield label
-            if "default" in schema and not isinstance(schema["default"], dict):
+            is_of_request = model.get("additionalProperties") is False
+            if is_of_request and not isinstance(schema.get("default", {}), dict):
                 yield f"{label} defaults to {json.dumps(schema['default'])}"
             for form in schema.get("anyOf", [schema]):
                 yield from (f"{label} may be {value}" for value in form.get("enum", ()))

@@ -6,7 +6,7 @@ import torch
 import weighbridge
 from tests.models import write_llama
 from tests.validation.test_runner import CPU, FAMILIES, saved
-from weighbridge.quality import generation
+from weighbridge.quality.probes import causal
 from weighbridge.runner import calibration, lazy_weights
 from weighbridge.runner.fetching import Prefetcher
 from weighbridge.runner.forward import log_probabilities, run_body
@@ -107,7 +107,7 @@ def test_a_full_gpu_streams_the_models_and_then_shrinks_the_batch(tmp_path, monk
     expected = weighbridge.convert(
         source, "fp8", tmp_path / "out", validation=RUN
     ).report.generation
-    tried = fill_memory(monkeypatch, generation, 1024)
+    tried = fill_memory(monkeypatch, causal, 1024)
     found = weighbridge.validate(tmp_path / "out", source, validation=RUN).generation
     assert list(dict.fromkeys(tried))[:4] == [
         (True, 2048),
@@ -119,7 +119,7 @@ def test_a_full_gpu_streams_the_models_and_then_shrinks_the_batch(tmp_path, monk
     assert found.kl_mean == pytest.approx(expected.kl_mean, rel=0.01)
 
 
-@pytest.mark.parametrize("module", [generation, calibration])
+@pytest.mark.parametrize("module", [causal, calibration])
 def test_a_gpu_too_full_for_one_window_is_an_error_and_no_verdict(tmp_path, monkeypatch, module):
     source = write_llama(tmp_path / "in", tokenizer=True)
     tried = fill_memory(monkeypatch, module, 0)

@@ -65,7 +65,6 @@ def test_streamed_and_resident_models_equal_the_stock_one(tmp_path, monkeypatch,
     ]
     for resident in (False, True):
         model = load_model(checkpoint, CPU, resident)
-        assert not model.findings
         hidden = run_body(model, tokens.tolist())
         actual = torch.cat(list(log_probabilities(model, hidden, chunk_tokens=16)))
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)

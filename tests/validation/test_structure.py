@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, processors
 
 import weighbridge
 from tests.models import llama_config, write_llama
-from weighbridge.quality import generation
+from weighbridge.quality.probes import causal
 
 WEIGHTS = {"validation": {"level": "weights"}}
 QUICK = {"validation": {"tokens": 64, "max_new_tokens": 2}}
@@ -95,7 +95,7 @@ def test_a_tokenizer_that_loads_only_in_the_reference_is_rejected(original, copy
 
 
 def test_the_figures_count_even_if_no_prompt_can_be_continued(original, copy, monkeypatch):
-    monkeypatch.setattr(generation, "continue_prompts", lambda *_: 1 / 0)
+    monkeypatch.setattr(causal, "continue_prompts", lambda *_: 1 / 0)
     configure(copy, rms_norm_eps=100.0)
     report = weighbridge.validate(copy, original, **QUICK)
     assert ("kl_mean", None) in found(report)
@@ -103,6 +103,6 @@ def test_the_figures_count_even_if_no_prompt_can_be_continued(original, copy, mo
 
 
 def test_running_out_of_memory_is_no_verdict_on_the_model(original, monkeypatch):
-    monkeypatch.setattr(generation, "run_body", lambda *_: torch.empty(1 << 58))
+    monkeypatch.setattr(causal, "run_body", lambda *_: torch.empty(1 << 58))
     with pytest.raises(MemoryError):
         weighbridge.validate(original, original, **QUICK)

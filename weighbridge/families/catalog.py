@@ -38,7 +38,8 @@ _DIFFUSION = """
     ZImageTransformer2DModel
 """
 CAUSAL, MULTIMODAL, DIFFUSION = (frozenset(s.split()) for s in (_CAUSAL, _MULTIMODAL, _DIFFUSION))
-KNOWN = CAUSAL | MULTIMODAL | DIFFUSION
+ENCODER_DECODER = frozenset({"mt5", "t5", "umt5"})
+KNOWN = CAUSAL | MULTIMODAL | ENCODER_DECODER | DIFFUSION
 
 CONV1D_FAMILIES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D = "Conv1D layers are stored as [in, out], which no runtime reads as quantized"
@@ -58,6 +59,23 @@ def is_diffusers(checkpoint: Checkpoint) -> bool:
 def family_of(checkpoint: Checkpoint) -> str:
     """transformers' `model_type`, or diffusers' class."""
     return str(checkpoint.setting("_class_name") or checkpoint.setting("model_type", "unnamed"))
+
+
+def architecture_of(checkpoint: Checkpoint) -> str | None:
+    """Returns the name of the class that saved the checkpoint, if its config has one."""
+    config = checkpoint.config or {}
+    match config.get("architectures") or [config.get("_class_name")]:
+        case [str(name), *_]:
+            return name
+    return None
+
+
+def generates_tokens(checkpoint: Checkpoint) -> bool:
+    """Returns False only if the config names a class that has no head for the next token."""
+    architecture = architecture_of(checkpoint)
+    return not architecture or any(
+        end in architecture for end in ("CausalLM", "LMHead", "Generation")
+    )
 
 
 def text_family_of(checkpoint: Checkpoint) -> str:

@@ -115,11 +115,25 @@ def require_unstacked(checkpoint: Checkpoint) -> None:
             )
 
 
-def transposed_stacks(checkpoint: Checkpoint) -> dict[str, list[list[Tensor]]]:
-    """Llama 4's classes take experts only as such stacks. For each, every expert's layers."""
-    tensors = checkpoint.tensors
-    stacks: dict[str, list[list[Tensor]]] = {}
-    if text_family_of(checkpoint) != "llama4_text":
+@dataclass(frozen=True)
+class Stack:
+    experts: list[list[Tensor]]
+    """Each expert's layers, whose rows follow one another."""
+
+    is_transposed: bool
+    """Whether the class wants each expert as [in, out]."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        rows, cols = sum(part.rows for part in self.experts[0]), self.experts[0][0].cols
+        return (len(self.experts), *((cols, rows) if self.is_transposed else (rows, cols)))
+
+
+def stacks_for_loading(checkpoint: Checkpoint) -> dict[str, Stack]:
+    """Returns single experts as stacks, for the classes that take them in no other form."""
+    tensors, family = checkpoint.tensors, text_family_of(checkpoint)
+    stacks: dict[str, Stack] = {}
+    if family not in LOADED_AS_STACKS:
         return stacks
     for stack in {stack for name in tensors if (stack := expert_stack_of(name))}:
         for expert in itertools.count():
@@ -127,6 +141,7 @@ def transposed_stacks(checkpoint: Checkpoint) -> dict[str, list[list[Tensor]]]:
             if not all(name in tensors for name in names):
                 break
             gate, up, down = (tensors[name] for name in names)
-            stacks.setdefault(f"{stack}.{_GATE_UP}", []).append([gate, up])
-            stacks.setdefault(f"{stack}.{_DOWN}", []).append([down])
+            for name, parts in ((_GATE_UP, [gate, up]), (_DOWN, [down])):
+                empty = Stack([], is_transposed=family == "llama4_text")
+                stacks.setdefault(f"{stack}.{name}", empty).experts.append(parts)
     return stacks

@@ -7,6 +7,8 @@ from typing import Any
 
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.encoding import InputQuantization
+from weighbridge.errors import CheckpointError
+from weighbridge.families.class_facts import module_names
 from weighbridge.families.exclusions import Exclusions
 from weighbridge.families.expressions import match_expressions
 from weighbridge.formats.fp4.tensor import (
@@ -51,24 +53,42 @@ def quantization_config(
     }
 
 
-def declares(stored: Checkpoint, quantization: Scheme) -> Callable[[str], bool]:
+def declares(stored: Checkpoint, quantization: Scheme) -> Callable[[Sequence[str]], bool]:
     (ignored,) = _named_modules(stored, [listed_modules(stored, quantization, "ignore")])
     scheme_of = _schemes(stored, quantization)
-    return lambda module: module not in ignored and scheme_of(module) is not None
+    return lambda names: ignored.isdisjoint(names) and scheme_of(names) is not None
 
 
 def decode(stored: Checkpoint, quantization: Scheme) -> dict[str, Tensor]:
     if quantization.get("transform_config"):
         raise unsupported(stored, "has weights that compressed-tensors rotated")
     parts, scheme_of = Parts(stored), _schemes(stored, quantization)
-    limit = largest_code(quantization.get("hardware"))
+    _refuse_uncompressed(stored, quantization)
+    limit, names = largest_code(quantization.get("hardware")), module_names(stored)
     for module, codes in [*parts.codes(E4M3), *parts.codes(U8, "weight_packed")]:
-        scheme = scheme_of(module)
+        scheme = scheme_of(names(module))
         if scheme is None:
             raise inconsistent(stored, f"{codes.name} is quantized, but no group targets it")
         inputs = _inputs(parts, module, scheme.get("input_activations"), limit)
+        for unused in ("weight_zero_point", "input_zero_point"):  # Floats are always symmetric.
+            if parts.has(f"{module}.{unused}"):
+                parts.take(f"{module}.{unused}")
         parts.put(codes, _weight(parts, module, codes, scheme["weights"], inputs, limit))
     return link_fused_groups(parts.joined())
+
+
+def _refuse_uncompressed(stored: Checkpoint, quantization: Scheme) -> None:
+    has_codes = any(
+        t.dtype in (E4M3, U8) and t.name.endswith(("weight", "_packed"))
+        for t in stored.tensors.values()
+    )
+    has_scales = any(name.endswith(".weight_scale") for name in stored.tensors)
+    if has_scales and not has_codes and quantization.get("quantization_status") != "compressed":
+        raise CheckpointError(
+            "unsupported_quantization",
+            f"{stored.uri} was saved uncompressed, with plain weights beside their scales, which "
+            "cannot be read; save it with `save_compressed=True`",
+        )
 
 
 def _weight(
@@ -119,7 +139,7 @@ def _is_float(declared: Any) -> bool:
     return isinstance(declared, dict) and declared.get("type") == "float"
 
 
-def _schemes(stored: Checkpoint, quantization: Scheme) -> Callable[[str], Scheme | None]:
+def _schemes(stored: Checkpoint, quantization: Scheme) -> Callable[[Sequence[str]], Scheme | None]:
     """A group that targets a module by name wins over one that targets its class."""
     groups = quantization.get("config_groups")
     if not isinstance(groups, dict) or not groups:
@@ -136,7 +156,7 @@ def _schemes(stored: Checkpoint, quantization: Scheme) -> Callable[[str], Scheme
         all_targets.append(targets)
         general = general or (group if "Linear" in targets else None)
     named = list(zip(_named_modules(stored, all_targets), groups.values(), strict=True))
-    return lambda module: next((group for modules, group in named if module in modules), general)
+    return lambda names: next((g for modules, g in named if not modules.isdisjoint(names)), general)
 
 
 def _named_modules(stored: Checkpoint, lists: Sequence[Sequence[str]]) -> list[set[str]]:
@@ -147,7 +167,9 @@ def _named_modules(stored: Checkpoint, lists: Sequence[Sequence[str]]) -> list[s
             re.compile(expression.removeprefix("re:"))
     except (re.error, OverflowError) as error:
         raise inconsistent(stored, f"its config holds a wrong expression ({error})") from None
-    modules = {name.rpartition(".")[0] for name in stored.tensors} if expressions else ()
+    names = module_names(stored)
+    holders = {name.rpartition(".")[0] for name in stored.tensors} if expressions else ()
+    modules = {name for module in holders for name in names(module)}
     matched = match_expressions(
         expressions, list(modules), lambda problem: inconsistent(stored, f"its config's {problem}")
     )

@@ -1,19 +1,22 @@
 """Joins a quantized checkpoint's codes and scales into tensors that read as floats."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.errors import CheckpointError
-from weighbridge.families.roles import Role, module_of, roles_of
+from weighbridge.families.class_facts import facts_of, module_names
+from weighbridge.families.roles import Role, module_of, role_of, roles_of
 from weighbridge.formats.side_files import split_quantization
 from weighbridge.report import Finding
+from weighbridge.tensor import Tensor
 
 # By `quant_method`. Each has `decode(stored, quantization_config) -> dict[str, Tensor]`, and
 # `declares(stored, quantization_config)` if its config says which modules are quantized.
+# The function that `declares` returns takes all the names by which loaders know one module.
 _DECODERS = {
     "compressed-tensors": "weighbridge.formats.compressed_tensors",
     "fp8": "weighbridge.formats.fp8.deepseek",
@@ -38,6 +41,8 @@ _KV_SCALES = tuple(
 _KV_SCALE = re.compile(r".*\blayers\.(\d+)\..*\b([kv])_scale")
 _SCALES = re.compile(r".*\.(weight_(packed|scale|scale_2|scale_inv|global_scale))")
 
+_QUANTIZED_PART = re.compile(r"scales?(_\w+)?$|zero|absmax|qweight|codebook|quant_state|\.biases$")
+
 CONFIG_MISMATCH = "config_mismatch"
 
 
@@ -49,8 +54,9 @@ def decode_layout(stored: Checkpoint, declared_beside: Config | None = None) -> 
     checkpoint = replace(stored, config=config)
     if method := _method(stored, quantization):
         if method not in _DECODERS:
+            _refuse_leftover_config(stored, method)
             raise unsupported(stored, f"is quantized with {_NAMES.get(method, method)}")
-        checkpoint = _decode(checkpoint, method, quantization)
+        checkpoint = replace(_decode(checkpoint, method, quantization), undecoded=stored)
     for name, tensor in checkpoint.tensors.items():
         is_integer_matrix = tensor.dtype.kind in "iu" and len(tensor.shape) == 2
         if tensor.dtype.name.startswith("float8") or (
@@ -69,6 +75,17 @@ def _refuse_adapter(stored: Checkpoint) -> None:
             "adapter",
             f"{stored.uri} is a LoRA adapter, not a model; merge it into its base model (PEFT's "
             "`merge_and_unload`), and convert the result",
+        )
+
+
+def _refuse_leftover_config(stored: Checkpoint, method: str) -> None:
+    """Scripts that merge or dequantize a model often keep the config of its quantized base."""
+    is_plain = all(t.is_float or len(t.shape) < 2 or t.rows == 1 for t in stored.tensors.values())
+    if is_plain and not any(_QUANTIZED_PART.search(name) for name in stored.tensors):
+        raise CheckpointError(
+            "inconsistent_checkpoint",
+            f"{stored.uri} holds only plain weights, but `quantization_config` in its config.json "
+            f"says {method}; if they were merged or dequantized, delete that entry",
         )
 
 
@@ -110,7 +127,7 @@ def _decode(stored: Checkpoint, method: str, quantization: Mapping[str, Any]) ->
     is_quantized = any(tensor.encoding.quantized for tensor in tensors.values())
     decoded = replace(stored, format=method if is_quantized else stored.format, tensors=tensors)
     if hasattr(layout, "declares"):
-        findings += _mismatches(decoded, layout.declares(stored, quantization))
+        findings += _mismatches(decoded, layout.declares(stored, quantization), method)
     by_layer = {
         (int(found[1]), found[2]): scale
         for name, scale in kv_scales.items()
@@ -119,15 +136,26 @@ def _decode(stored: Checkpoint, method: str, quantization: Mapping[str, Any]) ->
     return replace(decoded, findings=findings, kv_scales=by_layer)
 
 
-def _mismatches(checkpoint: Checkpoint, declares: Callable[[str], bool]) -> list[Finding]:
-    """Harmless in a source, whose tensors say what they are; a runtime goes by the config."""
-    unloadable = (Role.EMBEDDING, Role.OTHER, Role.STEM)
+def _mismatches(
+    checkpoint: Checkpoint, declares: Callable[[Sequence[str]], bool], method: str
+) -> list[Finding]:
+    """These are harmless in a source, whose tensors say what they are, but not to a runtime."""
+    facts, names = facts_of(checkpoint), module_names(checkpoint)
+
+    def needs_exclusion(tensor: Tensor, role: Role) -> bool:
+        if {role, role_of(tensor)} & {Role.EMBEDDING, Role.OTHER, Role.STEM}:
+            return False
+        # compressed-tensors targets layers by their class, and most routers are no linear layers.
+        is_by_class = facts is not None and method == "compressed-tensors"
+        return not (facts and is_by_class and not facts.may_be_linear(tensor.name))
+
     wrong = [
         (name, quantized)
         for name, role in roles_of(checkpoint).items()
-        if ((quantized := checkpoint.tensors[name].encoding.quantized) or role not in unloadable)
-        and name.endswith(".weight")
-        and declares(module_of(name)) != quantized
+        if name.endswith(".weight")
+        if (quantized := checkpoint.tensors[name].encoding.quantized)
+        or needs_exclusion(checkpoint.tensors[name], role)
+        if declares(names(module_of(name))) != quantized
     ]
     if not wrong:
         return []

@@ -3,7 +3,7 @@ its FP8 and NVFP4 weights are read."""
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import translate
 from typing import Any
 
@@ -67,14 +67,16 @@ def _settings(quantization: Mapping[str, Any]) -> Mapping[str, Any]:
     return inner if isinstance(inner, dict) else quantization
 
 
-def declares(stored: Checkpoint, quantization: Mapping[str, Any]) -> Callable[[str], bool]:
+def declares(
+    stored: Checkpoint, quantization: Mapping[str, Any]
+) -> Callable[[Sequence[str]], bool]:
     settings = _settings(quantization)
     if isinstance(layers := settings.get("quantized_layers"), dict):
-        return layers.__contains__
+        return lambda names: any(name in layers for name in names)
     patterns = listed_modules(stored, settings, "exclude_modules", "ignore")
-    names = set(patterns)
+    listed = set(patterns)
     globs = re.compile("|".join(translate(p) for p in patterns if "*" in p) or "(?!)")
-    return lambda module: module not in names and not globs.match(module)
+    return lambda names: listed.isdisjoint(names) and not any(map(globs.match, names))
 
 
 def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -3,16 +3,19 @@
 from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.errors import RequestError
+from weighbridge.families.precision import precision_rule
 from weighbridge.formats.gguf import packed
 from weighbridge.formats.pytorch.writer import pt_file
 from weighbridge.formats.safetensors.writer import shard_checkpoint
 from weighbridge.formats.stored import FLOAT_DTYPES, fate, plain_dtype, plain_fate, store_plain
 from weighbridge.request import TorchTarget
+from weighbridge_kernels.dtypes import F32
 
 
 def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
     _check_source(source, target)
     types, groups, fates = [], [], []
+    keeps_precision = precision_rule(source)
     for tensor in source.tensors.values():
         if target.packed and packed.stays_packed(tensor):
             label, data = packed.store_packed(tensor)
@@ -22,6 +25,8 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
             continue
         if target.dtype == "auto" or not tensor.is_float:
             dtype = plain_dtype(tensor, source, as_stored=target.packed)
+        elif plain_dtype(tensor, source) == F32 and keeps_precision(tensor.name):
+            dtype = F32
         else:
             dtype = FLOAT_DTYPES[target.dtype]
         groups.append([store_plain(tensor, dtype)])

@@ -7,6 +7,8 @@ from weighbridge.encoding import Limits, Tolerance
 from weighbridge.report import Finding, GateResult, Verdict
 from weighbridge.request import Gates
 
+TENSOR_GATES = ("min_sqnr_db", "min_row_sqnr_db", "max_gain_error")
+
 _GRAVITY = {"pass": 0, "info": 0, "warn": 1, "fail": 2}
 _FIGURES = {
     "min_sqnr_db": "SQNR is {:.1f} dB",
@@ -15,6 +17,7 @@ _FIGURES = {
     "max_kl_mean": "mean KL is {:.4g}",
     "max_perplexity_ratio": "the perplexity ratio is {:.4g}",
     "min_top1_agreement": "top-1 agreement is {:.3f}",
+    "min_cosine": "the outputs' cosine is {:.4f}",
 }
 
 

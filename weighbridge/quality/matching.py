@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from weighbridge.families.class_facts import ClassFacts
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import ColumnRange, RowRange
 
@@ -37,10 +38,17 @@ class Matching:
     extra: list[Tensor]
 
 
-def match_tensors(reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor]) -> Matching:
-    same = [(tensor, candidate[name]) for name, tensor in reference.items() if name in candidate]
-    theirs = _by_plain_name({n: t for n, t in reference.items() if n not in candidate})
-    ours = _by_plain_name({n: t for n, t in candidate.items() if n not in reference})
+def match_tensors(
+    reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor], facts: ClassFacts | None
+) -> Matching:
+    same: list[tuple[Tensor, Tensor]] = []
+    theirs, ours = dict(reference), dict(candidate)
+    for rename in (str, facts.loaded_name) if facts else (str,):
+        by_new_name = {rename(name): name for name in ours}
+        for name in list(theirs):
+            if twin := by_new_name.pop(rename(name), None):
+                same.append((theirs.pop(name), ours.pop(twin)))
+    theirs, ours = _by_plain_name(theirs), _by_plain_name(ours)
     theirs, ours = _unfused(theirs, like=ours), _unfused(ours, like=theirs)
     return Matching(
         pairs=same + [(tensor, ours[name]) for name, tensor in theirs.items() if name in ours],

@@ -1,18 +1,26 @@
 """Pairs a checkpoint's tensors with the reference's, and says what each may cost."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.encoding import Tolerance
+from weighbridge.encoding import PLAIN_TOLERANCE, Tolerance
+from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import stacked_alike
+from weighbridge.families.precision import precision_rule
+from weighbridge.families.tying import may_tie, tied_groups
 from weighbridge.quality.matching import match_tensors
+from weighbridge.quality.names_and_shapes import is_unused
+from weighbridge.quality.padding import shared_rows
 from weighbridge.report import Finding
 from weighbridge.tensor import Tensor
+from weighbridge.tensor_views import ColumnRange, RowRange
 
 # Models rebuild these, so exporters keep or drop them as they like.
 _REBUILT = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.attn\.bias|\.masked_bias)")
+
+Match = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,42 +33,102 @@ class Pair:
     must_equal: bool
     """Whether the candidate has to be the reference, rounded once to the candidate's dtype."""
 
+    is_narrowed: bool = False
+    """Whether the tensor has to keep its precision, and is stored with less."""
+
 
 def pair_tensors(
     reference: Checkpoint, source: Checkpoint, candidate: Checkpoint, actions: Mapping[str, str]
 ) -> tuple[list[Pair], list[Finding]]:
     """`actions` says what the job did to each of the source's tensors."""
-    matching = match_tensors(*(each.tensors for each in stacked_alike(reference, candidate)))
-    is_own = reference is source
-    may_tie = any(c.setting("tie_word_embeddings", True) for c in (reference, candidate))
-
-    def is_optional(name: str, other: Checkpoint) -> bool:
-        if is_own:
-            return actions.get(name) == "drop"
-        # Some exporters store a tied head and some do not. An untied one must be there.
-        is_tied_head = name == "lm_head.weight" and other.setting("tie_word_embeddings", may_tie)
-        return bool(is_tied_head or _REBUILT.fullmatch(name) or actions.get(name) == "drop")
-
-    findings = [
-        _failure("missing_tensor", tensor, "is in the reference, but not in the candidate")
-        for tensor in matching.missing
-        if not is_optional(tensor.name, candidate)
-    ]
-    findings += [
-        _failure("extra_tensor", tensor, "is in the candidate, but not in the reference")
-        for tensor in matching.extra
-        if not is_optional(tensor.name, reference)
-    ]
-    pairs = []
-    for expected, stored in matching.pairs:
+    alike = stacked_alike(reference, candidate)
+    matching = match_tensors(alike[0].tensors, alike[1].tensors, facts_of(reference))
+    is_own, matched = reference is source, list(matching.pairs)
+    missing = [tensor for tensor in matching.missing if actions.get(tensor.name) != "drop"]
+    extra = matching.extra
+    findings: list[Finding] = []
+    if not is_own:
+        missing = _without_tied(missing, reference, candidate, matched.append)
+        extra = _without_tied(extra, candidate, reference, lambda pair: matched.append(pair[::-1]))
+        matched = _without_padding(matched, reference, candidate, findings.append)
+    findings += _unmatched(missing, reference, is_own, "missing_tensor", "reference", "candidate")
+    findings += _unmatched(extra, candidate, is_own, "extra_tensor", "candidate", "reference")
+    pairs, keeps_precision = [], precision_rule(reference)
+    for expected, stored in matched:
         if stored.shape != expected.shape:
             findings.append(_wrong_shape(expected, stored))
             continue
         earlier = None if is_own or source is candidate else source.tensors.get(stored.name)
         is_lossless = actions.get(stored.name) == "pack" or not stored.encoding.quantized
         tolerance = _tolerance(stored, earlier, is_lossless)
-        pairs.append(Pair(expected, stored, tolerance, is_own and is_lossless))
+        is_narrower = (
+            not stored.encoding.quantized and stored.dtype.itemsize < expected.dtype.itemsize
+        )
+        is_narrowed = is_narrower and not is_own and keeps_precision(expected.name)
+        pairs.append(Pair(expected, stored, tolerance, is_own and is_lossless, is_narrowed))
     return pairs, findings
+
+
+def _without_tied(
+    unmatched: list[Tensor], owner: Checkpoint, other: Checkpoint, pair_up: Callable[[Match], None]
+) -> list[Tensor]:
+    """Pairs a head that only one side stores with the embedding that the other side ties it to."""
+    if not unmatched or not may_tie(other):
+        return unmatched
+    left = dict.fromkeys(unmatched)
+    for ours, theirs in zip(tied_groups(owner), tied_groups(other), strict=False):
+        stand_in = next(filter(None, theirs.values()), None)
+        for tensor in filter(None, ours.values()):
+            if stand_in and tensor in left:
+                del left[tensor]
+                pair_up((tensor, RowRange(tensor.name, stand_in.shape, stand_in)))
+    return list(left)
+
+
+def _without_padding(
+    matched: list[Match],
+    reference: Checkpoint,
+    candidate: Checkpoint,
+    note: Callable[[Finding], None],
+) -> list[Match]:
+    if (rows := shared_rows(reference, candidate)) is None:
+        return matched
+    sizes = tuple(each.setting("vocab_size") for each in (reference, candidate))
+    message = (
+        f"The vocabulary has {sizes[1]} rows, and the reference's {sizes[0]}. No token reaches "
+        f"those from {rows} on, so they were not compared."
+    )
+    note(Finding(severity="info", code="padding_differs", message=message))
+
+    def cut(tensor: Tensor) -> Tensor:
+        view = ColumnRange if len(tensor.shape) == 1 else RowRange
+        return view(tensor.name, (rows, *tensor.shape[1:]), tensor)
+
+    return [
+        (cut(first), cut(second))
+        if len(first.shape) < 3 and (*first.shape[:1], *second.shape[:1]) == sizes
+        else (first, second)
+        for first, second in matched
+    ]
+
+
+def _unmatched(
+    tensors: list[Tensor], owner: Checkpoint, is_own: bool, code: str, here: str, there: str
+) -> list[Finding]:
+    facts, findings, unused = facts_of(owner), [], []
+    for tensor in tensors:
+        if is_own or not _REBUILT.fullmatch(tensor.name):
+            if facts and not is_own and is_unused(owner, facts, tensor.name):
+                unused.append(tensor.name)
+            else:
+                findings.append(_failure(code, tensor, f"is in the {here}, but not in the {there}"))
+    if unused:
+        message = (
+            f"{len(unused)} tensors, such as {unused[0]}, are in the {here}, but not in the "
+            f"{there}. The model runs without them, but a runtime may use them, as for drafts."
+        )
+        findings.append(Finding(severity="warn", code=code, tensor=unused[0], message=message))
+    return findings
 
 
 def _failure(code: str, tensor: Tensor, problem: str, cause: str | None = None) -> Finding:
@@ -88,4 +156,7 @@ def model_tolerance(pairs: Collection[Pair]) -> Tolerance:
     """That of the coarsest tensor, or of a reference that runs on coarser inputs."""
     tolerances = [pair.tolerance for pair in pairs]
     tolerances += [p.reference.encoding.tolerance for p in pairs if p.reference.encoding.inputs]
-    return max(tolerances, key=lambda tolerance: tolerance.max_kl_mean.warn)
+    return max(
+        tolerances or [PLAIN_TOLERANCE],
+        key=lambda each: (each.max_kl_mean.warn, -each.min_cosine.warn),
+    )

@@ -12,6 +12,8 @@ _PERCENTILES = (50, 90, 99)
 
 class Scores:
     def __init__(self) -> None:
+        self.tokens = self.vocabulary = 0
+        self.drift: list[LayerDrift] = []
         self._divergences: list[torch.Tensor] = []
         self._agreements: list[torch.Tensor] = []
         self._losses: list[torch.Tensor] = []
@@ -19,6 +21,10 @@ class Scores:
 
     def add(self, targets: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor | None) -> None:
         """Takes log-probabilities [tokens, vocabulary], and uses `ours` up."""
+        self.tokens, self.vocabulary = self.tokens + len(targets), ours.shape[1]
+        if theirs is not None and theirs.shape[1] != ours.shape[1]:  # One has more padding.
+            shared = min(theirs.shape[1], ours.shape[1])
+            ours, theirs = ours[:, :shared].log_softmax(-1), theirs[:, :shared].log_softmax(-1)
         index = targets.to(ours.device).unsqueeze(1)
         self._losses.append(-ours.gather(1, index).flatten())
         if theirs is not None:
@@ -29,7 +35,8 @@ class Scores:
 
     def figures(self) -> dict[str, Any]:
         losses = _joined(self._losses)
-        figures = {"tokens": len(losses), "candidate_perplexity": float(losses.mean().exp())}
+        perplexity = float(losses.mean().exp())
+        figures = {"tokens": self.tokens, "candidate_perplexity": perplexity, "drift": self.drift}
         if not self._divergences:
             return figures
         divergences, reference_losses = _joined(self._divergences), _joined(self._reference_losses)
@@ -53,6 +60,17 @@ def _joined(chunks: list[torch.Tensor]) -> torch.Tensor:
 
 def _standard_error(values: torch.Tensor) -> float:
     return float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+
+
+def mean_cosine(theirs: torch.Tensor, ours: torch.Tensor) -> float:
+    """Returns the mean cosine along the last axis, which is 0 if the shapes differ.
+
+    It is taken token by token, as the few with huge states would otherwise be all that counts.
+    """
+    if theirs.shape != ours.shape:
+        return 0.0
+    cosines = torch.cosine_similarity(theirs.double(), ours.double(), dim=-1, eps=1e-100)
+    return float(cosines.masked_fill((theirs == ours).all(-1), 1).mean().clamp(-1, 1))
 
 
 def layer_drift(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> list[LayerDrift]:

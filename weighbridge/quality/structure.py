@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.families.catalog import CONV1D_FAMILIES
 from weighbridge.families.fusion import fused_groups
 from weighbridge.families.roles import Role, role_of
+from weighbridge.families.tying import tied_groups
 from weighbridge.formats.fp8.tensor import Fp8Tensor
 from weighbridge.formats.layouts import CONFIG_MISMATCH
+from weighbridge.formats.side_files import split_quantization
 from weighbridge.report import Finding
 from weighbridge.tensor import Tensor
 
@@ -27,7 +31,51 @@ def check_structure(checkpoint: Checkpoint, is_ours: bool) -> list[Finding]:
     if checkpoint.format in _FOR_LINEAR_LAYERS and not is_ours:
         quantized = [tensor for tensor in checkpoint.tensors.values() if tensor.encoding.quantized]
         findings += [*_unloadable(checkpoint, quantized), *_unequal_scales(checkpoint, quantized)]
+    findings += [*_uncompressed_status(checkpoint), *_untied_heads(checkpoint)]
     return [*findings, *_unusable_kv_scales(checkpoint)]
+
+
+def _uncompressed_status(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if checkpoint.format != "compressed-tensors" or checkpoint.undecoded is None:
+        return
+    declared = split_quantization(checkpoint.undecoded.config or {})[1]
+    if (status := declared.get("quantization_status")) != "compressed":
+        message = (
+            f"`quantization_status` in config.json is {status!r}, so transformers takes the codes "
+            "for weights, with no error; set it to 'compressed'."
+        )
+        yield Finding(severity="warn", code="transformers_misreads", message=message)
+
+
+def _untied_heads(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """transformers keeps a stored head that differs from the embedding, and vLLM drops it."""
+    if checkpoint.setting("tie_word_embeddings") is not True or checkpoint.setting(
+        "is_encoder_decoder"
+    ):
+        return
+    for group in tied_groups(checkpoint):
+        stored = [tensor for tensor in group.values() if tensor]
+        if len(stored) > 1 and not _is_copy(stored[0], stored[-1]):
+            message = (
+                f"config.json says that {stored[-1].name} is tied to {stored[0].name}, but they "
+                "differ, and runtimes that go by the config drop it; set `tie_word_embeddings` to "
+                "false."
+            )
+            yield Finding(
+                severity="warn", code="head_not_tied", tensor=stored[-1].name, message=message
+            )
+
+
+def _is_copy(first: Tensor, second: Tensor) -> bool:
+    """Returns whether every row of one is the other's, but for rounding."""
+    if first.shape != second.shape:
+        return False
+    floor = min(t.encoding.tolerance.min_row_sqnr_db.fail or 0 for t in (first, second)) - 3
+    for band in first.bands(second.row_block):
+        energy, error, _ = second.row_errors(first.read(*band), *band).T
+        if (error > np.maximum(energy, energy.mean()) * 10 ** (-floor / 10)).any():
+            return False
+    return True
 
 
 def _unusable_kv_scales(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -194,6 +194,12 @@ def _judge(
     if finding and (likely := explain(pair, sums, sqnr)):
         message = f"{finding.message}. Likely cause: {likely.explanation}"
         finding = finding.model_copy(update={"cause": likely.code, "message": message})
+    if pair.is_narrowed and not (finding and finding.severity == "fail"):
+        message = (
+            f"{name} was narrowed from {pair.reference.dtype} to {stored.dtype}, and small changes "
+            "in it change the model, as by routing tokens to other experts; keep its dtype"
+        )
+        finding = Finding(severity="warn", code="precision_lost", tensor=name, message=message)
     measured = {
         "sqnr_db": round(sqnr, 3),
         "row_sqnr_db": round(row_sqnr, 3),

@@ -6,19 +6,15 @@ from functools import partial
 import torch
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import CheckpointError
 from weighbridge.formats.calibrated import kv_key
 from weighbridge.quality.texts import Document
 from weighbridge.request import Calibration, JobRequest
 from weighbridge.runner.devices import choose_device
+from weighbridge.runner.faults import attempt
 from weighbridge.runner.forward import batches, log_probabilities, run_body
 from weighbridge.runner.memory import Footprint, run_within_memory
-from weighbridge.runner.models import (
-    attempt,
-    load_model,
-    load_tokenizer,
-    quiet_transformers,
-)
+from weighbridge.runner.models import load_model
+from weighbridge.runner.processors import load_tokenizer
 from weighbridge.runner.windows import context_length, make_windows
 from weighbridge.tensor import Tensor
 
@@ -40,7 +36,6 @@ class _Peaks:
         return states
 
 
-@torch.no_grad()
 def measure_peaks(
     source: Checkpoint,
     documents: Sequence[Document],
@@ -64,22 +59,18 @@ def _measure(
     on_progress: Callable[[float], None],
 ) -> tuple[dict[str, float], int]:
     peaks, tokens = _Peaks(), (request.calibration or Calibration()).tokens
-    with quiet_transformers():
-        model = load_model(source, device, footprint.resident, footprint.prefetch_bytes)
-        for finding in model.findings:
-            if finding.severity == "fail":
-                raise CheckpointError(finding.code, finding.message)
-        model.loader.on_input = peaks.on_input
-        model.on_kv = peaks.on_kv if request.calibrates_kv_cache else None
-        context = context_length(model.module.config)
-        tokenizer = load_tokenizer(source)
-        windows = make_windows(tokenizer, documents, tokens, context, "calibration.text_uri")
-        inputs = batches([window[:-1] for window in windows], footprint.batch_tokens)
-        with attempt("it does not run"):
-            for batch in inputs:
-                hidden = run_body(model, batch)
-                for _ in log_probabilities(model, hidden, 256) if with_head else ():
-                    pass
-                on_progress(1 / len(inputs))
+    model = load_model(source, device, footprint.resident, footprint.prefetch_bytes)
+    model.loader.on_input = peaks.on_input
+    model.on_kv = peaks.on_kv if request.calibrates_kv_cache else None
+    context = context_length(model.module.config)
+    tokenizer = load_tokenizer(source)
+    windows = make_windows(tokenizer, documents, tokens, context, "calibration.text_uri")
+    inputs = batches([window[:-1] for window in windows], footprint.batch_tokens)
+    with attempt("it does not run"):
+        for batch in inputs:
+            hidden = run_body(model, batch)
+            for _ in log_probabilities(model, hidden, 256) if with_head else ():
+                pass
+            on_progress(1 / len(inputs))
     count = sum(len(window) - 1 for window in windows)
     return {name: float(peak) for name, peak in peaks.by_name.items()}, count

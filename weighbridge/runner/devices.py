@@ -6,16 +6,12 @@ from contextlib import contextmanager
 import torch
 
 from weighbridge.errors import RequestError, WeighbridgeError
+from weighbridge.runner.faults import is_out_of_gpu_memory
 from weighbridge_kernels import backend
-from weighbridge_kernels.cpu import thread_count
 from weighbridge_kernels.gpu import support
-
-# Only torch's own allocator raises OutOfMemoryError. These come from CUDA, Triton and cuBLAS.
-_OUT_OF_MEMORY = ("CUDA error: out of memory", "[CUDA]: out of memory", "_STATUS_ALLOC_FAILED")
 
 
 def choose_device(wish: str) -> torch.device:
-    torch.set_num_threads(thread_count())
     if wish != "cpu" and torch.cuda.is_available():
         # By its number, as other threads do not share this one's current device.
         return torch.device("cuda", torch.cuda.current_device())
@@ -39,10 +35,6 @@ def gpu_kernels() -> Iterator[None]:
         if is_out_of_gpu_memory(error):
             raise out_of_gpu_memory("on a few rows of one tensor", str(error)) from error
         raise
-
-
-def is_out_of_gpu_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)
 
 
 def out_of_gpu_memory(when: str, cause: str) -> WeighbridgeError:

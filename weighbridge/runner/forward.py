@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from weighbridge.families.roles import from_tower_on
+from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.memory import release_freed_memory
 from weighbridge.runner.models import Model
 
@@ -50,6 +52,7 @@ def body_and_layers(model: Any) -> tuple[nn.Module, nn.ModuleList]:
         return sum(parameter.numel() for parameter in item[1].parameters())
 
     lists = [item for item in model.named_modules() if isinstance(item[1], nn.ModuleList)]
+    lists = [item for item in lists if not from_tower_on(item[0])] or lists
     name, layers = max(lists, key=weight)
     while name:
         name = name.rpartition(".")[0]
@@ -95,7 +98,7 @@ def run_body(model: Model, batch: list[Tokens]) -> Hidden:
         for hook in hooks:
             hook.remove()
         model.loader.expect(())
-    raise RuntimeError("the model did not call its own body")
+    raise CannotRun("its class does not run its layers as one body")
 
 
 def log_probabilities(model: Model, hidden: Hidden, chunk_tokens: int) -> Iterator[torch.Tensor]:

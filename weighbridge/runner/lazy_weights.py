@@ -14,9 +14,10 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map
 
 from weighbridge.encoding import InputQuantization
-from weighbridge.families.experts import expert_stack_of
+from weighbridge.families.experts import Stack, expert_stack_of
 from weighbridge.families.roles import Role, role_of
 from weighbridge.parallel import Pool
+from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.fetching import Prefetcher, Rows
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import RowRange
@@ -110,7 +111,7 @@ class Loader:
     def look_up(self, ids: torch.Tensor, table: Tensor) -> torch.Tensor:
         # On a GPU, torch's own check of this would leave the device unusable.
         if not 0 <= int(ids.min()) <= int(ids.max()) < table.rows:
-            raise IndexError(f"{table.name} has no row {int(ids.max())}")
+            raise CannotRun(f"{table.name} has no row {int(ids.max())}")
         if self.resident:
             return functional.embedding(ids, self.whole(table))
         pieces = _pieces(table)
@@ -208,9 +209,8 @@ def lazy_weight(tensor: Tensor, loader: Loader) -> torch.Tensor:
     return LazyWeight(_Contents(loader, matrices), tensor.shape)
 
 
-def transposed_stack(experts: list[list[Tensor]], loader: Loader) -> LazyWeight:
-    shape = (len(experts), experts[0][0].cols, sum(part.rows for part in experts[0]))
-    return LazyWeight(_Contents(loader, experts, is_transposed=True), shape)
+def lazy_stack(stack: Stack, loader: Loader) -> LazyWeight:
+    return LazyWeight(_Contents(loader, stack.experts, stack.is_transposed), stack.shape)
 
 
 def move_to(module: torch.nn.Module, loader: Loader, device: torch.device) -> None:

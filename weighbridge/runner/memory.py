@@ -13,7 +13,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import WeighbridgeError
-from weighbridge.runner.devices import is_out_of_gpu_memory, out_of_gpu_memory
+from weighbridge.runner.devices import out_of_gpu_memory
+from weighbridge.runner.faults import is_out_of_gpu_memory
 from weighbridge_kernels import cgroups
 from weighbridge_kernels.gpu.support import is_interpreting
 

@@ -11,14 +11,30 @@ WINDOW_TOKENS = 512
 
 
 def context_length(config: Any) -> int:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return length if isinstance(length, int) and length > 0 else 1 << 20
+    text = config.get_text_config()
+    lengths = (
+        getattr(text, f"max_{name}", None) for name in ("position_embeddings", "target_positions")
+    )
+    return next((length for length in lengths if isinstance(length, int) and length > 0), 1 << 20)
 
 
-def make_windows(
-    tokenizer: Any, documents: Sequence[Document], count: int, context: int, field: str
+def passages(
+    tokenizer: Any, documents: Sequence[Document], count: int, length: int
 ) -> list[Tokens]:
-    """All of a window but its last token is input, and all but its first is scored."""
+    """Returns runs of tokens that all have one length, with no special tokens around them."""
+    tokens = _encode(tokenizer, documents, count, "validation.text_uri")[: max(count, 2)]
+    length = max(1, min(length, len(tokens)))
+    return [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, length)]
+
+
+def frame_of(tokenizer: Any) -> tuple[Tokens, Tokens]:
+    """Returns the special tokens that the tokenizer puts before and after a text."""
+    framed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    start = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), 0)
+    return framed[:start], framed[start + len(bare) :]
+
+
+def _encode(tokenizer: Any, documents: Sequence[Document], count: int, field: str) -> Tokens:
     tokens: Tokens = []
     for document in documents:
         tokens += tokenizer.encode(_render(tokenizer, document, field), add_special_tokens=False)
@@ -26,6 +42,14 @@ def make_windows(
             break
     if len(tokens) < 2:
         raise RequestError("invalid_request", f"{field}: the text is too short; give a longer one")
+    return tokens
+
+
+def make_windows(
+    tokenizer: Any, documents: Sequence[Document], count: int, context: int, field: str
+) -> list[Tokens]:
+    """All of a window but its last token is input, and all but its first is scored."""
+    tokens = _encode(tokenizer, documents, count, field)
     step = min(WINDOW_TOKENS, context)
     # Some families, Gemma among them, predict badly in a window that lacks their first token.
     if first := [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]:

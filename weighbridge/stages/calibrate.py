@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import CheckpointError, RequestError
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import Role, module_of, role_of
@@ -22,18 +23,21 @@ class Calibrated(Document):
 
 def calibrate(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
     from weighbridge.runner.calibration import measure_peaks
-    from weighbridge.runner.models import CannotRun
+    from weighbridge.runner.faults import CannotRun
+    from weighbridge.runner.session import torch_session
 
     conversion, source = state.conversion, state.conversion.source
     wanted = _wanted(conversion)
     try:
-        peaks, tokens = measure_peaks(
-            source,
-            conversion.documents("calibration.text_uri"),
-            conversion.request,
-            any(role_of(source.tensors[n]) is Role.HEAD for n in wanted if n in source.tensors),
-            lambda share: on_progress(int(share * source.stored_bytes)),
-        )
+        with torch_session():
+            _require_language_model(source)
+            peaks, tokens = measure_peaks(
+                source,
+                conversion.documents("calibration.text_uri"),
+                conversion.request,
+                any(role_of(source.tensors[n]) is Role.HEAD for n in wanted if n in source.tensors),
+                lambda share: on_progress(int(share * source.stored_bytes)),
+            )
     except CannotRun as obstacle:
         raise cannot_calibrate(str(obstacle)) from obstacle
     if broken := next((name for name, peak in peaks.items() if not math.isfinite(peak)), None):
@@ -47,6 +51,20 @@ def calibrate(state: JobState, index: int, results: Results, on_progress: OnProg
     found = {name: peaks[name] for name in wanted if name in peaks}
     calibrated = Calibrated(peaks=found | borrowed, findings=[note, *findings])
     return workspace.save(state.job, calibrated.model_dump(mode="json"))
+
+
+def _require_language_model(source: Checkpoint) -> None:
+    from weighbridge.quality.loading import check_loading
+    from weighbridge.quality.probes import probe_for
+    from weighbridge.quality.probes.causal import CausalProbe
+    from weighbridge.runner.classes import class_of
+
+    model_class = class_of(source)
+    if not isinstance(probe_for(model_class), CausalProbe):
+        raise cannot_calibrate(f"{source.uri} is not a causal language model")
+    for finding in check_loading(source, model_class, as_stored=False).findings:
+        if finding.severity == "fail":
+            raise CheckpointError(finding.code, finding.message)
 
 
 def load_calibration(state: JobState, results: Results) -> Calibrated:

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from functools import partial
 
 from weighbridge.errors import CheckpointError
-from weighbridge.quality.configs import check_layer_count, compare_configs
-from weighbridge.quality.gates import worst_gates
+from weighbridge.quality.checks import Examination
+from weighbridge.quality.gates import TENSOR_GATES, worst_gates
 from weighbridge.quality.integrity import FileVerifier, verify_manifest
 from weighbridge.quality.moved_weights import Drift, excuse, find_drift
-from weighbridge.quality.structure import check_structure
-from weighbridge.quality.tokenizers import compare_tokenizers
 from weighbridge.quality.weights import Weighed, weigh_tensors
+from weighbridge.quality.whole_checkpoint import WholeCheckpoint
 from weighbridge.report import Document, Finding, GateResult, TensorQuality
 from weighbridge.stages import workspace
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
@@ -23,8 +22,12 @@ class Checked(Document):
     """Of the weight files that were verified. Only these versions may be published."""
 
     findings: list[Finding]
+    """All of them, those of the examinations too."""
+
     gates: list[GateResult]
     tensors: list[TensorQuality]
+    examinations: list[Examination] = []  # noqa: RUF012 - pydantic copies defaults
+    """The checks of the whole checkpoint, which the first unit makes."""
 
 
 def check(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
@@ -35,16 +38,18 @@ def check(state: JobState, index: int, results: Results, on_progress: OnProgress
         planned = conversion.blueprint.files[index]
         stored = weight_files.get(planned.name)
         verifier = FileVerifier(planned, stored)
-        findings, weighed = weigh({planned.name: verifier.see})
+        examinations, findings, weighed = weigh({planned.name: verifier.see})
         damage = verifier.finish(workspace.load(state.job, results[CONVERT][index])["digests"])
         versions.append(stored.version if stored else None)
         if stored:
             stored.flush()  # A power cut must not undo what the ledger is told has been checked.
     else:
         damage = verify_manifest(conversion.inputs["source"], index, conversion.check_units)
-        findings, weighed = weigh({})
+        examinations, findings, weighed = weigh({})
+    findings += [each for examination in examinations for each in examination.findings]
     checked = Checked(
         versions=versions,
+        examinations=examinations,
         findings=damage + findings + [tensor.finding for tensor in weighed if tensor.finding],
         gates=worst_gates(gate for tensor in weighed for gate in tensor.gates),
         tensors=[tensor.quality for tensor in weighed if tensor.quality],
@@ -59,8 +64,8 @@ def _weigh(
     weight_files: dict[str, File],
     on_progress: OnProgress,
     watchers: Mapping[str, Watcher],
-) -> tuple[list[Finding], list[Weighed]]:
-    conversion, findings = state.conversion, []
+) -> tuple[list[Examination], list[Finding], list[Weighed]]:
+    conversion, examinations = state.conversion, []
     references = conversion.reference.tensors.values() if conversion.reference else ()
     gates = conversion.request.validation.gates
     watched: Mapping[str, File] = {}
@@ -70,26 +75,24 @@ def _weigh(
         for name, file in watched.items():
             file.watcher = watchers.get(name)
         if index == 0:
-            findings = _check_whole(state, output)
-        return findings, list(weigh_tensors(output.shares[index], references, gates, on_progress))
+            examinations = _check_whole(state, output)
+        weighed = weigh_tensors(output.shares[index], references, gates, on_progress)
+        return examinations, [], list(weighed)
     except CheckpointError as error:  # from its headers, or from rows that contradict each other
         unreadable = Finding(severity="fail", code="unreadable_output", message=error.message)
-        return [*findings, unreadable], []
+        return examinations, [unreadable], []
     finally:
         for file in watched.values():  # Generation reads the same files.
             file.watcher = None
 
 
-def _check_whole(state: JobState, output: StoredOutput) -> list[Finding]:
+def _check_whole(state: JobState, output: StoredOutput) -> list[Examination]:
     conversion = state.conversion
+    if not output.checkpoint.tensors:  # The plan has found that it cannot be read.
+        return []
+    other = conversion.reference if conversion.request.reference else None
     is_ours = conversion.request.target is not None
-    findings = [*output.findings, *check_structure(output.checkpoint, is_ours)]
-    if not is_ours:
-        findings += check_layer_count(output.checkpoint)
-    if conversion.reference and conversion.reference is not conversion.source:
-        findings += compare_configs(conversion.reference, output.checkpoint)
-        findings += compare_tokenizers(conversion.reference, output.checkpoint)
-    return findings
+    return WholeCheckpoint(output.checkpoint, other, is_ours).examine(output.findings)
 
 
 def gather_checks(state: JobState, results: Results) -> tuple[Checked, Drift | None]:
@@ -102,9 +105,16 @@ def gather_checks(state: JobState, results: Results) -> tuple[Checked, Drift | N
     request = state.conversion.request
     limits = request.validation.gates
     # Our own rounding never moves weights, and a limit that the request sets is meant as it is.
-    is_strict = {limits.min_sqnr_db, limits.min_row_sqnr_db, limits.max_gain_error} != {None}
+    is_strict = any(getattr(limits, gate) is not None for gate in TENSOR_GATES)
     drift = find_drift(tensors, findings) if request.reference and not is_strict else None
     if drift:
         findings, gates = excuse(drift, findings, gates)
     versions = [version for checked in checks for version in checked.versions]
-    return Checked(versions=versions, findings=findings, gates=gates, tensors=tensors), drift
+    examinations = [each for checked in checks for each in checked.examinations]
+    return Checked(
+        versions=versions,
+        findings=findings,
+        gates=gates,
+        tensors=tensors,
+        examinations=examinations,
+    ), drift

@@ -1,19 +1,40 @@
 """Runs the stored model beside the reference. torch is imported only once it is sure to be used."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from weighbridge.families.roles import Role, roles_of
 from weighbridge.planning import skip_generation
+from weighbridge.quality.checks import Examination, finding, not_run
 from weighbridge.quality.gates import finding_of, judge
 from weighbridge.quality.pairing import model_tolerance
-from weighbridge.report import Document, Finding, GateResult, Generation
+from weighbridge.report import Document, Finding, GateResult, Generation, Outputs
+from weighbridge.request import JobRequest
 from weighbridge.stages import workspace
 from weighbridge.stages.check import gather_checks
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
-from weighbridge.stages.state import JobState
+from weighbridge.stages.state import JobState, StoredOutput
+
+if TYPE_CHECKING:
+    from weighbridge.quality.model_run import ModelRun
+    from weighbridge.quality.probes.trial import Measurement
+
+_ALREADY_FAILED = "The model was not run, as it had already failed."
+_OF_SETTINGS = ("config_differs", "processor_differs", "generation_config_differs")
 
 
 class Generated(Document):
     generation: Generation | None = None
+    outputs: Outputs | None = None
     findings: list[Finding] = []  # noqa: RUF012 - pydantic copies defaults
+    """All of them, those of the examinations too."""
+
     gates: list[GateResult] = []  # noqa: RUF012
+    examinations: list[Examination] = []  # noqa: RUF012
+
+    @property
+    def was_run(self) -> bool:
+        return self.generation is not None or self.outputs is not None
 
 
 def generate(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
@@ -22,38 +43,62 @@ def generate(state: JobState, index: int, results: Results, on_progress: OnProgr
 
 def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generated:
     conversion, request = state.conversion, state.conversion.request
-    failures = {f.code for f in gather_checks(state, results)[0].findings if f.severity == "fail"}
+    earlier = gather_checks(state, results)[0].findings
+    failures = {each.code for each in earlier if each.severity == "fail"}
     if failures and (request.validation.enforce or "unreadable_output" in failures):
-        message = "The model was not run, as it had already failed."
-        return Generated(
-            findings=[Finding(severity="info", code="generation_skipped", message=message)]
+        skipped = finding("info", "generation_skipped", _ALREADY_FAILED)
+        return _gathered(
+            [not_run("loading", _ALREADY_FAILED), not_run("model", _ALREADY_FAILED, [skipped])]
         )
 
-    from weighbridge.quality.generation import compare_generation
-    from weighbridge.runner.models import CannotRun
+    from weighbridge.quality.model_run import run_model
 
     output = state.read_back(results, state.weight_files())
-    try:
-        generation, findings = compare_generation(
-            conversion.reference,
-            output.checkpoint,
-            conversion.documents("validation.text_uri"),
-            request,
-            lambda share: on_progress(int(share * conversion.source.stored_bytes)),
-        )
-    except CannotRun as obstacle:
-        return Generated(findings=[skip_generation(request, str(obstacle))])
-    if generation is None or conversion.reference is None:
-        return Generated(generation=generation, findings=findings)
-    figures = {
-        "max_kl_mean": generation.kl_mean,
-        "max_perplexity_ratio": generation.perplexity_ratio,
-        "min_top1_agreement": generation.top1_agreement,
-    }
-    tolerance = model_tolerance(output.pairs)
-    gates = [
-        judge(name, float("nan") if value is None else value, tolerance, request.validation.gates)
-        for name, value in figures.items()
+    run = run_model(
+        conversion.reference,
+        output.checkpoint,
+        conversion.documents("validation.text_uri"),
+        request,
+        any(each.code in _OF_SETTINGS and each.severity == "warn" for each in earlier),
+        lambda share: on_progress(int(share * conversion.source.stored_bytes)),
+    )
+    if run.measurement is None:
+        return _gathered([run.loading, _unmeasured(run, request)])
+    gates = _judge(run.measurement, output, request)
+    findings = [*run.findings, *filter(None, (finding_of([gate]) for gate in gates))]
+    alone = "" if conversion.reference else " There is no reference to compare it with."
+    model = Examination(name="model", account=run.measurement.account + alone, findings=findings)
+    figures = {"generation": run.measurement.generation, "outputs": run.measurement.outputs}
+    return _gathered([run.loading, model]).model_copy(update={"gates": gates, **figures})
+
+
+def _gathered(examinations: Sequence[Examination]) -> Generated:
+    findings = [each for examination in examinations for each in examination.findings]
+    return Generated(findings=findings, examinations=list(examinations))
+
+
+def _unmeasured(run: "ModelRun", request: JobRequest) -> Examination:
+    from weighbridge.runner.classes import UnknownClassError
+
+    if run.findings:
+        return Examination(name="model", account="", findings=list(run.findings))
+    if run.obstacle is None:
+        return not_run("model", "The model was not run, as it does not load.")
+    skipped = skip_generation(request, str(run.obstacle))
+    if not isinstance(run.obstacle, UnknownClassError):  # Its stock class should have run it.
+        skipped = skipped.model_copy(update={"severity": "warn"})
+    return not_run("model", skipped.message, [skipped])
+
+
+def _judge(
+    measurement: "Measurement", output: StoredOutput, request: JobRequest
+) -> list[GateResult]:
+    tolerances = dict.fromkeys(measurement.figures, model_tolerance(output.pairs))
+    if measurement.is_cosine_of_tower:
+        roles = roles_of(output.checkpoint)
+        of_tower = [pair for pair in output.pairs if roles.get(pair.candidate.name) is Role.TOWER]
+        tolerances["min_cosine"] = model_tolerance(of_tower or output.pairs)
+    return [
+        judge(name, value, tolerances[name], request.validation.gates)
+        for name, value in measurement.figures.items()
     ]
-    findings += [finding for gate in gates if (finding := finding_of([gate]))]
-    return Generated(generation=generation, findings=findings, gates=gates)

@@ -3,48 +3,115 @@
 import heapq
 
 from weighbridge.formats.layouts import CONFIG_MISMATCH
+from weighbridge.quality.checks import CHECK_NAMES, Examination, not_run, scope_of, to_check
 from weighbridge.quality.gates import gravest_first, verdict_of
-from weighbridge.report import Finding, Report
+from weighbridge.quality.moved_weights import Drift
+from weighbridge.quality.names_and_shapes import UNCONFIRMED
+from weighbridge.quality.unmeasured_gates import unmeasured_gates
+from weighbridge.report import CheckName, Finding, Report
 from weighbridge.stages import workspace
 from weighbridge.stages.calibrate import load_calibration
-from weighbridge.stages.check import gather_checks
+from weighbridge.stages.check import Checked, gather_checks
 from weighbridge.stages.generate import Generated
 from weighbridge.stages.protocol import Results
 from weighbridge.stages.state import GENERATE, JobState
 
 _WORST_TENSORS = 10
+_UNREADABLE = "The checkpoint could not be read."
 # What a reader says of a source is moot, or said again as a failure, when it is the candidate.
 _OF_SOURCES = (CONFIG_MISMATCH, "kv_scales_dropped")
 
 
 def make_report(state: JobState, results: Results) -> Report:
-    conversion = state.conversion
+    conversion, request = state.conversion, state.conversion.request
     checked, drift = gather_checks(state, results)
     generated = Generated()
     if GENERATE in results:
         generated = Generated.model_validate(workspace.load(state.job, results[GENERATE][0]))
-    was_run = generated.generation is not None
+    planned = [f for f in conversion.findings if request.target or f.code not in _OF_SOURCES]
+    examinations = _examinations(state, checked, generated, drift, planned)
+    why_not_run = None if generated.was_run else examinations["model"].account
     findings = [
-        *(f for f in conversion.findings if conversion.request.target or f.code not in _OF_SOURCES),
+        *planned,
         *load_calibration(state, results).findings,
-        *_changed_since(state, checked.versions),
-        *checked.findings,
-        *([drift.finding(was_run, may_publish=bool(conversion.request.target))] if drift else []),
-        *generated.findings,
+        *(each for examination in examinations.values() for each in examination.findings),
     ]
+    gates = checked.gates + generated.gates
+    # A result that has failed already is not run, and needs no second reason.
+    if verdict_of(findings) != "fail" or not request.validation.enforce:
+        findings += unmeasured_gates(request, gates, bool(checked.tensors), why_not_run)
     sqnrs = {t.name: t.sqnr_db for t in checked.tensors if t.sqnr_db is not None}
-    level = conversion.level
+    level, checks = conversion.level, [to_check(examinations[name]) for name in CHECK_NAMES]
     return Report(
         verdict=None if level == "none" else verdict_of(findings),
-        level="weights" if level == "generation" and not was_run else level,
+        level="weights" if level == "generation" and not generated.was_run else level,
+        scope=scope_of(checks),
+        checks=checks,
         source_bytes=conversion.source.stored_bytes,
-        output_bytes=conversion.output_bytes if conversion.request.target else None,
+        output_bytes=conversion.output_bytes if request.target else None,
         findings=gravest_first(findings, sqnrs),
-        gates=checked.gates + generated.gates,
+        gates=gates,
         worst_tensors=heapq.nsmallest(_WORST_TENSORS, sqnrs, key=sqnrs.__getitem__),
         tensors=checked.tensors,
         generation=generated.generation,
+        outputs=generated.outputs,
     )
+
+
+def _examinations(
+    state: JobState,
+    checked: Checked,
+    generated: Generated,
+    drift: Drift | None,
+    planned: list[Finding],
+) -> dict[CheckName, Examination]:
+    """Returns every check, with the reason for each that no unit made."""
+    conversion = state.conversion
+    if conversion.level == "none":
+        return {name: not_run(name, "The level is `none`.") for name in CHECK_NAMES}
+    if refusals := [each for each in planned if each.severity == "fail"]:
+        unread = {name: not_run(name, _UNREADABLE) for name in CHECK_NAMES}
+        return unread | {"structure": Examination(name="structure", account="", findings=refusals)}
+    made = {each.name: each for each in (*checked.examinations, *generated.examinations)}
+    made["weights"] = _weights(state, checked, drift, generated.was_run)
+    if "model" not in made and (generated.was_run or generated.findings):
+        account = "It was run on a text." if generated.was_run else generated.findings[0].message
+        made["model"] = Examination(
+            name="model", account=account, was_run=generated.was_run, findings=generated.findings
+        )
+    if (
+        "loading" in made
+        and "structure" in made
+        and to_check(made["loading"]).status in ("pass", "warn")
+    ):
+        # The class itself has now said that the names and shapes fit.
+        confirmed = [each for each in made["structure"].findings if each.cause != UNCONFIRMED]
+        made["structure"] = made["structure"].model_copy(update={"findings": confirmed})
+    if conversion.level == "weights":
+        skipped = (each.message for each in planned if each.code == "generation_skipped")
+        reason = next(skipped, "The level is `weights`; `auto` also builds and runs the model.")
+        made |= {name: not_run(name, reason) for name in ("loading", "model")}
+    is_unreadable = any(each.code == "unreadable_output" for each in checked.findings)
+    otherwise = _UNREADABLE if is_unreadable else "The worker's release did not have this check."
+    return {name: made.get(name) or not_run(name, otherwise) for name in CHECK_NAMES}
+
+
+def _weights(state: JobState, checked: Checked, drift: Drift | None, was_run: bool) -> Examination:
+    request = state.conversion.request
+    of_others = {each for examination in checked.examinations for each in examination.findings}
+    findings = [
+        *_changed_since(state, checked.versions),
+        *(each for each in checked.findings if each not in of_others),
+        *([drift.finding(was_run, may_publish=bool(request.target))] if drift else []),
+    ]
+    if state.conversion.reference is None:
+        account = "No weight is NaN or Inf. There is no reference to compare them with."
+    elif checked.tensors or findings:
+        whose = "reference" if request.reference else "source"
+        account = f"{len(checked.tensors)} tensors were read back and compared with the {whose}'s."
+    else:
+        return not_run("weights", "No tensor has a counterpart in the reference.")
+    return Examination(name="weights", account=account, findings=findings)
 
 
 def _changed_since(state: JobState, versions: list[str | None]) -> list[Finding]:

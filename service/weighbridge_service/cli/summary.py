@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from weighbridge.job import Job, Plan
-from weighbridge.report import Finding, GateResult, Generation, Report
+from weighbridge.report import Check, Finding, GateResult, Generation, Report
 from weighbridge_service.cli.terminal import printable
 from weighbridge_service.reports.wording import (
     byte_count,
@@ -43,8 +43,10 @@ def print_job(job: Job, report: Report) -> None:
     if report.tensors:
         exact = sum(tensor.exact for tensor in report.tensors)
         _print_fact(console, "Tensors", _text(f"{len(report.tensors)} compared, {exact} exact"))
-    if report.generation:
-        _print_fact(console, "Quality", _text(quality(report.generation)))
+    if figures := quality(report):
+        _print_fact(console, "Quality", _text(figures))
+    if report.checks:
+        console.print(_checks(report.checks))
     if report.gates:
         console.print(_gates(report.gates))
     if report.generation and report.generation.samples:
@@ -167,6 +169,15 @@ def _table(*headings: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
+    return table
+
+
+def _checks(checks: Sequence[Check]) -> Table:
+    table = _table("Check", "", "Reason")
+    table.columns[0].no_wrap = table.columns[1].no_wrap = True
+    for check in checks:
+        status = _text(check.status.replace("_", " "), _COLOURS.get(check.status, ""))
+        table.add_row(_text(check.name), status, _text(check.reason))
     return table
 
 

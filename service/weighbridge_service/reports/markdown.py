@@ -22,6 +22,7 @@ def markdown_report(job: Job, report: Report) -> str:
         f"## Weighbridge verdict: {report.verdict or 'not weighed'}",
         wording.verdict_sentence(job, report),
         "\n".join(f"- **{name}:** {value}" for name, value in _facts(job, report) if value),
+        *_checks(report),
         *_gates(report),
         *_findings(report),
         *_worst_tensors(report),
@@ -37,17 +38,28 @@ def _facts(job: Job, report: Report) -> list[tuple[str, str | None]]:
     chosen = (
         f"{name}={value}" for name, value in options.items() if value not in (None, False, [])
     )
-    quality = wording.quality(report.generation) if report.generation else ""
     return [
         ("Source", _code(request.source)),
         ("Reference", _code(request.reference)),
         ("Target", _code(" ".join(chosen))),
         ("Size", wording.sizes(report.source_bytes, report.output_bytes).replace("->", "to")),
         ("Tensors", f"{len(report.tensors)} compared, {exact} exact" if report.tensors else None),
-        ("Quality", quality.replace("->", "to")),
+        ("Quality", wording.quality(report).replace("->", "to")),
         ("Labels", " ".join(_code(f"{name}={value}") for name, value in request.labels.items())),
         ("Job", f"{_code(job.id)}, {job.status}"),
     ]
+
+
+def _checks(report: Report) -> list[str]:
+    rows = [
+        (
+            _cell(each.name),
+            "pass" if each.status == "pass" else f"**{each.status.replace('_', ' ')}**",
+            _cell(each.reason),
+        )
+        for each in report.checks
+    ]
+    return _table("Checks", ("Check", "Status", "Reason"), rows)
 
 
 def _gates(report: Report) -> list[str]:

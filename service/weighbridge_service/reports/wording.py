@@ -24,7 +24,19 @@ def sizes(source_bytes: int, output_bytes: int | None) -> str:
     return f"{byte_count(source_bytes)} -> {byte_count(output_bytes)} ({share:.0%})"
 
 
-def quality(generation: Generation) -> str:
+def quality(report: Report) -> str:
+    """Returns the running model's figures, or nothing if it was not run."""
+    if report.generation:
+        return _predictions(report.generation)
+    if (outputs := report.outputs) is None:
+        return ""
+    compared = f"{outputs.inputs} inputs ({outputs.kind.replace('_', ' ')})"
+    if outputs.cosine_mean is None or outputs.cosine_min is None:
+        return f"run on {compared}"
+    return f"cosine {outputs.cosine_mean:.4f}, at worst {outputs.cosine_min:.4f}, on {compared}"
+
+
+def _predictions(generation: Generation) -> str:
     perplexity = figure(generation.candidate_perplexity)
     if generation.top1_agreement is None:
         return f"perplexity {perplexity} on {generation.tokens} tokens"
@@ -50,11 +62,10 @@ def verdict_sentence(job: Job, report: Report) -> str:
     if report.verdict is None:
         return "Nothing was weighed, as the level is none."
     if report.verdict == "pass":
+        was_run = bool(report.generation or report.outputs)
         if not report.gates:
-            return "No check found a fault."
-        how = (
-            "on the weights and the running model" if report.generation else "on the weights alone"
-        )
+            return "No check found a fault." + " The model was not run." * (not was_run)
+        how = "on the weights and the running model" if was_run else "on the weights alone"
         return f"Every gate passed, {how}."
     count = sum(finding.severity == report.verdict for finding in report.findings)
     noun = "warning" if report.verdict == "warn" else "failed check"

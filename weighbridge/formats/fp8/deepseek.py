@@ -1,6 +1,8 @@
 """FP8 in blocks as DeepSeek ships it, which transformers, vLLM and SGLang call `fp8`."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import translate
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint, Config
@@ -31,8 +33,10 @@ def block_config(unquantized: list[str], power_of_two: bool = False) -> Config:
     }
 
 
-def declares(stored: Checkpoint, quantization: Mapping[str, Any]) -> Callable[[str], bool]:
-    """An entry excludes each module whose name holds it between dots."""
+def declares(
+    stored: Checkpoint, quantization: Mapping[str, Any]
+) -> Callable[[Sequence[str]], bool]:
+    """An entry excludes each module whose name holds it between dots, or that it matches."""
     listed = set(listed_modules(stored, quantization, "modules_to_not_convert", "ignored_layers"))
     # Without a list, as in DeepSeek's own config, runtimes still leave these alone.
     listed = listed or {"lm_head", "gate", "eh_proj", "shared_head", "weights_proj"}
@@ -45,7 +49,10 @@ def declares(stored: Checkpoint, quantization: Mapping[str, Any]) -> Callable[[s
         spans = ((start, stop) for stop in stops for start in range(stop))
         return listed.isdisjoint(".".join(words[start:stop]) for start, stop in spans)
 
-    return is_declared
+    # transformers reads entries as expressions, and people write them with `*` for any part.
+    globs = [translate(f"{entry.replace('.*', '*')}*") for entry in listed if "*" in entry]
+    matches = re.compile("|".join(globs) or "(?!)").match
+    return lambda names: all(is_declared(name) and not matches(name) for name in names)
 
 
 def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from weighbridge.engine import Stream
 from weighbridge.formats.banded import Slot, codes_and_scales, group_amax
+from weighbridge.formats.fp8.requantizing import unbiased_limit
 from weighbridge.formats.stored import StoredTensor, require_finite
 from weighbridge.tensor import Band, Tensor
 from weighbridge_kernels import floats, fp8
@@ -44,11 +45,16 @@ def per_block(
     weight: Tensor, limit: float, scale_name: str, power_of_two: bool = False, block: Block = BLOCK
 ) -> list[StoredTensor]:
     """Codes, unpadded, and a float32 scale for each block; those on the edges may be partial."""
+
+    def prepare(stream: Stream) -> Callable[[Band], tuple[Array, Array]]:
+        largest = limit if power_of_two else unbiased_limit(weight, block, limit)
+        return lambda band: quantize_blocks(weight, band, block, largest, power_of_two)
+
     return codes_and_scales(
         weight,
         Slot(weight.name, E4M3, weight.shape),
         Slot(scale_name, F32, grid_shape(weight.shape, block)),
-        lambda stream: lambda band: quantize_blocks(weight, band, block, limit, power_of_two),
+        prepare,
         block_rows=block[0],
     )
 
@@ -60,8 +66,8 @@ def per_channel(
     if power_of_two:
         return per_block(weight, limit, scale_name, power_of_two, (1, weight.cols))
 
-    def quantize(band: Band) -> tuple[Array, Array]:
-        codes, scales = fp8.quantize_rows(weight.read(*band), limit)
+    def quantize(largest: float, band: Band) -> tuple[Array, Array]:
+        codes, scales = fp8.quantize_rows(weight.read(*band), largest)
         require_finite(weight, scales)
         return codes, scales
 
@@ -69,7 +75,7 @@ def per_channel(
         weight,
         Slot(weight.name, E4M3, weight.shape),
         Slot(scale_name, F32, (weight.rows, 1)),
-        lambda stream: quantize,
+        lambda stream: partial(quantize, unbiased_limit(weight, (1, weight.cols), limit)),
     )
 
 
@@ -86,8 +92,11 @@ def per_tensor(
     """Codes, and the one scale that all of `group` share."""
 
     def scale(stream: Stream) -> Array:
-        amax = np.full((1, 1), group_amax(stream, group), F32)
-        return scales_for(amax, limit, scale_dtype, power_of_two)
+        peak, first = group_amax(stream, group), group[0]
+        largest = (
+            limit if power_of_two else unbiased_limit(first, (first.rows, first.cols), limit, peak)
+        )
+        return scales_for(np.full((1, 1), peak, F32), largest, scale_dtype, power_of_two)
 
     def quantize(band: Band, stored_scale: Array) -> Array:
         return fp8.quantize(weight.read(*band), stored_scale, (weight.rows, weight.cols))

@@ -17,6 +17,7 @@ from weighbridge.formats.gguf.tensor import stored_tensor
 from weighbridge.formats.gguf.tokenizer_files import TokenizerMetadata
 from weighbridge.formats.side_files import has_tokenizer, stand_in
 from weighbridge.formats.stored import FLOAT_DTYPES
+from weighbridge.report import Finding
 from weighbridge.storage.files import MemoryFile
 from weighbridge.storage.snapshot import Snapshot
 
@@ -41,7 +42,19 @@ def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -
     model = _restore(stored, parts[0].metadata, given)
     named = str(model.setting("dtype") or model.setting("torch_dtype"))
     dtype = FLOAT_DTYPES.get(named, prevailing_dtype(tensors.values()))
-    return replace(model, original_dtypes=original_dtypes(model.tensors, dtype))
+    findings = [*model.findings, *_left_out_towers(snapshot)]
+    return replace(model, original_dtypes=original_dtypes(model.tensors, dtype), findings=findings)
+
+
+def _left_out_towers(snapshot: Snapshot) -> list[Finding]:
+    projectors = [name for name in snapshot.files if "mmproj" in name.lower()]
+    if not projectors:
+        return []
+    message = (
+        f"{projectors[0]} holds a vision or audio tower. An mmproj file is not read, so this is "
+        "the language model alone."
+    )
+    return [Finding(severity="info", code="tower_left_out", message=message)]
 
 
 def _restore(stored: Checkpoint, metadata: Mapping[str, Any], given: Config | None) -> Checkpoint:

@@ -1,7 +1,7 @@
 """Finds which safetensors files of a folder are the model, and reads their headers as one."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from weighbridge.checkpoint import limit_tensors
@@ -24,6 +24,8 @@ def read_shards(snapshot: Snapshot) -> tuple[dict[str, PlainTensor], list[dict[s
     name = _choose(snapshot)
     homes = read_index(snapshot, name) if name.endswith(INDEX_SUFFIX) else {}
     names = sorted(set(homes.values())) if homes else _all_parts(snapshot, name)
+    if homes:
+        refuse_stale_index(snapshot, name, names)
     files = [shard_file(snapshot, shard, name) for shard in names]
     found, metadata = [], []
     with Pool(files[0].remote) as pool:
@@ -100,6 +102,20 @@ def read_index(snapshot: Snapshot, name: str) -> dict[str, str]:
     return {tensor: shard.removeprefix("./") for tensor, shard in homes.items()}
 
 
+def refuse_stale_index(snapshot: Snapshot, index: str, shards: Collection[str]) -> None:
+    """An index is stale if none of its shards is there, and a whole set of others is."""
+    if any(shard in snapshot.files for shard in shards):
+        return
+    firsts = {(p["stem"], p["count"]): n for n in snapshot.files if (p := _PART.fullmatch(n))}
+    for name in firsts.values():
+        if all(part in snapshot.files for part in _all_parts(snapshot, name)):
+            raise CheckpointError(
+                "invalid_index",
+                f"{snapshot.files[index].uri} is stale: it names {min(shards)}, and the folder "
+                f"holds another, whole set of shards, such as {name}; delete the index",
+            )
+
+
 def shard_file(snapshot: Snapshot, shard: str, named_by: str) -> File:
     if shard not in snapshot.files:
         raise CheckpointError(
@@ -130,7 +146,8 @@ def merge_shards(
             raise CheckpointError(
                 "missing_tensor",
                 f"the index of {snapshot.folder} puts {name} in {shard}, which lacks it; "
-                "the files may come from different revisions, so download them again",
+                "the index is stale, or the files come from different revisions, so save or "
+                "download them again",
             )
     if not tensors:
         raise CheckpointError("missing_tensor", f"{snapshot.uri} holds no tensors")

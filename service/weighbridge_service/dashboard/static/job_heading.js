@@ -61,9 +61,10 @@ function verdictWords(job, report) {
   return [`Passed${published}`, report && passReason(report)];
 }
 
-function passReason({ gates, tensors, generation }) {
+function passReason({ gates, tensors, generation, outputs }) {
   if (!gates.length) return "No check found a fault.";
   const what = tensors.length ? plural(tensors.length, "tensor") : "the weights";
+  if (outputs) return `Every gate passed, on ${what} and on ${plural(outputs.inputs, "input")} to the running model.`;
   if (!generation) return `Every gate passed, on ${what}. The model was not run.`;
   return `Every gate passed, on ${what} and on ${plural(generation.tokens, "token")} of the running model.`;
 }

@@ -28,7 +28,7 @@ export function loadingSnippets(job, report) {
   const findings = report?.findings ?? [];
   const isRemote = job.output.uri.startsWith("s3://");
   const isUnfit = (runtime) => findings.some((f) => f.code.startsWith(`${runtime.toLowerCase()}_`));
-  const ways = waysToLoad(job, findings, isRemote ? "model" : job.output.uri).filter(
+  const ways = waysToLoad(job, report, isRemote ? "model" : job.output.uri).filter(
     ([runtime]) => !isUnfit(runtime),
   );
   const note = isRemote
@@ -44,7 +44,8 @@ export function loadingSnippets(job, report) {
   );
 }
 
-function waysToLoad({ request: { target }, output }, findings, folder) {
+function waysToLoad({ request: { target }, output }, report, folder) {
+  const findings = report?.findings ?? [];
   const literal = JSON.stringify(folder);
   const ours = [
     "PyTorch, as plain tensors",
@@ -63,11 +64,10 @@ function waysToLoad({ request: { target }, output }, findings, folder) {
   const isStock =
     !["scale-weight", "tensors"].includes(target.layout) && !target.packed && has("config.json");
   const isLanguageModel = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json"].some(has);
-  const isOtherKind = findings.some(
-    (f) => f.code === "generation_skipped" && f.message.includes("not a causal"),
-  );
-  if (!isStock || !isLanguageModel || isOtherKind) return [ours];
-  if (target.layout === "modelopt") return [vllm, ours];
+  if (!isStock || !isLanguageModel || report?.outputs) return [ours];
+  // Only a model with an encoder or a tower has this gate, and it is no plain causal model.
+  const hasEncoder = report?.gates.some((gate) => gate.name === "min_cosine");
+  if (target.layout === "modelopt" || hasEncoder) return [vllm, ours];
   const needs =
     target.format === "torch" || target.layout === "deepseek"
       ? ""

@@ -16,9 +16,20 @@ const GATES = {
   max_kl_mean: ["KL divergence of predictions", (value) => figure(value, 3)],
   max_perplexity_ratio: ["Perplexity ratio", (value) => figure(value)],
   min_top1_agreement: ["Same next token", (value) => percent(value, 1)],
+  min_cosine: ["Cosine between the outputs", (value) => fixed(value, 4)],
+};
+const CHECKS = {
+  structure: "Structure",
+  weights: "Weights",
+  config: "Config",
+  tokenizer: "Tokenizer",
+  side_files: "Side files",
+  loading: "Loading",
+  model: "Running model",
 };
 
-export function reportTiles({ source_bytes: before, output_bytes: after, tensors, generation }) {
+export function reportTiles(report) {
+  const { source_bytes: before, output_bytes: after, tensors, generation, outputs } = report;
   const lowest = tensors.reduce(
     (least, tensor) => Math.min(least, tensor.sqnr_db ?? Infinity),
     Infinity,
@@ -36,7 +47,17 @@ export function reportTiles({ source_bytes: before, output_bytes: after, tensors
     lowest < Infinity && tile("Lowest SQNR", decibels(lowest), tally),
     exact > 0 && exact === tensors.length && tile("Weights", "Exact", tally),
     generation && generationTiles(generation),
+    outputs && outputTiles(outputs),
   );
+}
+
+function outputTiles({ kind, inputs, cosine_mean: mean, cosine_min: least }) {
+  const compared = `${kind.replace("_", " ")}, over ${plural(inputs, "input")}`;
+  if (mean === null) return tile("Outputs", "Not compared", compared);
+  return [
+    tile("Mean cosine", fixed(mean, 4), compared),
+    tile("Lowest cosine", fixed(least, 4), "on the worst input"),
+  ];
 }
 
 function generationTiles(generation) {
@@ -55,11 +76,12 @@ function generationTiles(generation) {
 
 /** `onFindTensors(text)` shows the tensors of that name, if there is a table of them. */
 export function reportView(report, onFindTensors) {
-  const { findings, gates, generation } = report;
+  const { checks, findings, gates, generation } = report;
   const found = findings.length > 0 && card("Findings", null, findingList(findings, onFindTensors));
   const areGrave = findings.some((finding) => finding.severity !== "info");
   return [
     areGrave && found,
+    checks.length > 0 && card("Checks", null, checkTable(checks)),
     gates.length > 0 && card("Gates", null, gateTable(gates)),
     !areGrave && found,
     heatMap(report, onFindTensors),
@@ -67,6 +89,15 @@ export function reportView(report, onFindTensors) {
     generation?.samples.length > 0 && samplesView(generation.samples),
     h("p.muted.small", report.scope),
   ];
+}
+
+function checkTable(checks) {
+  const columns = [
+    { title: "Check", cell: ({ name }) => h("span.unbroken", CHECKS[name] ?? name) },
+    { title: "Status", cell: ({ status }) => badge(status.replace("_", " ")) },
+    { title: "Reason", cell: ({ reason }) => reason },
+  ];
+  return table(columns, checks);
 }
 
 function gateTable(gates) {

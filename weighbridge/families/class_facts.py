@@ -1,0 +1,219 @@
+"""What each model class needs of a checkpoint, as data that can be read without torch.
+
+`scripts/class_facts.py` learns the facts by building every class of transformers and diffusers
+under many configs, and stores them in `class_facts.zip`.
+"""
+
+import json
+import operator
+import re
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from importlib.resources import files
+from typing import Any, Literal
+
+from weighbridge.checkpoint import Checkpoint, Config
+from weighbridge.families.catalog import family_of
+
+INDEX = "#"
+"""In a fact's name, stands for each number of a list of layers or experts."""
+
+UNKNOWN = object()
+_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "max": max,
+    "min": min,
+}
+
+Formula = int | str | list[Any]
+"""A number, the path of a setting, or an operator followed by two formulas."""
+
+
+@dataclass(frozen=True)
+class Fact:
+    kind: Literal["needed", "size", "count"]
+    """A tensor must be stored; an axis of it has a size; or a list of modules has a length."""
+
+    name: str
+    formula: Formula = 0
+    axis: int = 0
+    guards: Sequence[str] = ()
+    """The fact is known to hold only while these settings have their studied values."""
+
+
+@dataclass(frozen=True)
+class ClassFacts:
+    name: str
+    library_version: str
+    main_input: str = ""
+    body: str = ""
+    """The prefix of the part that classes with other heads share."""
+
+    shares_body: bool = False
+    """Whether those other classes hold all of the body, under the same names."""
+
+    renamings: Sequence[Sequence[str]] = ()
+    """Patterns and replacements that the loader applies to a stored name, one after another."""
+
+    joinings: Sequence[Sequence[Any]] = ()
+    """A pattern for the parts that the loader joins or splits, and what each match becomes."""
+
+    ignored: Sequence[str] = ()
+    """Patterns for the stored tensors that the loader drops without a word."""
+
+    float32: Sequence[str] = ()
+    """Patterns for the tensors that the class holds in float32, whatever the model's dtype."""
+
+    tied: Mapping[str, str] = field(default_factory=dict)
+    """The heads that `tie_word_embeddings` ties, each with its embedding."""
+
+    names: Collection[str] = ()
+    """The class's tensors under all the configs that were studied, with INDEX for each number."""
+
+    not_linear: Collection[str] = ()
+    """The matrices among them whose modules are no linear layers, such as embeddings."""
+
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    derived: Mapping[str, Formula] = field(default_factory=dict)
+    studied: Mapping[str, Any] = field(default_factory=dict)
+    facts: Sequence[Fact] = ()
+
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.renamings:
+            name = re.sub(pattern, replacement, name, count=1)
+        return name
+
+    def joined(self, name: str) -> list[str]:
+        """Returns the tensors that the loader makes from this renamed one, if it changes it."""
+        for pattern, replacements in self.joinings:
+            if re.search(pattern, name):
+                return [re.sub(pattern, each, name, count=1) for each in replacements]
+        return []
+
+    def loaded_name(self, name: str) -> str:
+        """Returns a stored tensor's name in the class, which adds or drops its body's prefix."""
+        renamed = self.renamed(name)
+        options = (renamed, name, f"{self.body}.{renamed}", renamed.removeprefix(f"{self.body}."))
+        return next((each for each in options if unnumbered(each) in self.names), renamed)
+
+    def knows(self, name: str) -> bool:
+        return unnumbered(self.loaded_name(name)) in self.names
+
+    def may_be_linear(self, name: str) -> bool:
+        return unnumbered(self.loaded_name(name)) not in self.not_linear
+
+    def has_no_use_for(self, name: str) -> bool:
+        """Returns whether the loader drops the tensor by rule, or has no module for it at all."""
+        loaded = self.loaded_name(name)
+        if any(re.search(pattern, loaded) for pattern in self.ignored):
+            return True
+        top = loaded.partition(".")[0]
+        return not any(top in known.split(".")[:2] for known in self.names)
+
+
+def unnumbered(name: str) -> str:
+    return _NUMBER.sub(INDEX, name)
+
+
+def facts_of(checkpoint: Checkpoint) -> ClassFacts | None:
+    return _read_facts(family_of(checkpoint))
+
+
+@lru_cache(maxsize=16)
+def _read_facts(family: str) -> ClassFacts | None:
+    with (
+        (files(__package__) / "class_facts.zip").open("rb") as file,
+        zipfile.ZipFile(file) as table,
+    ):
+        if family not in table.namelist():
+            return None
+        fields = json.loads(table.read(family))
+    facts = [Fact(*fact) for fact in fields["facts"]]
+    return ClassFacts(**fields | {"facts": facts, "names": frozenset(fields["names"])})
+
+
+def module_names(checkpoint: Checkpoint) -> Callable[[str], tuple[str, ...]]:
+    """Returns a function from a module's stored name to that name and the one it is loaded as."""
+    if (facts := facts_of(checkpoint)) is None:
+        return lambda module: (module,)
+    return lambda module: (module, facts.loaded_name(f"{module}.weight").rpartition(".")[0])
+
+
+class Settings:
+    """Gives a config's values by their paths, such as `text_config.hidden_size`."""
+
+    def __init__(self, facts: ClassFacts, config: Config) -> None:
+        self._facts, self._config = facts, config
+
+    def written(self, path: str) -> Any:
+        """Returns the value in config.json, or UNKNOWN if it is left out."""
+        *parents, key = path.split(".")
+        part = self._part(parents)
+        # Older multimodal configs hold the language model's settings at the top.
+        part = self._config if part is None and parents == ["text_config"] else part or {}
+        names = (*self._facts.aliases.get(path, ()), key)
+        return next((part[name] for name in names if name in part), UNKNOWN)
+
+    def value(self, path: str) -> Any:
+        """Returns the value that takes effect, or UNKNOWN if the facts do not tell."""
+        value = self.written(path)
+        if value in (None, UNKNOWN) and path in self._facts.derived:
+            return self.evaluate(self._facts.derived[path])
+        if value is UNKNOWN and self._part(path.split(".")[:-1]) is not None:
+            return self._facts.defaults.get(path, UNKNOWN)
+        return value
+
+    def is_assumed(self, path: str) -> bool:
+        """Returns whether a setting is left out, so that a fixed default stands in for it."""
+        return self.written(path) is UNKNOWN and path not in self._facts.derived
+
+    def _part(self, parents: Sequence[str]) -> Config | None:
+        part: Any = self._config
+        for parent in parents:
+            part = part.get(parent) if isinstance(part, dict) else None
+        return part if isinstance(part, dict) else None
+
+    def evaluate(self, formula: Formula) -> Any:
+        """Returns an integer, or UNKNOWN."""
+        if isinstance(formula, int):
+            return formula
+        if isinstance(formula, str):
+            value = self.value(formula)
+            return value if type(value) is int else UNKNOWN
+        left, right = self.evaluate(formula[1]), self.evaluate(formula[2])
+        if UNKNOWN in (left, right) or (formula[0], right) == ("//", 0):
+            return UNKNOWN
+        return OPERATORS[formula[0]](left, right)
+
+    def may_tie(self) -> bool:
+        """Returns False only if every part of the config says that the head is not tied."""
+        paths = (path for path in self._facts.defaults if path.endswith("tie_word_embeddings"))
+        return any(map(self.value, paths))
+
+    def applies(self, fact: Fact) -> bool:
+        return all(map(self._is_as_studied, fact.guards))
+
+    def _is_as_studied(self, guard: str) -> bool:
+        """A guard that ends in `[]` is on the kinds of layer in a list, and not on their order."""
+        path = guard.removesuffix("[]")
+        value, studied = self.value(path), self._facts.studied[path]
+        if path == guard:
+            return bool(value == studied)
+        if value in (None, UNKNOWN):
+            return True
+        return isinstance(value, list) and all(kind in studied for kind in value)
+
+
+def paths_in(formula: Formula) -> Iterator[str]:
+    if isinstance(formula, str):
+        yield formula
+    elif isinstance(formula, list):
+        for operand in formula[1:]:
+            yield from paths_in(operand)

@@ -1,0 +1,36 @@
+"""Which of a checkpoint's tensors are one and the same when its embeddings are tied."""
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.families.class_facts import Settings, facts_of
+from weighbridge.families.roles import Role, from_tower_on, role_of
+from weighbridge.tensor import Tensor
+
+_HEAD = "lm_head.weight"
+
+
+def may_tie(checkpoint: Checkpoint) -> bool:
+    if (facts := facts_of(checkpoint)) is None:
+        return bool(checkpoint.setting("tie_word_embeddings", True))
+    # The T5 family ties its encoder's and decoder's embeddings, whatever the config says.
+    is_shared = "shared.weight" in facts.tied.values()
+    return is_shared or Settings(facts, checkpoint.config or {}).may_tie()
+
+
+def tied_groups(checkpoint: Checkpoint) -> list[dict[str, Tensor | None]]:
+    """Returns each group's members by their loaded names, the embedding first.
+
+    A member that is not stored is None.
+    """
+    if (facts := facts_of(checkpoint)) is None:
+        tensors = [t for t in checkpoint.tensors.values() if not from_tower_on(t.name)]
+        embeddings = [tensor for tensor in tensors if role_of(tensor) is Role.EMBEDDING]
+        largest = max(embeddings, key=lambda tensor: tensor.rows, default=None)
+        return [{"embedding": largest, _HEAD: checkpoint.tensors.get(_HEAD)}]
+    groups: dict[str, dict[str, Tensor | None]] = {}
+    for copy, original in facts.tied.items():
+        groups.setdefault(original, {original: None})[copy] = None
+    homes = {name: group for group in groups.values() for name in group}
+    for name, tensor in checkpoint.tensors.items():
+        if ".experts." not in name and (loaded := facts.loaded_name(name)) in homes:
+            homes[loaded][loaded] = tensor
+    return list(groups.values())

@@ -1,0 +1,152 @@
+"""Builds a model's class on the meta device, and holds each parameter to the stored tensors."""
+
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import torch
+
+from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.families.catalog import is_diffusers
+from weighbridge.families.experts import stacks_for_loading
+from weighbridge.quality.checks import Examination, finding
+from weighbridge.quality.names_and_shapes import (
+    MAX_FINDINGS,
+    UNUSED_IN_INFERENCE,
+    absurd_counts,
+    has_own_code,
+)
+from weighbridge.report import Finding
+from weighbridge.runner.classes import Fit, UnknownClassError, build
+from weighbridge.runner.faults import CannotRun
+from weighbridge.tensor import Tensor
+
+_READ_BY_TRANSFORMERS = ("compressed-tensors", "fp8")
+_SPARE_PARAMETERS = 5000
+_SPARE_BUFFER_BYTES = 1 << 32
+
+
+def check_loading(checkpoint: Checkpoint, model_class: Any, as_stored: bool = True) -> Examination:
+    """Raises `UnknownClassError` if the class is not the one that the checkpoint is for.
+
+    With `as_stored`, a quantized checkpoint is also loaded as its codes and scales.
+    """
+    findings = absurd_counts(checkpoint) or _fill(checkpoint, model_class)
+    account = f"The tensors fill every parameter of {model_class.__name__}"
+    if any(each.severity == "fail" for each in findings):
+        if has_own_code(checkpoint):
+            raise UnknownClassError(
+                f"it does not fit {model_class.__name__} ({findings[0].message}), and a "
+                "checkpoint's own code is never run"
+            )
+    elif as_stored and checkpoint.format in _READ_BY_TRANSFORMERS and not is_diffusers(checkpoint):
+        findings += _fill_quantized(checkpoint, model_class)
+        account += ", also under the quantization config as transformers reads it"
+    elif checkpoint.undecoded or checkpoint.format.startswith(("gguf", "amx")):
+        account += f", once decoded; no stock loader was tried on the {checkpoint.format} files"
+    return Examination(name="loading", account=f"{account}.", findings=findings)
+
+
+def _fill(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
+    stacks = stacks_for_loading(checkpoint)
+    stacked = {part for stack in stacks.values() for expert in stack.experts for part in expert}
+    state = {name: _empty(t) for name, t in checkpoint.tensors.items() if t not in stacked}
+    state |= {name: torch.empty(stack.shape, device="meta") for name, stack in stacks.items()}
+    try:
+        with _at_most(2 * len(checkpoint.tensors) + _SPARE_PARAMETERS):
+            module, fit = build(model_class, checkpoint, state, on_meta=True)
+    except UnknownClassError:
+        raise
+    except CannotRun as obstacle:
+        return [finding("fail", "unloadable", f"{checkpoint.uri} does not load, as {obstacle}.")]
+    size = sum(buffer.nbytes for buffer in module.buffers())
+    if size > _SPARE_BUFFER_BYTES + 4 * checkpoint.stored_bytes:
+        message = (
+            f"{CONFIG_NAME} calls for {size:,} bytes of buffers; check the lengths that it sets"
+        )
+        return [finding("fail", "config_mismatch", message)]
+    return _misfits(checkpoint, fit)
+
+
+def _misfits(checkpoint: Checkpoint, fit: Fit) -> list[Finding]:
+    idle = [name for name in fit.missing if UNUSED_IN_INFERENCE.search(name)]
+    wrong = [(name, "missing_tensor", "lacks it") for name in fit.missing if name not in idle]
+    wrong += [
+        (name, "wrong_shape", f"holds {stored} in place of {needed}")
+        for name, stored, needed in fit.misshapen
+    ]
+    findings = [
+        finding(
+            "fail", code, f"{CONFIG_NAME} calls for {name}, and {checkpoint.uri} {problem}", name
+        )
+        for name, code, problem in sorted(wrong)[:MAX_FINDINGS]
+    ]
+    if idle:
+        message = (
+            f"{idle[0]} is not stored. The model makes it up, and its main output does not use it."
+        )
+        findings.append(finding("info", "missing_tensor", message, idle[0]))
+    if fit.unused:
+        message = f"The model does not use {len(fit.unused)} tensors, such as {fit.unused[0]}."
+        # Another task's head is left over harmlessly, but a layer's own tensor should be used.
+        is_of_layer = any(word.isdigit() for name in fit.unused for word in name.split("."))
+        is_of_layer = is_of_layer and not _has_drafts(checkpoint)
+        findings.append(finding("warn" if is_of_layer else "info", "unused_tensors", message))
+    return findings
+
+
+def _has_drafts(checkpoint: Checkpoint) -> bool:
+    return any(word in str(checkpoint.config) for word in ("nextn", "mtp"))
+
+
+def _fill_quantized(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
+    """These only warn: the tensors are sound, and a serving runtime may read them rightly."""
+    stored = checkpoint.undecoded or checkpoint
+    state = {name: _empty(tensor) for name, tensor in stored.tensors.items()}
+    try:
+        with redirect_stderr(io.StringIO()):  # compressed-tensors always draws progress bars.
+            _, fit = build(model_class, stored, state, on_meta=True)
+    except CannotRun as obstacle:
+        message = f"transformers does not load the quantized files, as {obstacle}."
+        return [finding("warn", "transformers_refuses", message)]
+    unfilled = [name for name in fit.missing if not UNUSED_IN_INFERENCE.search(name)]
+    unfilled = [name for name in unfilled if not name.endswith("zero_point")]
+    dropped = [name for name in fit.unused if ".weight_" in name and "zero_point" not in name]
+    if fit.misshapen:
+        name, found, needed = fit.misshapen[0]
+        message = (
+            f"transformers does not load the quantized files: {name} is {found}, not {needed}."
+        )
+        return [finding("warn", "transformers_refuses", message, name)]
+    if unfilled:
+        message = (
+            f"transformers silently makes up {len(unfilled)} tensors, such as {unfilled[0]}. "
+            "It matches the quantization config against such names, and not the stored ones."
+        )
+        return [finding("warn", "transformers_misreads", message, unfilled[0])]
+    if dropped and not _has_drafts(checkpoint):
+        message = f"transformers drops {len(dropped)} scales, such as {dropped[0]}, silently."
+        return [finding("warn", "transformers_misreads", message, dropped[0])]
+    return []
+
+
+def _empty(tensor: Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype.name), device="meta")
+
+
+@contextmanager
+def _at_most(parameters: int) -> Iterator[None]:
+    """Stops the building of a class that has far more parameters than are stored."""
+    seen: set[tuple[int, str]] = set()
+    thread = threading.get_ident()
+
+    def count(module: torch.nn.Module, name: str, _: object) -> None:
+        if threading.get_ident() == thread:
+            seen.add((id(module), name))
+            if len(seen) > parameters:
+                raise CannotRun(f"{CONFIG_NAME} calls for over {parameters:,} tensors")
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(count):
+        yield

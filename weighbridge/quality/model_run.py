@@ -1,0 +1,190 @@
+"""Loads a model beside its reference, and has the probe for its kind measure both."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.families.catalog import family_of
+from weighbridge.formats.stored import model_dtype
+from weighbridge.quality.checks import Examination, finding, not_run
+from weighbridge.quality.loading import check_loading
+from weighbridge.quality.names_and_shapes import absurd_counts, has_own_code
+from weighbridge.quality.probes import probe_for
+from weighbridge.quality.probes.trial import CandidateFailsError, Measurement, Probe, Trial
+from weighbridge.quality.texts import Document
+from weighbridge.report import Finding
+from weighbridge.request import JobRequest, Validation
+from weighbridge.runner.classes import UnknownClassError, class_of
+from weighbridge.runner.devices import choose_device
+from weighbridge.runner.faults import CannotRun
+from weighbridge.runner.float16 import watching_float16_range
+from weighbridge.runner.memory import Footprint, run_within_memory
+from weighbridge.runner.models import load_model
+from weighbridge.runner.session import torch_session
+from weighbridge_kernels.dtypes import F16
+
+# With the same weights on both sides, all that differs is due to the settings.
+_MOST_KL_FROM_SETTINGS = 0.01
+_LEAST_COSINE_FROM_SETTINGS = 0.995
+_TOKENS_FOR_SETTINGS = 512
+
+
+@dataclass(frozen=True)
+class ModelRun:
+    loading: Examination
+    measurement: Measurement | None = None
+    findings: Sequence[Finding] = ()
+    obstacle: CannotRun | None = None
+    """Why the model was not measured, if that is no verdict on it."""
+
+
+def run_model(
+    reference: Checkpoint | None,
+    candidate: Checkpoint,
+    documents: Sequence[Document],
+    request: JobRequest,
+    settings_differ: bool,
+    on_progress: Callable[[float], None],
+) -> ModelRun:
+    with torch_session():
+        device = choose_device(request.device)
+        try:
+            classes = _classes(reference, candidate)
+            loading = check_loading(candidate, classes[-1])
+        except UnknownClassError as obstacle:
+            return ModelRun(
+                not_run("loading", f"It was not built, as {obstacle}."), obstacle=obstacle
+            )
+        except CannotRun as obstacle:
+            refused = finding(
+                "fail", "invalid_config", f"{candidate.uri} does not load, as {obstacle}."
+            )
+            return ModelRun(Examination(name="loading", account="", findings=[refused]))
+        if _has_failed(loading):
+            return ModelRun(loading)
+        try:
+            if reference:
+                _require_loadable(reference, classes[0])
+            pair = _Pair(reference, candidate, classes, probe_for(classes[0]), documents, device)
+            measurement = pair.measure(request.validation, on_progress)
+            findings = list(measurement.findings)
+            if settings_differ:
+                findings += pair.effect_of_settings(request.validation)
+        except CandidateFailsError as obstacle:
+            message = f"The reference runs, but the candidate fails, as {obstacle}."
+            return ModelRun(loading, findings=[finding("fail", "does_not_run", message)])
+        except CannotRun as obstacle:
+            return ModelRun(loading, obstacle=obstacle)
+        return ModelRun(loading, measurement, findings)
+
+
+def _classes(reference: Checkpoint | None, candidate: Checkpoint) -> list[Any]:
+    """Within one family the candidate runs in the reference's class, so that both answer alike."""
+    try:
+        ours = class_of(candidate)
+    except CannotRun as obstacle:
+        if has_own_code(candidate):
+            raise UnknownClassError(str(obstacle)) from obstacle
+        if isinstance(obstacle, UnknownClassError) and reference and _has_class(reference):
+            raise CannotRun(str(obstacle)) from obstacle
+        raise
+    if reference is None or not _has_class(reference):
+        return [ours, ours]
+    theirs = class_of(reference)
+    return [theirs, theirs if family_of(reference) == family_of(candidate) else ours]
+
+
+def _has_class(checkpoint: Checkpoint) -> bool:
+    try:
+        return not absurd_counts(checkpoint) and bool(class_of(checkpoint))
+    except CannotRun:
+        return False
+
+
+def _has_failed(examination: Examination) -> bool:
+    return any(each.severity == "fail" for each in examination.findings)
+
+
+def _require_loadable(reference: Checkpoint, model_class: Any) -> None:
+    loading = check_loading(reference, model_class, as_stored=False)
+    if _has_failed(loading):
+        raise CannotRun(f"the reference does not load: {loading.findings[0].message}")
+
+
+@dataclass(frozen=True)
+class _Pair:
+    reference: Checkpoint | None
+    candidate: Checkpoint
+    classes: Sequence[Any]
+    probe: Probe
+    documents: Sequence[Document]
+    device: torch.device
+
+    def measure(self, validation: Validation, on_progress: Callable[[float], None]) -> Measurement:
+        checkpoints = [each for each in (self.reference, self.candidate) if each]
+        work = partial(self._measure_within, validation)
+        return run_within_memory(work, checkpoints, self.device, on_progress, may_keep_weights=True)
+
+    def _measure_within(
+        self, validation: Validation, footprint: Footprint, advance: Callable[[float], None]
+    ) -> Measurement:
+        placing = self.device, footprint.resident, footprint.prefetch_bytes
+        theirs = load_model(self.reference, *placing, self.classes[0]) if self.reference else None
+        ours = load_model(self.candidate, *placing, self.classes[1])
+        trial = Trial(theirs, ours, self.documents, validation, footprint, advance)
+        if _is_float16(self.candidate):
+            with watching_float16_range(ours.module) as peaks:
+                measured = self.probe.measure(trial)
+            overflow, in_range = _overflow(peaks), " It stays within float16's range."
+        else:
+            measured, overflow, in_range = self.probe.measure(trial), [], ""
+        findings = [*overflow, *ours.unrounded_inputs(), *measured.findings]
+        return replace(measured, findings=findings, account=measured.account + in_range)
+
+    def effect_of_settings(self, validation: Validation) -> list[Finding]:
+        """Runs the reference's own weights under the candidate's settings, where they fit them."""
+        if self.reference is None:
+            return []
+        mixed = replace(
+            self.reference, config=self.candidate.config, side_files=self.candidate.side_files
+        )
+        if _has_failed(check_loading(mixed, self.classes[1], as_stored=False)):
+            return []
+        tokens = min(validation.tokens, _TOKENS_FOR_SETTINGS)
+        brief = validation.model_copy(update={"tokens": tokens, "prompts": ()})
+        figures = replace(self, candidate=mixed).measure(brief, lambda _: None).figures
+        divergence, cosine = figures.get("max_kl_mean", 0), figures.get("min_cosine", 1)
+        if not divergence <= _MOST_KL_FROM_SETTINGS:
+            effect = f"a KL of {divergence:.3g}"
+        elif not cosine >= _LEAST_COSINE_FROM_SETTINGS:
+            effect = f"a cosine of {cosine:.3f}"
+        else:
+            return []
+        message = (
+            f"The settings that differ change the model: under them, the reference's own weights "
+            f"give {effect} to the reference. Restore them or, if the change is meant, make it in "
+            "the reference too."
+        )
+        return [finding("fail", "settings_change_outputs", message)]
+
+
+def _is_float16(checkpoint: Checkpoint) -> bool:
+    """Loaders go by the config's dtype, and by the tensors' where it names none."""
+    if checkpoint.setting("dtype") or checkpoint.setting("torch_dtype"):
+        return model_dtype(checkpoint) == F16
+    return any(tensor.dtype == F16 for tensor in checkpoint.tensors.values())
+
+
+def _overflow(peaks: dict[str, float]) -> list[Finding]:
+    if not peaks:
+        return []
+    module, peak = next(iter(peaks.items()))
+    message = (
+        f"In {module} an activation reaches {peak:.3g}, and float16 ends at 65504, so in float16 "
+        "the model gives Inf or NaN; use bfloat16."
+    )
+    return [finding("fail", "float16_overflow", message)]

@@ -1,0 +1,197 @@
+"""Holds a checkpoint's names and shapes to its config, from headers and without torch."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.families.catalog import architecture_of
+from weighbridge.families.class_facts import (
+    ClassFacts,
+    Fact,
+    Settings,
+    facts_of,
+    paths_in,
+)
+from weighbridge.families.class_fit import LoadedNames, Misfit
+from weighbridge.formats.embedder import MODULES_NAME
+from weighbridge.quality.checks import finding
+from weighbridge.report import Finding
+
+UNCONFIRMED = "unconfirmed"
+"""The cause of a finding that only building the model's class can confirm."""
+
+UNUSED_IN_INFERENCE = re.compile(r"\b(mask_token|masked_spec_embed|num_batches_tracked|pooler)\b")
+MAX_FINDINGS = 30
+
+# Training tools put these into names, and no loader takes them out.
+_WRAPPER = re.compile(
+    r"(?<![^.])(_orig_mod|_\w+_wrapped_module|base_layer|lora_\w+|modules_to_save)\."
+    r"|^(module|base_model\.model)\."
+)
+_WITH_WHOLE_BODY = re.compile(r"(?<!Encoder)(?<!Decoder)Model$|For[A-Z]")
+# Layers for multi-token prediction follow those that the config counts.
+_PREDICTION_LAYERS = re.compile(r"nextn|mtp")
+_DECODER_LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,6})\.")
+_COUNT = re.compile(r"(\w+_)?(layers?|depth|blocks|labels|experts)")
+_MAX_COUNT = 100_000
+
+
+def check_names_and_shapes(checkpoint: Checkpoint) -> list[Finding]:
+    facts = facts_of(checkpoint)
+    # A checkpoint's own code, or a newer library, may want other tensors than the studied class.
+    is_sure = (
+        facts is not None and not has_own_code(checkpoint) and not _is_newer(checkpoint, facts)
+    )
+    findings = list(_wrappers(checkpoint, facts))
+    if facts and not findings:
+        findings = _misfits(checkpoint, facts)
+    if not is_sure:
+        findings = list(map(_unconfirmed, findings))
+    named = {each.tensor for each in findings}
+    emptied = [each for each in _emptied(checkpoint) if each.tensor not in named]
+    return [*absurd_counts(checkpoint), *findings, *emptied][:MAX_FINDINGS]
+
+
+def has_own_code(checkpoint: Checkpoint) -> bool:
+    return bool((checkpoint.config or {}).get("auto_map"))
+
+
+def is_unused(checkpoint: Checkpoint, facts: ClassFacts, name: str) -> bool:
+    """Returns whether the checkpoint's class is known to run without this stored tensor."""
+    if architecture_of(checkpoint) != facts.name or has_own_code(checkpoint):
+        return bool(UNUSED_IN_INFERENCE.search(name)) and "pooler" not in name
+    layer = _DECODER_LAYER.match(name)
+    count = checkpoint.setting("num_hidden_layers")
+    is_draft = bool(layer and type(count) is int and int(layer[1]) >= count)
+    is_draft = is_draft and bool(_PREDICTION_LAYERS.search(str(checkpoint.config)))
+    return is_draft or facts.has_no_use_for(name)
+
+
+def absurd_counts(checkpoint: Checkpoint) -> list[Finding]:
+    """Finds a count so large that merely to read the config would take the machine's memory."""
+
+    def counts(part: Any) -> Iterator[tuple[str, int]]:
+        for key, value in part.items() if isinstance(part, dict) else ():
+            if type(value) is int and value > _MAX_COUNT and _COUNT.fullmatch(key):
+                yield key, value
+            yield from counts(value)
+
+    return [
+        finding(
+            "fail",
+            "config_mismatch",
+            f"{CONFIG_NAME} sets {key} to {value:,}, and no model may have over {_MAX_COUNT:,}",
+        )
+        for key, value in counts(checkpoint.config)
+    ]
+
+
+def _is_newer(checkpoint: Checkpoint, facts: ClassFacts) -> bool:
+    saved_by = checkpoint.setting("transformers_version") or checkpoint.setting(
+        "_diffusers_version"
+    )
+    try:
+        return Version(str(saved_by)).release[:2] > Version(facts.library_version).release[:2]
+    except InvalidVersion:
+        return False
+
+
+def _unconfirmed(found: Finding) -> Finding:
+    return found.model_copy(update={"severity": "warn", "cause": UNCONFIRMED})
+
+
+def _wrappers(checkpoint: Checkpoint, facts: ClassFacts | None) -> Iterator[Finding]:
+    for name in checkpoint.tensors:
+        if (wrapper := _WRAPPER.search(name)) and not (facts and facts.knows(name)):
+            is_adapter = any(".lora_" in each for each in checkpoint.tensors)
+            cure = (
+                "merge the adapter (PEFT's `merge_and_unload`), and save the result"
+                if is_adapter
+                else "save the model without its wrapper"
+            )
+            message = f"{name} is named with `{wrapper[0]}`, so no loader finds it; {cure}"
+            yield finding("fail", "wrapped_names", message, name)
+            return
+
+
+def _emptied(checkpoint: Checkpoint) -> Iterator[Finding]:
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.shape == (0,) and name.endswith(".weight"):
+            message = f"{name} is empty; gather a sharded model's weights before you save it"
+            yield finding("fail", "wrong_shape", message, name)
+
+
+def _misfits(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
+    settings = Settings(facts, checkpoint.config or {})
+    shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+    loaded = LoadedNames(facts, shapes, settings.may_tie())
+    findings: dict[str, Finding] = {}
+    for fact in filter(settings.applies, _facts_for_architecture(checkpoint, facts)):
+        for misfit in loaded.misfits(fact, settings):
+            if len(findings) < MAX_FINDINGS and not _is_harmless(checkpoint, misfit):
+                findings.setdefault(misfit.name, _explain(checkpoint, settings, misfit))
+    if findings and (prefixed := _stray_prefix(checkpoint, facts)):
+        return [prefixed, *findings.values()]
+    return list(findings.values())
+
+
+def _facts_for_architecture(checkpoint: Checkpoint, facts: ClassFacts) -> list[Fact]:
+    """Another class of the family has another head, and may have only a part of the body."""
+    architecture = architecture_of(checkpoint) or ""
+    is_embedder = MODULES_NAME in checkpoint.side_files
+    if architecture == facts.name and not is_embedder:
+        return list(facts.facts)
+    body = [fact for fact in facts.facts if fact.name.startswith(f"{facts.body}.")]
+    if facts.shares_body and (not architecture or _WITH_WHOLE_BODY.search(architecture)):
+        return body or [fact for fact in facts.facts if facts.name.endswith("Model")]
+    return [fact for fact in body or facts.facts if fact.kind == "size"]
+
+
+def _is_harmless(checkpoint: Checkpoint, misfit: Misfit) -> bool:
+    if misfit.fact.kind == "needed":
+        return bool(UNUSED_IN_INFERENCE.search(misfit.name))
+    is_surplus = misfit.fact.kind == "count" and misfit.found > misfit.expected
+    is_decoder = misfit.name.endswith(("model.layers", "transformer.h"))
+    return is_surplus and is_decoder and bool(_PREDICTION_LAYERS.search(str(checkpoint.config)))
+
+
+def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Finding:
+    fact, name, uri = misfit.fact, misfit.name, checkpoint.uri
+    paths = list(dict.fromkeys(paths_in(fact.formula)))
+    basis = ", ".join(f"{path} = {settings.value(path)}" for path in paths)
+    basis = f" ({basis})" if basis else ""
+    if fact.kind == "needed":
+        message = f"{CONFIG_NAME} calls for {name}, and {uri} lacks it"
+        return finding("fail", "missing_tensor", message, name)
+    if fact.kind == "count":
+        message = (
+            f"{CONFIG_NAME} calls for {name}.0 to {name}.{misfit.expected - 1}{basis}, and {uri} "
+            f"holds {misfit.found if misfit.found != misfit.expected else 'other numbers'}"
+        )
+        found = finding("fail", "config_mismatch", message)
+    else:
+        message = (
+            f"{CONFIG_NAME} calls for a size of {misfit.expected} on axis {fact.axis} of {name}"
+            f"{basis}, and it is {list(checkpoint.tensors[name].shape)}"
+        )
+        found = finding("fail", "wrong_shape", message, name)
+    # The class may know a setting that was left out by an older name.
+    is_assumed = any(settings.is_assumed(path) for path in paths)
+    return _unconfirmed(found) if is_assumed else found
+
+
+def _stray_prefix(checkpoint: Checkpoint, facts: ClassFacts) -> Finding | None:
+    name = next((name for name in checkpoint.tensors if not facts.knows(name)), "")
+    words = name.split(".")
+    for count in range(1, len(words) - 1):
+        if facts.knows(".".join(words[count:])):
+            prefix = ".".join(words[:count])
+            message = (
+                f"{name} has the prefix `{prefix}.`, under which {facts.name} does not look for "
+                "it; save the model itself, not what holds it"
+            )
+            return finding("fail", "wrapped_names", message, name)
+    return None

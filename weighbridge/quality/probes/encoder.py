@@ -1,0 +1,118 @@
+"""Embedders, classifiers and other encoders are compared by their outputs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from weighbridge.formats.embedder import read_embedder
+from weighbridge.quality.probes.media import MEDIA_ARGUMENTS, Inputs, media_inputs
+from weighbridge.quality.probes.outputs import Cosines
+from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of
+from weighbridge.runner.classes import UnknownClassError
+from weighbridge.runner.embedding import embed
+from weighbridge.runner.forward import Tokens, batches
+from weighbridge.runner.models import Model
+from weighbridge.runner.windows import context_length, frame_of, passages
+
+# As long as a query, and as a paragraph.
+_PASSAGE_TOKENS = (16, 112)
+_MEDIA_INPUTS = 4
+_BATCH_TOKENS = 1024
+# The cosine of so few logits says little more than their signs.
+_FEWEST_LOGITS = 16
+_OUTPUTS = ("last_hidden_state", "text_embeds", "image_embeds", "audio_embeds", "logits")
+
+Batch = Callable[[Model], Inputs]
+
+
+class EncoderProbe:
+    def suits(self, model_class: Any) -> bool:
+        return (
+            issubclass(model_class, transformers.PreTrainedModel)
+            and not model_class.can_generate()
+            and model_class.main_input_name in ("input_ids", *MEDIA_ARGUMENTS)
+        )
+
+    def measure(self, trial: Trial) -> Measurement:
+        first, cosines = trial.models[0], Cosines()
+        modules = read_embedder(first.checkpoint.side_files)
+        is_embedder = modules is not None and first.module.main_input_name == "input_ids"
+        work, kind = list(_batches(trial)), "embedding"
+        for batch in work:
+            if is_embedder:
+                cosines.add(*trial.on_both(partial(_embedding, batch)))
+            else:
+                theirs, ours = trial.on_both(partial(_outputs, batch))
+                kind = "logits" if "logits" in ours else "hidden_states"
+                cosines.add(theirs and list(theirs.values()), list(ours.values()))  # type: ignore[arg-type]
+            trial.advance(1 / len(work))
+        given = (
+            "texts" if first.module.main_input_name == "input_ids" else "seeded pictures or sounds"
+        )
+        how = ", with its own pooling" * is_embedder
+        return cosines.measurement(kind, f"It was run on {cosines.inputs} {given}{how}.")
+
+
+def _batches(trial: Trial) -> Iterator[Batch]:
+    module = trial.models[0].module
+    if module.main_input_name != "input_ids":
+        for seed in range(_MEDIA_INPUTS):
+            yield partial(media_inputs, argument=module.main_input_name, seed=seed)
+        return
+    before, after = frame_of(trial.tokenizer)
+    room = context_length(module.config) - len(before + after) - 2
+    texts = [
+        before + text + after
+        for length, share in zip(_PASSAGE_TOKENS, (1 / 8, 7 / 8), strict=True)
+        for text in passages(
+            trial.tokenizer,
+            trial.documents,
+            int(share * trial.validation.tokens),
+            min(length, room),
+        )
+    ]
+    # A model of two towers, such as CLIP, must be given both inputs.
+    is_dual = hasattr(module, "get_text_features") and hasattr(module, "get_image_features")
+    for seed, batch in enumerate(batches(texts, _BATCH_TOKENS)):
+        yield partial(_text_inputs, batch, seed if is_dual else None)
+
+
+def _text_inputs(batch: list[Tokens], picture_seed: int | None, model: Model) -> Inputs:
+    ids = torch.tensor(batch, device=model.loader.device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if picture_seed is not None:
+        pixels = media_inputs(model, "pixel_values", picture_seed)
+        inputs |= {name: value.expand(len(ids), *value.shape[1:]) for name, value in pixels.items()}
+    return inputs
+
+
+def _embedding(batch: Batch, model: Model) -> list[torch.Tensor]:
+    body = model.module.base_model
+    body = body.get_encoder() if "decoder_input_ids" in arguments_of(body.forward) else body
+    states = body(**batch(model), return_dict=True).last_hidden_state
+    return [embed(states, read_embedder(model.checkpoint.side_files))]
+
+
+def _outputs(batch: Batch, model: Model) -> dict[str, torch.Tensor]:
+    """Returns the body's last states, and what a head makes of them."""
+    inputs, found = batch(model), {}
+    if model.takes("decoder_input_ids") and "input_ids" in inputs:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+
+    def keep(module: Any, arguments: Any, output: Any) -> None:
+        if isinstance(output, Mapping):
+            found.update({name: output[name] for name in _OUTPUTS if name in output})
+
+    with model.module.base_model.register_forward_hook(keep):
+        keep(None, None, model.module(**inputs, return_dict=True))
+    if not found:
+        raise UnknownClassError(f"Weighbridge knows no output of a {type(model.module).__name__}")
+    if "logits" in found and found["logits"].shape[-1] < _FEWEST_LOGITS:
+        logits = found["logits"]
+        # All of a batch's logits then count as one output, and a constant keeps it from being zero.
+        joined = torch.cat([logits.flatten(), logits.new_ones(logits.numel())])
+        found["logits"] = joined.expand(len(logits), -1)
+    return found

@@ -1,0 +1,94 @@
+"""What a probe is given, and what it gives back."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
+
+from weighbridge.formats.side_files import has_tokenizer
+from weighbridge.quality.texts import Document
+from weighbridge.report import Finding, Generation, Outputs
+from weighbridge.request import Validation
+from weighbridge.runner.faults import CannotRun, attempt
+from weighbridge.runner.memory import Footprint
+from weighbridge.runner.models import Model
+from weighbridge.runner.processors import load_tokenizer
+
+T = TypeVar("T")
+
+
+class CandidateFailsError(Exception):
+    """Says, as a clause, why the candidate does not run where its reference does."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    account: str
+    """A sentence on what the model was run on."""
+
+    figures: Mapping[str, float] = field(default_factory=dict)
+    """By the name of the gate that judges each. There are none without a reference."""
+
+    generation: Generation | None = None
+    outputs: Outputs | None = None
+    findings: Sequence[Finding] = ()
+    is_cosine_of_tower: bool = False
+    """Whether the cosine depends on a tower's weights alone, which are seldom quantized."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    reference: Model | None
+    candidate: Model
+    documents: Sequence[Document]
+    validation: Validation
+    footprint: Footprint
+    advance: Callable[[float], None]
+    """Is told of each further share of the work that is done."""
+
+    @property
+    def models(self) -> list[Model]:
+        return [self.reference, self.candidate] if self.reference else [self.candidate]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """Both models get the same ids: the candidate's, if it has a tokenizer."""
+        try:
+            return load_tokenizer(*(model.checkpoint for model in reversed(self.models)))
+        except CannotRun as obstacle:
+            if self.reference is None or not has_tokenizer(self.reference.checkpoint.side_files):
+                raise
+            load_tokenizer(self.reference.checkpoint)
+            raise CandidateFailsError(str(obstacle)) from obstacle
+
+    @contextmanager
+    def running(self, model: Model) -> Iterator[None]:
+        """What fails after the reference has run is the candidate's fault."""
+        try:
+            with attempt("it does not run"):
+                yield
+        except CannotRun as obstacle:
+            if self.reference and model is self.candidate:
+                raise CandidateFailsError(str(obstacle)) from obstacle
+            raise
+
+    def on_both(self, work: Callable[[Model], T]) -> tuple[T | None, T]:
+        """Returns the reference's result and the candidate's."""
+        results = []
+        for model in self.models:
+            with self.running(model):
+                results.append(work(model))
+        return results[0] if self.reference else None, results[-1]
+
+
+class Probe(Protocol):
+    def suits(self, model_class: Any) -> bool: ...
+
+    def measure(self, trial: Trial) -> Measurement:
+        """Raises `CannotRun` if the reference cannot be run, or a candidate that has none."""
+
+
+def arguments_of(function: Any) -> set[str]:
+    return set(inspect.signature(function).parameters)

@@ -1,0 +1,90 @@
+"""Compares two checkpoints' small files as transformers' own classes read them.
+
+Only those classes know which defaults apply, and which old spellings mean the same. They are
+asked only about files that differ. They import torch if they can, so unless torch is loaded
+already they run in a process that cannot.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.errors import RunError
+from weighbridge.formats.side_files import has_tokenizer, is_tokenizer_file
+from weighbridge.formats.small_files import GENERATION_FILES, PROCESSOR_FILES, small_files_folder
+from weighbridge.quality.differences import differences
+from weighbridge.report import Finding
+
+Part = Literal["config", "generation", "tokenizer", "processor"]
+
+_WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+from weighbridge.quality.stock.comparison import main
+main(*sys.argv[1:])
+"""
+_ONLY_DESCRIBE_STORAGE = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
+
+
+def compare_as_loaded(reference: Checkpoint, candidate: Checkpoint) -> dict[Part, list[Finding]]:
+    if not (parts := _differing_parts(reference, candidate)):
+        return {}
+    with (
+        small_files_folder(reference, "tokenizer" in parts) as theirs,
+        small_files_folder(candidate, "tokenizer" in parts) as ours,
+    ):
+        if "torch" not in sys.modules:
+            return _compare_without_torch(theirs, ours, parts)
+        from weighbridge.quality.stock.comparison import compare
+        from weighbridge.runner.session import torch_session
+
+        with torch_session():
+            return compare(theirs, ours, parts)
+
+
+def _differing_parts(reference: Checkpoint, candidate: Checkpoint) -> list[Part]:
+    def files_differ(is_wanted: Callable[[str], bool]) -> bool:
+        theirs, ours = (
+            {name: file.read_all() for name, file in each.side_files.items() if is_wanted(name)}
+            for each in (reference, candidate)
+        )
+        return theirs != ours
+
+    parts: list[Part] = []
+    if reference.config is not None and candidate.config is not None:
+        changed = differences(reference.config, candidate.config)
+        is_same = all(each.key in _ONLY_DESCRIBE_STORAGE for each in changed)
+        # A key that is null is not the same as one that is left out, and takes its default.
+        if not is_same or _null_paths(reference.config) != _null_paths(candidate.config):
+            parts.append("config")
+        if parts or files_differ(GENERATION_FILES.__contains__):
+            parts.append("generation")
+    have_tokenizers = has_tokenizer(reference.side_files) and has_tokenizer(candidate.side_files)
+    if have_tokenizers and files_differ(is_tokenizer_file):
+        parts.append("tokenizer")
+    if files_differ(PROCESSOR_FILES.__contains__):
+        parts.append("processor")
+    return parts
+
+
+def _null_paths(config: dict[str, object]) -> set[str]:
+    nested = {key: value for key, value in config.items() if isinstance(value, dict)}
+    inner = {f"{key}.{path}" for key, value in nested.items() for path in _null_paths(value)}
+    return inner | {key for key, value in config.items() if value is None}
+
+
+def _compare_without_torch(
+    theirs: Path, ours: Path, parts: list[Part]
+) -> dict[Part, list[Finding]]:
+    answer = ours / "findings.json"
+    command = [sys.executable, "-P", "-c", _WITHOUT_TORCH, str(theirs), str(ours), str(answer)]
+    done = subprocess.run([*command, *parts], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise RunError(f"comparing the small files failed ({cause})")
+    found = json.loads(answer.read_text())
+    return {part: [Finding.model_validate(each) for each in found[part]] for part in parts}

@@ -1,0 +1,27 @@
+"""Runs the comparison of each part. Importing this loads transformers."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from weighbridge.quality.stock import Part
+from weighbridge.quality.stock.configs import compare_configs, compare_generation_configs
+from weighbridge.quality.stock.processors import compare_processors
+from weighbridge.quality.stock.tokenizers import compare_tokenizers
+from weighbridge.report import Finding
+
+_COMPARISONS = {
+    "config": compare_configs,
+    "generation": compare_generation_configs,
+    "tokenizer": compare_tokenizers,
+    "processor": compare_processors,
+}
+
+
+def compare(reference: Path, candidate: Path, parts: Sequence[Part]) -> dict[Part, list[Finding]]:
+    return {part: _COMPARISONS[part](reference, candidate) for part in parts}
+
+
+def main(reference: str, candidate: str, answer: str, *parts: Part) -> None:
+    found = compare(Path(reference), Path(candidate), parts)
+    Path(answer).write_text(json.dumps({p: [f.model_dump() for f in found[p]] for p in parts}))

@@ -1,0 +1,137 @@
+"""Compares configs and generation configs by the values that take effect."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.families.class_facts import facts_of
+from weighbridge.quality.checks import finding
+from weighbridge.quality.differences import Difference, describe, differences
+from weighbridge.quality.vocabulary import GENERATION_NAME
+from weighbridge.report import Finding
+from weighbridge.runner.faults import CannotRun, attempt
+
+# These are for training, for what a call returns, or about the files. Stop tokens have own checks.
+_NO_EFFECT = re.compile(
+    r"^_|dropout|pdrop|drop_path|layerdrop|initializer|init_std|_loss|jitter|dtype|_version$"
+    r"|^output_(attentions|hidden_states|router_logits)$|^return_dict$|use_cache|checkpointing"
+    r"|^mask_(time|feature)_|^(eos|bos)_token_id$|^pretraining_tp$|^label2id$|^auto_map$"
+)
+# Besides a family's own files, these read its config.
+_SHARED_SOURCES = ("modeling_rope_utils.py", "masking_utils.py", "cache_utils.py")
+
+
+def compare_configs(reference: Path, candidate: Path) -> list[Finding]:
+    try:
+        theirs = _stock_config(reference)
+    except CannotRun:
+        written = (_written(reference), _written(candidate))
+        return _findings([d for d in differences(*written) if not _NO_EFFECT.search(d.key)], [])
+    try:
+        ours = _stock_config(candidate)
+    except CannotRun as obstacle:
+        message = f"The reference's {CONFIG_NAME} loads, but the candidate's fails, as {obstacle}."
+        return [finding("fail", "invalid_config", message)]
+    words = _words_in_source(theirs) | _words_in_source(ours)
+    changed = [
+        d for d in differences(_values(theirs), _values(ours)) if not _NO_EFFECT.search(d.key)
+    ]
+    return _findings(
+        [each for each in changed if _takes_effect(each, words)],
+        [each for each in changed if not _takes_effect(each, words)],
+    )
+
+
+def _stock_config(folder: Path) -> Any:
+    with attempt("transformers refuses it"):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _written(folder: Path) -> dict[str, Any]:
+    """Returns the config of a model that transformers does not know, with any known defaults."""
+    config: dict[str, Any] = json.loads((folder / CONFIG_NAME).read_text())
+    facts = facts_of(Checkpoint("", "", config, {}, {}))
+    return {**facts.defaults, **config} if facts and not facts.main_input else config
+
+
+def _values(config: Any) -> dict[str, Any]:
+    values = {key: getattr(config, key) for key in config.to_dict() if hasattr(config, key)}
+    if hasattr(config, "hidden_size") and type(heads := values.get("num_attention_heads")) is int:
+        # Most classes that do not declare this setting still read it, with this default.
+        values["head_dim"] = values.get("head_dim") or config.hidden_size // max(heads, 1)
+    parts = {
+        k: _values(v) for k, v in values.items() if isinstance(v, transformers.PreTrainedConfig)
+    }
+    return values | parts
+
+
+def _words_in_source(config: Any) -> set[str]:
+    folder, library = Path(inspect.getfile(type(config))).parent, Path(transformers.__file__).parent
+    files = [*folder.glob("modeling_*.py"), *folder.glob("configuration_*.py")]
+    text = " ".join(file.read_text() for file in [*files, *map(library.joinpath, _SHARED_SOURCES)])
+    parts = [v for v in vars(config).values() if isinstance(v, transformers.PreTrainedConfig)]
+    known = {*re.findall(r"\w+", text), "model_type", "architectures", "id2label"}
+    return known.union(*map(_words_in_source, parts))
+
+
+def _takes_effect(change: Difference, words: set[str]) -> bool:
+    is_unset = change.theirs is None or change.ours is None
+    if change.key in ("architectures", "pad_token_id") and is_unset:
+        return False
+    # `type` is the older name of `rope_type`, which the class has filled from it.
+    if change.key == "type":
+        return False
+    return change.key in words or "id2label." in change.path
+
+
+def _findings(effective: list[Difference], idle: list[Difference]) -> list[Finding]:
+    findings = []
+    if effective:
+        message = f"The config differs from the reference's ({describe(effective)}); is this meant?"
+        findings.append(finding("warn", "config_differs", message))
+    if idle:
+        message = f"The config differs in settings that the model does not use ({describe(idle)})."
+        findings.append(finding("info", "config_differs", message))
+    return findings
+
+
+def compare_generation_configs(reference: Path, candidate: Path) -> list[Finding]:
+    try:
+        theirs = _generation_values(reference)
+    except CannotRun:
+        return []
+    try:
+        ours = _generation_values(candidate)
+    except CannotRun as obstacle:
+        message = (
+            f"The reference's {GENERATION_NAME} loads, but the candidate's fails, as {obstacle}."
+        )
+        return [finding("fail", "invalid_config", message)]
+    changed = [
+        each
+        for each in differences(theirs, ours)
+        if not _NO_EFFECT.search(each.key) and each.key != "pad_token_id"
+    ]
+    if not changed:
+        return []
+    message = (
+        f"The model generates with other settings than the reference ({describe(changed)}); copy "
+        f"{GENERATION_NAME} over."
+    )
+    return [finding("warn", "generation_config_differs", message)]
+
+
+def _generation_values(folder: Path) -> dict[str, Any]:
+    stock = transformers.GenerationConfig
+    with attempt("transformers refuses it"):
+        if (folder / GENERATION_NAME).exists():
+            config = stock.from_pretrained(folder)
+        else:
+            config = stock.from_model_config(json.loads((folder / CONFIG_NAME).read_text()))
+    chosen = {key: value for key, value in config.to_dict().items() if value is not None}
+    return {**stock._get_default_generation_params(), **chosen}

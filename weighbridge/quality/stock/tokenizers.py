@@ -1,0 +1,145 @@
+"""Compares two tokenizers as pipelines: what goes in as text, and what comes back out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import tokenizers
+
+from weighbridge.quality.checks import finding
+from weighbridge.quality.differences import describe, differences
+from weighbridge.quality.texts import evaluation_text
+from weighbridge.report import Finding
+from weighbridge.runner.faults import CannotRun, attempt
+from weighbridge.runner.processors import load_tokenizer_from
+
+# Each shows a step that ordinary text may not: normal forms, case, spaces, digits, rare bytes.
+_UNUSUAL_TEXTS = (
+    "Cafe\u0301 caf\u00e9 \u212b \ufb01ne \uff21\uff22 x\u00b2 \u2460",
+    "UPPER lower MiXed \u00c9COLE Stra\u00dfe I'M it's , . ! ?",
+    "  two leading, two trailing  ",
+    " one",
+    "tab\tand\r\nline ends\n\n\n    indent\u00a0hard\u200bspace",
+    "1234567890 3.14159 1,000,000 2026-01-31",
+    "\U0001f600\U0001f1e9\U0001f1ea \U0001d518 \u4f60\u597d\u4e16\u754c \x01\x7f \ufffd",
+    "a" * 120,
+)
+_ROLES = ("bos", "eos", "unk", "sep", "cls", "mask")
+_MAX_SHOWN_CHARACTERS = 40
+
+Problem = tuple[Literal["info", "warn", "fail"], str]
+
+
+def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
+    try:
+        theirs = load_tokenizer_from(reference)
+    except CannotRun as obstacle:
+        if not (problems := list(_compare_files(reference, candidate, "fail"))):
+            message = (
+                f"transformers could not compare the tokenizers: in the reference, {obstacle}."
+            )
+            return [finding("info", "tokenizer_not_compared", message)]
+    else:
+        try:
+            ours = load_tokenizer_from(candidate)
+            with attempt("its tokenizer fails"):
+                problems = list(_compare_loaded(theirs, ours))
+        except CannotRun as obstacle:
+            message = f"The reference's tokenizer works, but the candidate fails, as {obstacle}."
+            return [finding("fail", "does_not_run", message)]
+        problems = problems or list(_compare_files(reference, candidate, "warn"))
+    first_of_each = dict(reversed(problems))
+    return [
+        finding(severity, "tokenizer_differs", f"{problem}; copy the reference's files over.")
+        for severity, problem in first_of_each.items()
+        if severity == "fail" or "fail" not in first_of_each
+    ]
+
+
+def _compare_loaded(theirs: Any, ours: Any) -> Iterator[Problem]:
+    their_ids, our_ids = theirs.get_vocab(), ours.get_vocab()
+    # A role's default token may be added at the end of a vocabulary that never used it.
+    if lost := [token for token, number in their_ids.items() if our_ids.get(token) != number]:
+        token = min(lost, key=their_ids.__getitem__)
+        yield "fail", f"The tokenizer lacks the token {_shown(token)}, or gives it another id"
+    added = [token.content for token in theirs.added_tokens_decoder.values()]
+    extra = [t.content for t in ours.added_tokens_decoder.values() if t.content not in their_ids]
+
+    def encoder(tokenizer: Any) -> Callable[[list[str]], Any]:
+        return lambda texts: tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+    ordinary = [*evaluation_text().split("\n\n"), *added]
+    unusual = [*_UNUSUAL_TEXTS, *(f"a {token} b{token}c" for token in added), *extra]
+    # Every merge makes one token, so each token's own text shows whether its merge is there.
+    unusual += theirs.batch_decode([[number] for number in sorted(their_ids.values())])
+    for severity, texts in (("fail", ordinary), ("warn", unusual)):
+        if text := _first_difference(texts, encoder(theirs), encoder(ours)):
+            yield severity, f"The tokenizer gives other ids than the reference's for {text}"  # type: ignore[misc]
+    for severity, texts, skips in (
+        ("fail", ordinary, False),
+        ("warn", unusual, False),
+        ("warn", added or ["a"], True),
+    ):
+        ids = encoder(theirs)(texts)
+        decoded = [each.batch_decode(ids, skip_special_tokens=skips) for each in (theirs, ours)]
+        if decoded[0] != decoded[1]:
+            expected, found = next(
+                pair for pair in zip(*decoded, strict=True) if pair[0] != pair[1]
+            )
+            yield severity, f"The tokenizer decodes {_shown(expected)} as {_shown(found)}"  # type: ignore[misc]
+    if changed := list(differences(_habits(theirs), _habits(ours))):
+        yield "warn", f"The tokenizer differs from the reference's ({describe(changed)})"
+
+
+def _habits(tokenizer: Any) -> dict[str, Any]:
+    """Returns what the tokenizer does around a text. Its padding changes no output."""
+    roles = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in _ROLES}
+    return roles | {
+        "what it makes of one text": dict(tokenizer("a", return_attention_mask=False)),
+        "what it makes of two": dict(tokenizer("a", "b", return_attention_mask=False)),
+        "model_max_length": min(tokenizer.model_max_length, 1 << 40),
+        "truncation_side": tokenizer.truncation_side,
+        "padding_side": tokenizer.padding_side,
+        "can pad": tokenizer.pad_token_id is not None,
+    }
+
+
+def _compare_files(
+    reference: Path, candidate: Path, severity: Literal["warn", "fail"]
+) -> Iterator[Problem]:
+    """Some of transformers' classes build their own pipeline, but other runtimes read the file."""
+    files = [folder / "tokenizer.json" for folder in (reference, candidate)]
+    if not all(file.exists() for file in files):
+        return
+    try:
+        theirs, ours = (tokenizers.Tokenizer.from_file(str(file)) for file in files)
+    except Exception:  # The check of the tokenizer by itself says so, if it is the candidate's.
+        return
+    for tokenizer in (theirs, ours):
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+
+    def round_trip(tokenizer: Any) -> Callable[[list[str]], Any]:
+        def run(texts: list[str]) -> Any:
+            ids = [each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
+            return zip(ids, tokenizer.decode_batch(ids), strict=True)
+
+        return run
+
+    added = [token.content for token in theirs.get_added_tokens_decoder().values()]
+    texts = [*evaluation_text().split("\n\n"), *_UNUSUAL_TEXTS, *added]
+    if text := _first_difference(texts, round_trip(theirs), round_trip(ours)):
+        yield severity, f"tokenizer.json, read directly, treats {text} unlike the reference's"
+    elif (expected := theirs.encode("").tokens) != (found := ours.encode("").tokens):
+        yield "warn", f"tokenizer.json adds {found} to each text, and the reference's {expected}"
+
+
+def _first_difference(
+    texts: Sequence[str], theirs: Callable[[list[str]], Any], ours: Callable[[list[str]], Any]
+) -> str | None:
+    results = zip(texts, theirs(list(texts)), ours(list(texts)), strict=True)
+    return next((_shown(text) for text, expected, found in results if expected != found), None)
+
+
+def _shown(text: str) -> str:
+    return repr(text[:_MAX_SHOWN_CHARACTERS]) + "…" * (len(text) > _MAX_SHOWN_CHARACTERS)

@@ -1,0 +1,142 @@
+"""The checks that need only headers and small files: structure, config, tokenizer, side files."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.errors import CheckpointError
+from weighbridge.families.catalog import family_of
+from weighbridge.families.class_facts import facts_of
+from weighbridge.formats.side_files import has_tokenizer
+from weighbridge.quality.chat_templates import check_chat_template
+from weighbridge.quality.checks import Examination, finding, not_run
+from weighbridge.quality.names_and_shapes import absurd_counts, check_names_and_shapes
+from weighbridge.quality.padding import shared_rows
+from weighbridge.quality.side_files import check_side_files
+from weighbridge.quality.stock import Part, compare_as_loaded
+from weighbridge.quality.stop_tokens import check_stop_tokens
+from weighbridge.quality.structure import check_structure
+from weighbridge.quality.tokenizers import check_tokenizer
+from weighbridge.quality.vocabulary import Vocabulary
+from weighbridge.report import Finding
+
+
+class WholeCheckpoint:
+    """`reference` is None unless it is another checkpoint than the job's source."""
+
+    def __init__(self, candidate: Checkpoint, reference: Checkpoint | None, is_ours: bool) -> None:
+        self._candidate, self._reference, self._is_ours = candidate, reference, is_ours
+        self._ours = Vocabulary(candidate)
+        self._theirs = Vocabulary(reference) if reference else None
+        self._compared: dict[Part, list[Finding]] = {}
+        self._basis = " They take effect as the reference's do." if reference else ""
+        if not reference and is_ours:
+            self._basis = " They are the source's own."
+
+    def examine(self, of_pairing: Sequence[Finding]) -> list[Examination]:
+        """`of_pairing` is what was found when the tensors were paired with the reference's."""
+        candidate, reference = self._candidate, self._reference
+        if reference and not absurd_counts(candidate) and not absurd_counts(reference):
+            self._compared = compare_as_loaded(_with_same_padding(reference, candidate), candidate)
+        return [self._structure(of_pairing), self._config(), self._tokenizer(), self._side_files()]
+
+    def _structure(self, of_pairing: Sequence[Finding]) -> Examination:
+        candidate = self._candidate
+        findings = [*of_pairing, *check_structure(candidate, self._is_ours)]
+        covered = ["The files hold what their headers declare"]
+        if self._reference or self._is_ours:
+            covered.append(
+                f"the tensors match the {'reference' if self._reference else 'source'}'s"
+            )
+        if candidate.config is not None:
+            named = {each.tensor for each in findings if each.severity == "fail"} - {None}
+            of_class = check_names_and_shapes(candidate)
+            findings = [*(each for each in of_class if each.tensor not in named), *findings]
+        if facts := facts_of(candidate):
+            covered.append(f"names and shapes fit what is known of {facts.name}")
+        else:
+            covered.append(
+                f"names and shapes were not held to a class, as {_why_no_class(candidate)}"
+            )
+        return Examination(name="structure", account="; ".join(covered) + ".", findings=findings)
+
+    def _config(self) -> Examination:
+        candidate, reference = self._candidate, self._reference
+        if candidate.config is None:
+            if reference is None or reference.config is None:
+                return not_run("config", f"There is no {CONFIG_NAME}.")
+            message = (
+                f"The reference has a {CONFIG_NAME}, and {candidate.uri} has none; copy it over."
+            )
+            lost = finding("warn" if self._is_ours else "fail", "missing_config", message)
+            return Examination(name="config", account="", findings=[lost])
+        findings = [*self._compared.get("config", ()), *self._of_files_in_gguf("generation")]
+        findings += self._reading(lambda: check_stop_tokens(candidate, self._ours, self._theirs))
+        basis = self._basis or " There is no reference to compare them with."
+        if reference and reference.config is None:
+            basis = f" The reference has no {CONFIG_NAME} to compare them with."
+        account = f"The settings name no stop tokens that disagree.{basis}"
+        return Examination(name="config", account=account, findings=findings)
+
+    def _tokenizer(self) -> Examination:
+        reference = self._reference
+        theirs = self._theirs if reference and has_tokenizer(reference.side_files) else None
+        if not has_tokenizer(self._candidate.side_files):
+            if theirs is None:
+                return not_run("tokenizer", "There is no tokenizer.")
+            message = (
+                "The reference has a tokenizer, and the candidate has none; copy its files over."
+            )
+            lost = finding("warn", "tokenizer_missing", message)
+            return Examination(name="tokenizer", account="", findings=[lost])
+        findings = self._reading(
+            lambda: check_tokenizer(self._ours, theirs) + check_chat_template(self._ours, theirs)
+        )
+        findings += self._compared.get("tokenizer", ())
+        if any(each.code == "tokenizer_not_compared" for each in findings):
+            basis = "transformers could not compare it with the reference's"
+        elif theirs:
+            basis = "it encodes and decodes as the reference's does"
+        else:
+            basis = "it is the source's own" if self._is_ours else "there is no other to compare"
+        account = f"The tokenizer's files can be read, and {basis}."
+        return Examination(name="tokenizer", account=account, findings=findings)
+
+    def _side_files(self) -> Examination:
+        findings = self._reading(lambda: check_side_files(self._candidate, self._reference))
+        findings += self._of_files_in_gguf("processor")
+        account = f"The files that the model's settings name are there.{self._basis}"
+        return Examination(name="side_files", account=account, findings=findings)
+
+    def _of_files_in_gguf(self, part: Part) -> list[Finding]:
+        """A GGUF has no place for these files, so it is only noted that they are lost."""
+        findings = self._compared.get(part, [])
+        if "gguf" not in {each.format for each in (self._candidate, self._reference) if each}:
+            return findings
+        return [each.model_copy(update={"severity": "info"}) for each in findings]
+
+    def _reading(self, check: Callable[[], list[Finding]]) -> list[Finding]:
+        try:
+            return check()
+        except CheckpointError as error:
+            is_theirs = self._reference is not None and self._reference.uri + "/" in error.message
+            return [finding("warn" if is_theirs else "fail", error.code, error.message)]
+
+
+def _why_no_class(checkpoint: Checkpoint) -> str:
+    if checkpoint.config is None:
+        return f"there is no {CONFIG_NAME}"
+    return f"the family {family_of(checkpoint)!r} is not known"
+
+
+def _with_same_padding(reference: Checkpoint, candidate: Checkpoint) -> Checkpoint:
+    """Returns the reference with the candidate's `vocab_size`, if they differ only in padding."""
+    if shared_rows(reference, candidate) is None:
+        return reference
+
+    def resized(part: dict[str, object]) -> dict[str, object]:
+        inner = {key: resized(value) for key, value in part.items() if isinstance(value, dict)}
+        is_same = part.get("vocab_size") == reference.setting("vocab_size")
+        return part | inner | ({"vocab_size": candidate.setting("vocab_size")} if is_same else {})
+
+    return replace(reference, config=resized(reference.config or {}))

@@ -1,0 +1,74 @@
+"""Tells a fault of the model from a fault of ours or of the machine, which is never a verdict."""
+
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from weighbridge.errors import RunError, WeighbridgeError
+
+# Only torch's own allocator raises OutOfMemoryError. The others come from CUDA, Triton and cuBLAS.
+_OUT_OF_GPU_MEMORY = re.compile(
+    r"CUDA error: out of memory|\[CUDA\]: out of memory|_STATUS_ALLOC_FAILED"
+)
+_MODEL_LIBRARIES = (
+    "transformers",
+    "diffusers",
+    "compressed_tensors",
+    "tokenizers",
+    "huggingface_hub",
+)
+# torch has one class for most errors, so only their words tell those that the model's sizes cause.
+_OF_SIZES = re.compile(
+    r"(?i)size|shape|dimension|length|channels|out of (range|bounds)|loading|conversion"
+)
+_OF_DEVICES = re.compile(r"(?i)cuda|cublas|cudnn|nccl|triton|\bhip\b|device-side|driver")
+
+
+class CannotRun(Exception):
+    """Says why a model cannot be run here, as a clause."""
+
+
+@contextmanager
+def attempt(clause: str) -> Iterator[None]:
+    """Raises `CannotRun` if the model's files are at fault, and `RunError` if anything else is."""
+    try:
+        yield
+    except (WeighbridgeError, CannotRun, MemoryError):
+        raise
+    except Exception as error:
+        if is_out_of_gpu_memory(error):
+            raise
+        if "DefaultCPUAllocator" in str(error):  # On the CPU, torch has no class for it.
+            raise MemoryError(str(error)) from error
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        if _is_of_model(error):
+            raise CannotRun(f"{clause} ({cause})") from error
+        raise RunError(f"running the model failed ({cause})") from error
+
+
+def is_out_of_gpu_memory(error: Exception) -> bool:
+    return type(error).__name__ == "OutOfMemoryError" or bool(_OUT_OF_GPU_MEMORY.search(str(error)))
+
+
+def _is_of_model(error: Exception) -> bool:
+    """A model is at fault only where its library objects, or its sizes do not fit each other."""
+    if isinstance(error, OSError) and error.errno is not None:
+        return False
+    if type(error) is RuntimeError or type(error).__module__.startswith("torch"):
+        return bool(_OF_SIZES.search(str(error))) and not _OF_DEVICES.search(str(error))
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in _MODEL_LIBRARIES:
+            return True
+        if package.startswith("weighbridge") or not _is_installed(
+            frame.f_code.co_filename, package
+        ):
+            return False
+    return False
+
+
+def _is_installed(file: str, package: str) -> bool:
+    """Returns whether a frame is in a library that the model's library may have called."""
+    return package in sys.stdlib_module_names or "-packages" in file

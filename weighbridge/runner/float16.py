@@ -1,0 +1,49 @@
+"""Watches a model that runs in float32 for activations that float16 could not hold."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+_LARGEST = torch.finfo(torch.float16).max
+
+
+@contextmanager
+def watching_float16_range(model: Any) -> Iterator[dict[str, float]]:
+    """Yields the peaks that are too large, by module, in the order in which they first arose."""
+    peaks: dict[str, float] = {}
+    # A class that keeps some layers in float32 thereby keeps the stream between its blocks so.
+    wide = {
+        *(model._keep_in_fp32_modules or ()),
+        *(getattr(model, "_keep_in_fp32_modules_strict", None) or ()),
+    }
+    has_wide_stream = any(
+        isinstance(module, nn.Linear) and name.rpartition(".")[2] in wide and "gate" not in name
+        for name, module in model.named_modules()
+    )
+
+    def note(name: str, values: Any) -> None:
+        values = values[0] if isinstance(values, tuple | list) and values else values
+        if type(values) is torch.Tensor and values.is_floating_point() and values.numel():
+            peak = float(values.abs().max())
+            if _LARGEST < peak < 1e37:  # Beyond that, it is a mask.
+                peaks[name] = max(peak, peaks.get(name, 0))
+
+    def watch(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(module, nn.Linear):
+            note(name, inputs)
+        note(name, output)
+
+    blocks = {
+        id(block) for each in model.modules() if isinstance(each, nn.ModuleList) for block in each
+    }
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            has_weights = next(module.parameters(recurse=False), None) is not None
+            is_narrow = has_weights or (id(module) in blocks and not has_wide_stream)
+            if is_narrow and wide.isdisjoint(name.split(".")):
+                hooks.enter_context(module.register_forward_hook(partial(watch, name)))
+        yield peaks
