@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.catalog import family_of, is_diffusers
+from weighbridge.families.catalog import KNOWN, family_of, is_diffusers
+from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import (
     Role,
@@ -75,7 +76,7 @@ def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
         modules += [module.replace(*_LOADED_AS[family]) for module in modules]
     quantized = [tensor for name, tensor in source.tensors.items() if name not in kept]
     with_head = any(role_of(tensor) is Role.HEAD for tensor in quantized)
-    heads = [] if with_head or is_diffusers(source) else [_TIED_HEAD_OF.get(family, "lm_head")]
+    heads = [] if with_head or is_diffusers(source) else [_tied_head(source)]
     # From all names, as a tower's one linear layer may be stored under another name than `weight`.
     towers = {inner.partition(".")[0] for inner in map(from_tower_on, kept) if inner}
     endings = []
@@ -85,6 +86,15 @@ def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
         taken = {_ending(module_of(tensor.name)) for tensor in quantized}
         endings = [ending for ending in endings if ending not in taken]
     return Exclusions(list(dict.fromkeys(modules + heads)), endings, sorted(towers), with_head)
+
+
+def _tied_head(source: Checkpoint) -> str:
+    facts = facts_of(source)
+    tied = [name for name in facts.tied if facts.may_be_linear(name)] if facts else []
+    of_class = next((module_of(name) for name in tied if name.endswith(".weight")), "lm_head")
+    return _TIED_HEAD_OF.get(
+        family_of(source), "lm_head" if family_of(source) in KNOWN else of_class
+    )
 
 
 def _ending(module: str) -> str | None:

@@ -123,7 +123,7 @@ def _fill_quantized(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
     if unfilled:
         message = (
             f"transformers silently makes up {len(unfilled)} tensors, such as {unfilled[0]}. "
-            "It matches the quantization config against such names, and not the stored ones."
+            "It holds the quantization config to such names, which may differ from the stored ones."
         )
         return [finding("warn", "transformers_misreads", message, unfilled[0])]
     if dropped and not _has_drafts(checkpoint):

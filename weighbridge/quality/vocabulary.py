@@ -8,6 +8,7 @@ from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import CheckpointError
 from weighbridge.families.roles import Role, from_tower_on, role_of
 from weighbridge.formats.documents import read_json_object
+from weighbridge.runner.faults import CannotRun, attempt
 
 GENERATION_NAME = "generation_config.json"
 
@@ -35,10 +36,13 @@ class Vocabulary:
             return None
         text = file.read_all().decode("utf-8-sig", errors="replace")
         try:
-            return Tokenizer.from_str(text)
-        except Exception as error:  # The library raises plain exceptions.
-            message = f"{file.uri} does not load ({error}); copy it over again"
+            with attempt("it does not work"):
+                tokenizer = Tokenizer.from_str(text)
+                tokenizer.encode("a", "b")
+        except CannotRun as obstacle:
+            message = f"{file.uri} is broken, as {obstacle}; copy it over again"
             raise CheckpointError("invalid_tokenizer", message) from None
+        return tokenizer
 
     @cached_property
     def added(self) -> dict[str, int]:

@@ -46,6 +46,10 @@ def attempt(clause: str) -> Iterator[None]:
         if _is_of_model(error):
             raise CannotRun(f"{clause} ({cause})") from error
         raise RunError(f"running the model failed ({cause})") from error
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # `tokenizers` panics on some broken files.
+            raise
+        raise CannotRun(f"{clause} ({error})") from error
 
 
 def is_out_of_gpu_memory(error: Exception) -> bool:
@@ -56,6 +60,8 @@ def _is_of_model(error: Exception) -> bool:
     """A model is at fault only where its library objects, or its sizes do not fit each other."""
     if isinstance(error, OSError) and error.errno is not None:
         return False
+    if type(error) is Exception:  # Only `tokenizers` raises these, from its native code.
+        return True
     if type(error) is RuntimeError or type(error).__module__.startswith("torch"):
         return bool(_OF_SIZES.search(str(error))) and not _OF_DEVICES.search(str(error))
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):

@@ -1,6 +1,7 @@
 """Compares two tokenizers as pipelines: what goes in as text, and what comes back out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,7 +28,8 @@ _UNUSUAL_TEXTS = (
 _ROLES = ("bos", "eos", "unk", "sep", "cls", "mask")
 _MAX_SHOWN_CHARACTERS = 40
 
-Problem = tuple[Literal["info", "warn", "fail"], str]
+Severity = Literal["warn", "fail"]
+Problem = tuple[Severity, str]
 
 
 def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
@@ -58,7 +60,6 @@ def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
 
 def _compare_loaded(theirs: Any, ours: Any) -> Iterator[Problem]:
     their_ids, our_ids = theirs.get_vocab(), ours.get_vocab()
-    # A role's default token may be added at the end of a vocabulary that never used it.
     if lost := [token for token, number in their_ids.items() if our_ids.get(token) != number]:
         token = min(lost, key=their_ids.__getitem__)
         yield "fail", f"The tokenizer lacks the token {_shown(token)}, or gives it another id"
@@ -72,23 +73,28 @@ def _compare_loaded(theirs: Any, ours: Any) -> Iterator[Problem]:
     unusual = [*_UNUSUAL_TEXTS, *(f"a {token} b{token}c" for token in added), *extra]
     # Every merge makes one token, so each token's own text shows whether its merge is there.
     unusual += theirs.batch_decode([[number] for number in sorted(their_ids.values())])
-    for severity, texts in (("fail", ordinary), ("warn", unusual)):
+    trials: list[tuple[Severity, list[str]]] = [("fail", ordinary), ("warn", unusual)]
+    for severity, texts in trials:
         if text := _first_difference(texts, encoder(theirs), encoder(ours)):
-            yield severity, f"The tokenizer gives other ids than the reference's for {text}"  # type: ignore[misc]
-    for severity, texts, skips in (
-        ("fail", ordinary, False),
-        ("warn", unusual, False),
-        ("warn", added or ["a"], True),
-    ):
+            yield severity, f"The tokenizer gives other ids than the reference's for {text}"
         ids = encoder(theirs)(texts)
-        decoded = [each.batch_decode(ids, skip_special_tokens=skips) for each in (theirs, ours)]
-        if decoded[0] != decoded[1]:
-            expected, found = next(
-                pair for pair in zip(*decoded, strict=True) if pair[0] != pair[1]
-            )
-            yield severity, f"The tokenizer decodes {_shown(expected)} as {_shown(found)}"  # type: ignore[misc]
+        if problem := _decoding_difference(theirs, ours, ids, skips_special=False):
+            yield severity, problem
+    every_id = [[number] for number in sorted(their_ids.values())]
+    if problem := _decoding_difference(theirs, ours, every_id, skips_special=True):
+        yield "warn", problem
     if changed := list(differences(_habits(theirs), _habits(ours))):
         yield "warn", f"The tokenizer differs from the reference's ({describe(changed)})"
+
+
+def _decoding_difference(
+    theirs: Any, ours: Any, ids: list[list[int]], skips_special: bool
+) -> str | None:
+    decoded = (each.batch_decode(ids, skip_special_tokens=skips_special) for each in (theirs, ours))
+    for expected, found in zip(*decoded, strict=True):
+        if expected != found:
+            return f"The tokenizer decodes {_shown(expected)} as {_shown(found)}"
+    return None
 
 
 def _habits(tokenizer: Any) -> dict[str, Any]:
@@ -104,17 +110,18 @@ def _habits(tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def _compare_files(
-    reference: Path, candidate: Path, severity: Literal["warn", "fail"]
-) -> Iterator[Problem]:
+def _compare_files(reference: Path, candidate: Path, severity: Severity) -> Iterator[Problem]:
     """Some of transformers' classes build their own pipeline, but other runtimes read the file."""
     files = [folder / "tokenizer.json" for folder in (reference, candidate)]
     if not all(file.exists() for file in files):
         return
-    try:
+    # The check of the tokenizer by itself names a file that is broken.
+    with suppress(CannotRun), attempt("it does not work"):
         theirs, ours = (tokenizers.Tokenizer.from_file(str(file)) for file in files)
-    except Exception:  # The check of the tokenizer by itself says so, if it is the candidate's.
-        return
+        yield from _compare_pipelines(theirs, ours, severity)
+
+
+def _compare_pipelines(theirs: Any, ours: Any, severity: Severity) -> Iterator[Problem]:
     for tokenizer in (theirs, ours):
         tokenizer.no_truncation()
         tokenizer.no_padding()
