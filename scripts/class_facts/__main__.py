@@ -20,6 +20,7 @@ TABLE = Path(weighbridge.families.__file__).with_name("class_facts.zip")
 
 def serialized(known):
     fields = vars(known) | {"facts": [dataclasses.astuple(fact) for fact in known.facts]}
+    fields["names"] = sorted(known.names)
     return json.dumps(fields, sort_keys=True, separators=(",", ":"))
 
 

@@ -320,7 +320,7 @@ def defaults(model_class, built):
             found["aliases"][prefix + key].append(alias)
         keys = {path.removeprefix(prefix) for path in built.readers if path.startswith(prefix)}
         for key in {key for key in keys if "." not in key} | {"tie_word_embeddings", "model_type"}:
-            if not hasattr(part, key):
+            if key not in vars(part) and not hasattr(type(part), key):
                 found["defaults"][prefix + key] = None
             elif key in fields or key == "model_type":
                 with suppress(Exception):
@@ -378,7 +378,6 @@ def trimmed(known):
     used = guards | {path for formula in formulas for path in paths_in(formula)}
     return replace(
         known,
-        names=sorted(known.names),
         studied={path: known.studied[path] for path in guards},
         defaults={
             p: v

@@ -1,11 +1,14 @@
+import re
+
 from markdown_it import MarkdownIt
 from playwright.sync_api import expect
 
 from tests.interfaces.browsing import assert_accessible, assert_markup_is_text
 from tests.interfaces.markup import MARKUP, TENSOR, with_generations
 from weighbridge.job import Output, OutputFile
-from weighbridge.report import Finding, TensorQuality
+from weighbridge.report import Finding, Outputs, TensorQuality
 from weighbridge.request import Webhook
+from weighbridge_service.cli.summary import print_job
 from weighbridge_service.reports import save_report
 
 
@@ -54,6 +57,22 @@ def test_a_runtime_that_would_misread_the_model_gets_no_snippet(page, client, pa
     page.goto((tmp_path / "report.html").as_uri())
     expect(page.get_by_text("vllm serve '/my models/a'")).to_be_visible()
     expect(page.get_by_text("from_pretrained")).to_have_count(0)
+
+
+def test_every_form_shows_the_checks_and_the_outputs(page, client, passed, tmp_path, capsys):
+    outputs = Outputs(kind="embedding", inputs=32, cosine_mean=0.9973, cosine_min=0.9959)
+    report = client.report(passed.id).model_copy(update={"outputs": outputs})
+    for name in ("report.html", "report.md"):
+        save_report(passed, report, tmp_path / name)
+    print_job(passed, report)
+    for text in (capsys.readouterr().out, (tmp_path / "report.md").read_text()):
+        assert re.search(r"tokenizer.*not run.*There is no tokenizer", text) and "0.9959" in text
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.get_by_role("row").filter(has_text="There is no tokenizer")).to_contain_text(
+        "Not run"
+    )
+    expect(page.locator(".tiles")).to_contain_text("0.9959")
+    assert_accessible(page)
 
 
 def test_markdown_shows_text_as_text(client, rejected, tmp_path):

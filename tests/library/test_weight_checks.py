@@ -65,10 +65,10 @@ def test_nan_in_the_reference_fails_and_stays_out_of_the_json(tmp_path):
 
 def test_missing_extra_and_misshapen_tensors_fail(tmp_path):
     damaged = llama_tensors()
-    damaged["stray"] = damaged.pop("model.norm.weight")
+    damaged["model.stray"] = damaged.pop("model.norm.weight")
     damaged[WEIGHT] = damaged[WEIGHT].T
     assert failures(weigh(tmp_path, damaged, llama_tensors())) == {
         ("model.norm.weight", "missing_tensor"),
-        ("stray", "extra_tensor"),
+        ("model.stray", "extra_tensor"),
         (WEIGHT, "wrong_shape"),
     }

@@ -56,9 +56,12 @@ def _token(folder, random, action):
     """Takes the vocabulary, the merges, the added tokens and the pipeline equally often."""
     file = folder / "tokenizer.json"
     parts = [("model", "vocab"), ("model", "merges"), ("added_tokens",), None]
-    if part := random.choice(parts):
-        return f"token: {_edit_json(file, random, action, lambda path: path[: len(part)] == part)}"
-    return f"token: {_edit_json(file, random, action, lambda path: path[:2] not in parts and path[:1] not in parts)}"
+    part = random.choice(parts)
+
+    def is_wanted(path):
+        return next((each for each in parts[:-1] if path[: len(each)] == each), None) == part
+
+    return f"token: {_edit_json(file, random, action, is_wanted)}"
 
 
 def _side_files(folder):

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, processors
 import weighbridge
 from tests.models import llama_config, write_llama
 from weighbridge.quality.probes import causal
+from weighbridge.runner.faults import CannotRun
 
 WEIGHTS = {"validation": {"level": "weights"}}
 QUICK = {"validation": {"tokens": 64, "max_new_tokens": 2}}
@@ -95,7 +96,10 @@ def test_a_tokenizer_that_loads_only_in_the_reference_is_rejected(original, copy
 
 
 def test_the_figures_count_even_if_no_prompt_can_be_continued(original, copy, monkeypatch):
-    monkeypatch.setattr(causal, "continue_prompts", lambda *_: 1 / 0)
+    def refuse(*_):
+        raise CannotRun("its class does not generate")
+
+    monkeypatch.setattr(causal, "continue_prompts", refuse)
     configure(copy, rms_norm_eps=100.0)
     report = weighbridge.validate(copy, original, **QUICK)
     assert ("kl_mean", None) in found(report)

@@ -10,7 +10,7 @@ import transformers
 from compressed_tensors.quantization import QuantizationArgs, fake_quantize
 
 import weighbridge
-from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama, write_tokenizer
+from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama
 from weighbridge.encoding import InputQuantization
 from weighbridge.errors import RequestError
 from weighbridge.torch import QdqLinear
@@ -108,7 +108,8 @@ def test_a_config_that_changes_the_model_fails_the_models_gates(original, tmp_pa
 def test_tokenizers_are_compared_by_their_tokens(original, quantized):
     truncation = {"direction": "Right", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
     edit_json(quantized / "tokenizer.json", lambda t: t.update(truncation=truncation))
-    assert weighbridge.validate(quantized, original, **WEIGHTS).verdict == "pass"
+    [finding] = weighbridge.validate(quantized, original, **WEIGHTS).findings
+    assert (finding.severity, finding.code) == ("warn", "tokenizer_truncates")
     edit_json(quantized / "tokenizer.json", lambda t: t["model"]["vocab"].update(a=65, b=64))
     assert faults(weighbridge.validate(quantized, original)) == [("tokenizer_differs", None)]
 
@@ -130,13 +131,14 @@ def test_renamed_and_fused_tensors_are_matched_both_ways(tmp_path):
     for kind in ("weight", "bias"):
         parts = [fused.pop(f"layers.0.self_attn.{part}_proj.{kind}") for part in "qkv"]
         fused[f"layers.0.self_attn.qkv_proj.{kind}"] = np.concatenate(parts)
-    one = write_checkpoint(tmp_path / "one", separate, llama_config())
-    other = write_checkpoint(tmp_path / "other", fused, llama_config())
+    # With no config, as no one class would load both.
+    one = write_checkpoint(tmp_path / "one", separate, None)
+    other = write_checkpoint(tmp_path / "other", fused, None)
     for pair in ((one, other), (other, one)):
         report = weighbridge.validate(*pair)
         assert (report.verdict, len(report.tensors)) == ("pass", len(separate))
     fused["layers.0.self_attn.qkv_proj.weight"][64:96] *= 2
-    [(_, named)] = faults(weighbridge.validate(write_checkpoint(other, fused, llama_config()), one))
+    [(_, named)] = faults(weighbridge.validate(write_checkpoint(other, fused, None), one))
     assert "qkv_proj" in named
     assert "k_proj" in named
 
@@ -151,15 +153,6 @@ def test_stacked_experts_are_matched_with_separate_ones(tmp_path):
     model.save_pretrained(tmp_path / "stacked", save_original_format=False)
     finding = weighbridge.validate(tmp_path / "separate", tmp_path / "stacked").findings[0]
     assert (finding.severity, ".experts.5." in finding.tensor) == ("fail", True)
-
-
-def test_an_encoder_gets_the_weight_checks_and_a_reason(tmp_path):
-    sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1, "vocab_size": 256}
-    transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path)
-    write_tokenizer(tmp_path)
-    report = weighbridge.validate(tmp_path, tmp_path)
-    assert (report.verdict, report.level) == ("pass", "weights")
-    assert "not a causal language model" in report.findings[0].message
 
 
 @pytest.mark.parametrize(

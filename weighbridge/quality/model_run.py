@@ -27,9 +27,9 @@ from weighbridge.runner.models import load_model
 from weighbridge.runner.session import torch_session
 from weighbridge_kernels.dtypes import F16
 
-# With the same weights on both sides, all that differs is due to the settings.
-_MOST_KL_FROM_SETTINGS = 0.01
-_LEAST_COSINE_FROM_SETTINGS = 0.995
+# With the same weights on both sides there is no noise: all that differs is due to the settings.
+_MOST_KL_FROM_SETTINGS = 0.001
+_LEAST_COSINE_FROM_SETTINGS = 0.999999
 _TOKENS_FOR_SETTINGS = 512
 
 
@@ -161,7 +161,7 @@ class _Pair:
         if not divergence <= _MOST_KL_FROM_SETTINGS:
             effect = f"a KL of {divergence:.3g}"
         elif not cosine >= _LEAST_COSINE_FROM_SETTINGS:
-            effect = f"a cosine of {cosine:.3f}"
+            effect = f"a cosine of {cosine:.6f}"
         else:
             return []
         message = (

@@ -9,6 +9,7 @@ from packaging.version import InvalidVersion, Version
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.families.catalog import architecture_of
 from weighbridge.families.class_facts import (
+    INDEX,
     ClassFacts,
     Fact,
     Settings,
@@ -129,7 +130,11 @@ def _misfits(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
     shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     loaded = LoadedNames(facts, shapes, settings.may_tie())
     findings: dict[str, Finding] = {}
+    # A config may give single layers settings of their own, of which the facts know nothing.
+    has_uneven_layers = bool(checkpoint.setting("per_layer_config"))
     for fact in filter(settings.applies, _facts_for_architecture(checkpoint, facts)):
+        if has_uneven_layers and INDEX in fact.name:
+            continue
         for misfit in loaded.misfits(fact, settings):
             if len(findings) < MAX_FINDINGS and not _is_harmless(checkpoint, misfit):
                 findings.setdefault(misfit.name, _explain(checkpoint, settings, misfit))

@@ -38,7 +38,7 @@ class Vocabulary:
         try:
             with attempt("it does not work"):
                 tokenizer = Tokenizer.from_str(text)
-                tokenizer.encode("a", "b")
+                tokenizer.encode_batch(["a", ("a", "b")])
         except CannotRun as obstacle:
             message = f"{file.uri} is broken, as {obstacle}; copy it over again"
             raise CheckpointError("invalid_tokenizer", message) from None

@@ -60,12 +60,14 @@ def _written(folder: Path) -> dict[str, Any]:
 
 
 def _values(config: Any) -> dict[str, Any]:
-    values = {key: getattr(config, key) for key in config.to_dict() if hasattr(config, key)}
-    if hasattr(config, "hidden_size") and type(heads := values.get("num_attention_heads")) is int:
-        # Most classes that do not declare this setting still read it, with this default.
-        values["head_dim"] = values.get("head_dim") or config.hidden_size // max(heads, 1)
+    values: dict[str, Any] = config.to_dict()
+    width, heads = values.get("hidden_size"), values.get("num_attention_heads")
+    if type(width) is int and type(heads) is int and heads and not values.get("head_dim"):
+        values["head_dim"] = width // heads  # Most classes that do not declare it default to this.
     parts = {
-        k: _values(v) for k, v in values.items() if isinstance(v, transformers.PreTrainedConfig)
+        k: _values(v)
+        for k, v in vars(config).items()
+        if isinstance(v, transformers.PreTrainedConfig) and k in values
     }
     return values | parts
 

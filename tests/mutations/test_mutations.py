@@ -1,0 +1,16 @@
+"""A few mutations of each family. `benchmarks/mutations.py` makes thousands."""
+
+import pytest
+
+from tests.mutations.families import FAMILIES
+from tests.mutations.trials import Subject, verdict_on
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_changes_the_model_is_flagged_and_nothing_else_is_rejected(tmp_path, family):
+    subject = Subject(tmp_path, family)
+    assert verdict_on(subject.original, subject.original, "generation") == ("pass", "")
+    outcomes = [outcome for seed in range(3) for outcome in subject.try_mutation(seed)]
+    assert [each for each in outcomes if each.is_miss or each.is_false_alarm] == []

@@ -1,0 +1,202 @@
+"""At level `weights` and with no reference, names and shapes are held to the model's class."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+import weighbridge
+from scripts.class_facts.__main__ import serialized
+from scripts.class_facts.learning import learn
+from tests.formats.meta_models import build, headers, saved_state
+from tests.mutations.families import FAMILIES, write_family
+from tests.validation.editing import (
+    QUICK,
+    WEIGHTS,
+    complaints,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    report_of,
+    statuses,
+)
+from weighbridge.families.class_facts import facts_of
+from weighbridge.quality.names_and_shapes import check_names_and_shapes
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+KINDS = ["qwen3_moe", "qwen2_5_vl", "t5", "whisper", "bert", "vit", "FluxTransformer2DModel"]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return {family: write_family(tmp_path_factory.mktemp("saved"), family) for family in KINDS}
+
+
+@pytest.fixture(params=KINDS)
+def model(request, saved, tmp_path):
+    return copy_of(saved[request.param], tmp_path.name + "-model")
+
+
+def alone(folder):
+    return weighbridge.validate(folder, validation=WEIGHTS)
+
+
+def largest_in_a_layer(tensors):
+    inside = [
+        name
+        for name in tensors
+        if ".0." in name and "experts" not in name and tensors[name].ndim == 2
+    ]
+    return max(sorted(inside), key=lambda name: tensors[name].numel())
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "policy.net."])
+def test_a_stray_prefix_is_named(model, prefix):
+    edit_tensors(model, lambda tensors: {prefix + name: t for name, t in tensors.items()})
+    first = alone(model).findings[0]
+    assert (first.severity, first.code) == ("fail", "wrapped_names")
+    assert prefix in first.message
+
+
+@pytest.mark.parametrize(
+    ("damage", "code"),
+    [
+        (lambda tensors, name: tensors.pop(name), "missing_tensor"),
+        (lambda tensors, name: tensors.update({name: torch.empty(0)}), "wrong_shape"),
+        (lambda tensors, name: tensors.update({name: tensors[name][1:]}), "wrong_shape"),
+        (
+            lambda t, name: t.update({name.replace(".weight", ".base_layer.weight"): t.pop(name)}),
+            "wrapped_names",
+        ),
+    ],
+)
+def test_a_tensor_that_the_class_cannot_load_is_named(model, damage, code):
+    edit_tensors(model, lambda tensors: damage(tensors, largest_in_a_layer(tensors)))
+    report = alone(model)
+    assert complaints(report) == {("fail", code)}
+    assert statuses(report)["structure"] == "fail"
+
+
+def test_our_own_output_is_held_to_its_class_too(tmp_path):
+    source = write_family(tmp_path / "source", "qwen2_5_vl")
+    edit_tensors(source, lambda tensors: {n: t for n, t in tensors.items() if "visual" not in n})
+    report = report_of(source, "fp8")
+    assert report.verdict == "fail" and "visual" in report.findings[0].message
+
+
+def test_an_expert_that_is_missing_is_noticed(tmp_path):
+    source = write_family(tmp_path / "source", "mixtral")
+    edit_tensors(
+        source,
+        lambda tensors: {
+            n: t for n, t in tensors.items() if "1.block_sparse_moe.experts.2." not in n
+        },
+    )
+    assert "experts.2" in alone(source).findings[0].message
+
+
+def test_a_head_may_be_left_out_only_if_it_is_tied(tmp_path):
+    source = write_family(tmp_path / "source", "llama")
+    assert alone(source).verdict == "pass"
+    edit_json(source / "config.json", tie_word_embeddings=False)
+    assert [f.tensor for f in alone(source).findings] == ["lm_head.weight"]
+
+
+def test_a_head_that_is_said_to_be_tied_must_be(tmp_path):
+    original = write_family(tmp_path / "original", "qwen3")
+    copy = copy_of(original)
+    edit_json(copy / "config.json", tie_word_embeddings=True)
+    assert complaints(alone(copy)) == {("warn", "head_not_tied")}
+    edit_tensors(copy, lambda tensors: tensors.pop("lm_head.weight"))
+    report = weighbridge.validate(copy, original, validation=WEIGHTS)
+    assert (report.verdict, report.findings[0].tensor) == ("fail", "lm_head.weight")
+
+
+def test_a_tied_head_may_be_stored_on_either_side(tmp_path):
+    original = write_family(tmp_path / "original", "llama")
+    copy = copy_of(original)
+    edit_tensors(copy, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
+    for pair in ((copy, original), (original, copy)):
+        assert weighbridge.validate(*pair, validation=WEIGHTS).verdict == "pass"
+
+
+def test_a_model_with_its_own_code_is_not_rejected_for_differing_from_the_stock_class(tmp_path):
+    source = write_family(tmp_path / "source", "llama")
+    edit_json(source / "config.json", auto_map={"AutoModel": "own.Own"})
+    (source / "own.py").touch()
+    edit_tensors(source, lambda tensors: tensors.pop("model.norm.weight"))
+    report = report_of(source, "fp8", QUICK)
+    assert (report.verdict, statuses(report)["model"]) == ("warn", "not_run")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"vocab_size": 12_000_000},
+        {"num_hidden_layers": 10**9},
+        {"num_hidden_layers": 50_000},
+        {"num_local_experts": 90_000},
+    ],
+)
+@pytest.mark.parametrize("saved_by", ["5.0.0", "99.0.0"])
+def test_a_config_that_asks_for_far_too_much_is_rejected_unbuilt(tmp_path, settings, saved_by):
+    """For a checkpoint from a newer library, only building the class on the meta device decides."""
+    source = write_family(tmp_path / "source", "mixtral")
+    edit_json(source / "config.json", transformers_version=saved_by, **settings)
+    report = report_of(source, "fp8", QUICK)
+    assert (report.verdict, statuses(report)["model"]) == ("fail", "not_run")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_stored_facts_are_those_of_the_installed_classes(family):
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
+    stored = facts_of(headers({}, {"model_type": family}))
+    learned = json.loads(serialized(learn(model_class)))
+    assert learned == json.loads(serialized(stored)), "run `python -m scripts.class_facts`"
+
+
+def test_no_healthy_causal_model_contradicts_the_facts():
+    """These configs differ from the studied ones in depth, experts and tying."""
+    wrong = {}
+    for family in sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[
+        ::5
+    ]:
+        model = build(family)
+        config = model.config.to_dict() | {"architectures": [type(model).__name__]}
+        if findings := check_names_and_shapes(headers(saved_state(model), config)):
+            wrong[family] = findings[0].message
+    assert wrong == {}
+
+
+def test_level_weights_imports_no_torch_even_to_compare_configs_and_tokenizers(tmp_path):
+    original = write_family(tmp_path / "original", "llava")
+    copy = copy_of(original)
+    edit_json(
+        copy / "config.json",
+        lambda config: (
+            config["vision_config"].pop("hidden_act") and config.update(projector_hidden_act="relu")
+        ),
+    )
+    edit_json(copy / "tokenizer.json", normalizer=None)
+    edit_json(copy / "preprocessor_config.json", do_normalize=False)
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    program = (
+        "import sys, weighbridge\n"
+        "report = weighbridge.validate(*sys.argv[1:], validation={'level': 'weights'})\n"
+        "print(*sorted(f.code for f in report.findings), 'transformers' in sys.modules)"
+    )
+    command = [sys.executable, "-c", program, copy, original]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env={"PYTHONPATH": str(tmp_path)}
+    )
+    assert done.stdout == "config_differs processor_differs tokenizer_differs False\n", done.stderr
+
+
+def test_every_family_of_the_mutation_test_has_facts():
+    for family in FAMILIES:
+        key = "_class_name" if family[0].isupper() else "model_type"
+        assert facts_of(headers({}, {key: family})), family
