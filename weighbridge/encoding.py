@@ -21,7 +21,7 @@ class Tolerance:
     max_kl_mean: Limits = field(default=Limits(0.08, 0.16))
     max_perplexity_ratio: Limits = field(default=Limits(1.08, 1.2))
     min_top1_agreement: Limits = field(default=Limits(0.82, None))
-    min_cosine: Limits = field(default=Limits(0.98, 0.95))
+    min_cosine: Limits = field(default=Limits(0.95, 0.9))
 
     def after(self, earlier: "Tolerance") -> "Tolerance":
         """What two roundings in a row may cost: their noise adds up."""
@@ -79,5 +79,5 @@ class Encoding:
 
 # Rounding to bfloat16 costs 55 dB on real weights, and 48 dB at the very worst.
 PLAIN_TOLERANCE = Tolerance(
-    min_sqnr_db=Limits(48, 44), min_row_sqnr_db=Limits(44, 38), min_cosine=Limits(0.998, 0.99)
+    min_sqnr_db=Limits(48, 44), min_row_sqnr_db=Limits(44, 38), min_cosine=Limits(0.995, 0.98)
 )

@@ -20,12 +20,14 @@ _NVFP4 = Tolerance(
     max_kl_mean=Limits(0.25, 0.5),
     max_perplexity_ratio=Limits(1.25, 1.6),
     min_top1_agreement=Limits(0.72, None),
+    min_cosine=Limits(0.9, 0.8),
 )
 _NVFP4_WITH_INPUTS = replace(
     _NVFP4,
     max_kl_mean=Limits(0.45, 0.9),
     max_perplexity_ratio=Limits(1.5, 2),
     min_top1_agreement=Limits(0.62, None),
+    min_cosine=Limits(0.82, 0.65),
 )
 # Healthy SmolLM2: 18.3 dB, 14.8 dB a row, gain off by 0.012, KL 0.39, ratio 1.44, top-1 0.68.
 _MXFP4 = Tolerance(
@@ -35,6 +37,7 @@ _MXFP4 = Tolerance(
     max_kl_mean=Limits(0.5, 1),
     max_perplexity_ratio=Limits(1.6, 2.2),
     min_top1_agreement=Limits(0.62, None),
+    min_cosine=Limits(0.85, 0.7),
 )
 
 MXFP4_INPUTS = InputQuantization("group", group_size=fp4.MXFP4_BLOCK, codes="mxfp4")

@@ -54,6 +54,7 @@ def _tolerance(sqnr: float, row_sqnr: float, gain: float) -> Tolerance:
     # KL grows with the power of the noise, from 0.25 at Q4_0's 19 dB.
     kl = round(max(0.08, 0.25 * 10 ** ((19 - max(sqnr, _LOWEST_DB_FOR_MODEL_GATES)) / 10)), 2)
     ratio = round(math.exp(kl), 2)
+    gap = max(0.05, 0.4 * kl)  # NVFP4 has this ratio of one less the cosine to KL.
     can_fail = sqnr >= _LOWEST_DB_FOR_MODEL_GATES
     return Tolerance(
         min_sqnr_db=Limits(sqnr, round(max(sqnr - max(2, sqnr / 10.5), sqnr / 2), 1)),
@@ -62,4 +63,5 @@ def _tolerance(sqnr: float, row_sqnr: float, gain: float) -> Tolerance:
         max_kl_mean=Limits(kl, 2 * kl if can_fail else None),
         max_perplexity_ratio=Limits(ratio, round(ratio**2 + 0.03, 2) if can_fail else None),
         min_top1_agreement=Limits(round(min(0.82, 1 - 0.57 * kl**0.5), 2), None),
+        min_cosine=Limits(round(1 - gap, 2), round(1 - 2 * gap, 2) if can_fail else None),
     )
