@@ -5,29 +5,22 @@ import resource
 import signal
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
-from urllib.parse import urlsplit
 
 import psutil
-import redis
 
 from tests import servers
 from tests.faults.s3_proxy import TROUBLES, s3_proxy
+from tests.redis_pair import RedisPair
+from tests.servers import Restartable
+from weighbridge.errors import TransientError
 from weighbridge_workers.celery_queues import CeleryQueues
 from weighbridge_workers.records import CPU_QUEUE, Message, UnitName
 from weighbridge_workers.transitions import LEASE_SECONDS
 
-
-class Restartable:
-    def __init__(self, stack, start):
-        self._start = start
-        self._stack = stack.enter_context(ExitStack())
-        self.restart()
-
-    def restart(self):
-        self._stack.close()
-        self.handle = self._stack.enter_context(self._start())
+LONG_OUTAGE_SECONDS = 120
+CATCH_UP_SECONDS = 15
 
 
 def family(pid):
@@ -77,6 +70,8 @@ class Embedded:
             "full disk": lambda: fill_disk(self.units(), 1.5),
             "full ledger": self.fill_ledger,
         }
+        self.rare_faults = {}
+        """These take long. Each has the number of faults among which it comes once."""
 
     @property
     def api_process(self):
@@ -97,28 +92,33 @@ class Embedded:
 class Cluster(Embedded):
     def __init__(self, stack, folder, environment, random, workers):
         endpoint, self.troubles = stack.enter_context(s3_proxy(os.environ["AWS_ENDPOINT_URL"]))
-        (port,) = servers.free_ports(1)
-        self.redis = Restartable(stack, partial(servers.redis_server, folder, port))
+        self.redis = RedisPair(stack, folder)
         environment = environment | {
             "AWS_ENDPOINT_URL": endpoint,
-            "WEIGHBRIDGE_REDIS_URL": self.redis.handle,
+            "WEIGHBRIDGE_REDIS_URL": self.redis.url,
         }
         super().__init__(stack, folder, environment, random)
         start_worker = partial(servers.worker, folder, environment, "--queues", CPU_QUEUE)
         self.workers = [Restartable(stack, start_worker) for _ in range(workers)]
-        self._thaws = {}
+        self._thaws, self._s3_back_at = {}, float("-inf")
         stack.callback(self.thaw_all)
-        self._client = stack.enter_context(
-            redis.Redis("127.0.0.1", urlsplit(self.redis.handle).port)
-        )
-        self._queues = CeleryQueues(self.redis.handle)
+        self._queues = CeleryQueues(self.redis.url)
         self.faults |= {
             "kill a worker": partial(self.stop_worker, signal.SIGKILL),
             "terminate a worker": partial(self.stop_worker, signal.SIGTERM),
             "freeze a worker": self.freeze_worker,
-            "kill Redis": self.kill_redis,
+            "kill Redis": lambda: self.kill_redis(random.random()),
+            "Redis fails over": self.redis.fail_over,
+            "Redis loses its last writes": self.lose_writes,
             "duplicate messages": self.duplicate_messages,
             **{f"S3: {name}": partial(self.spoil_s3, name) for name in TROUBLES},
+            "S3: throttle everything": partial(self.troubles.last, "throttle", 1.5),
+        }
+        self.rare_faults = {
+            "S3: out for 20 s": (100, partial(self.take_s3_out, 20)),
+            "S3: out for two minutes": (334, partial(self.take_s3_out, LONG_OUTAGE_SECONDS)),
+            "Redis is out for two minutes": (500, partial(self.kill_redis, LONG_OUTAGE_SECONDS)),
+            "Redis is emptied": (100, self.empty_redis),
         }
 
     def _awake(self):
@@ -150,21 +150,36 @@ class Cluster(Embedded):
             thaw.cancel()
             thaw.function(*thaw.args)
 
-    def kill_redis(self):
-        send(signal.SIGKILL, family(self._client.info()["process_id"]))
-        time.sleep(self.random.random())
-        self.redis.restart()
+    def kill_redis(self, seconds):
+        send(signal.SIGKILL, family(self.redis.primary.client.info()["process_id"]))
+        time.sleep(seconds)
+        self.redis.primary.server.restart()
+
+    def lose_writes(self):
+        with self.redis.losing_writes():
+            time.sleep(self.random.uniform(0.1, 1.5))
 
     def fill_ledger(self):
-        self._client.config_set("maxmemory", 1)
+        self.redis.primary.client.config_set("maxmemory", 1)
         time.sleep(1)
-        self._client.config_set("maxmemory", 0)
+        self.redis.primary.client.config_set("maxmemory", 0)
+
+    def take_s3_out(self, seconds):
+        """The next faults fall into the outage."""
+        self.troubles.last(self.random.choice(["error", "throttle", "lose request"]), seconds)
+        self._s3_back_at = max(self._s3_back_at, time.monotonic() + seconds)
+
+    def empty_redis(self):
+        """Waits for S3, since Redis has the only lasting copy of a job accepted without it."""
+        time.sleep(max(0, self._s3_back_at + CATCH_UP_SECONDS - time.monotonic()))
+        self.redis.primary.client.flushall()
 
     def duplicate_messages(self):
-        jobs = self.api.handle[1].get("/jobs", params={"limit": 5}).json()["jobs"]
+        jobs = self.api.handle[1].get("/jobs", params={"limit": 5}).json().get("jobs", ())
         stages = ("plan", "convert", "store", "check", "publish", "abandon")
         units = [UnitName(job["id"], stage, 0) for job in jobs for stage in stages]
-        self._queues.send([Message(unit, CPU_QUEUE, urgent=True) for unit in units])
+        with suppress(TransientError):  # Redis may have been restarted.
+            self._queues.send([Message(unit, CPU_QUEUE, urgent=True) for unit in units])
 
     def spoil_s3(self, trouble):
         self.troubles.extend([trouble] * self.random.randint(1, 8))

@@ -1,6 +1,6 @@
 """Keeps a service busy as a blind pipeline would, and audits what came of it."""
 
-import hashlib
+import queue
 import time
 from collections import Counter
 from contextlib import suppress
@@ -9,9 +9,9 @@ from datetime import datetime
 import httpx
 
 import weighbridge
+from tests.faults.destinations import WatchedDestination, hashes_in
 from tests.servers import wait_until
-from weighbridge.errors import StorageError
-from weighbridge.storage.locations import join, open_folder
+from weighbridge.storage.locations import join
 
 TARGETS = [
     {"format": "fp8", "max_shard_size": 40_000},
@@ -19,17 +19,9 @@ TARGETS = [
     {"format": "torch", "container": "pt"},
 ]
 # What the faults may do to a job. Any other failure is a defect.
-FAIR_FAILURES = {"no_space", "storage_unavailable", "unit_crashed", "worker_lost"}
+FAIR_FAILURES = {"no_space", "ledger_lost", "unit_crashed", "worker_lost"}
 JOBS_AT_ONCE = 3
-
-
-def weight_hashes(destination):
-    folder = open_folder(destination)
-    return {
-        entry.name: hashlib.sha256(folder.open(entry).read_all()).hexdigest()
-        for entry in folder.list().files
-        if entry.name.endswith((".safetensors", ".pt"))
-    }
+PATIENCE_SECONDS = 400
 
 
 class Pipeline:
@@ -39,32 +31,37 @@ class Pipeline:
         self._undisturbed = []
         for number, target in enumerate(TARGETS):
             weighbridge.convert(source, target, scratch / f"undisturbed-{number}")
-            self._undisturbed.append(weight_hashes(str(scratch / f"undisturbed-{number}")))
-        self._expected = {}
-        """The weight files' hashes, by destination."""
-        self._accepted, self._ended = [], {}
+            self._undisturbed.append(hashes_in(str(scratch / f"undisturbed-{number}")))
+        self._destinations, self._accepted, self._ended = {}, {}, {}
+        self._strangers = queue.SimpleQueue()
+
+    def let_a_stranger_write(self):
+        """May be called from another thread."""
+        self._strangers.put(True)
 
     def _call(self, method, path, **options):
         def answered():
             with suppress(httpx.TransportError):
                 reply = self._api.request(method, path, **options)
-                return reply.status_code != 503 and [reply]
+                # After lost writes, an ended job may run again for a moment, until it is restored.
+                is_early = reply.status_code == 409 and reply.json()["code"] == "job_not_ended"
+                return reply.status_code != 503 and not is_early and [reply]
 
-        (reply,) = wait_until(answered, f"{method} {path}", seconds=120)
-        assert reply.is_success or (reply.status_code, method) == (409, "POST"), reply.text
+        (reply,) = wait_until(answered, f"{method} {path}", PATIENCE_SECONDS)
+        assert reply.is_success or (reply.status_code == 409 and "cancel" in path), reply.text
         return reply.json()
 
     def _post_twice(self, path, **options):
         headers = {"Idempotency-Key": str(len(self._accepted))}
         first, again = (self._call("POST", path, headers=headers, **options) for _ in range(2))
         assert first["id"] == again["id"]
-        self._accepted.append(first["id"])
+        self._accepted[first["id"]] = self._destinations[first["request"]["destination"]]
 
     def _submit(self):
         kind = self._random.randrange(len(TARGETS))
-        destination = join(self._random.choice(self._roots), str(len(self._accepted)))
-        self._expected[destination] = self._undisturbed[kind]
-        request = {"source": self._source, "target": TARGETS[kind], "destination": destination}
+        location = join(self._random.choice(self._roots), str(len(self._accepted)))
+        self._destinations[location] = WatchedDestination(location, self._undisturbed[kind])
+        request = {"source": self._source, "target": TARGETS[kind], "destination": location}
         self._post_twice("/jobs", json=request)
 
     def _unfinished(self):
@@ -75,49 +72,70 @@ class Pipeline:
         deadline = float("inf")
         while not calm.is_set() or self._unfinished():
             if calm.is_set():
-                deadline = min(deadline, time.monotonic() + 240)
+                deadline = min(deadline, time.monotonic() + PATIENCE_SECONDS)
                 assert time.monotonic() < deadline, f"never ended: {self._unfinished()}"
             elif len(self._unfinished()) < JOBS_AT_ONCE:
                 self._submit()
+            while self._unfinished() and not self._strangers.empty() and self._strangers.get():
+                job_id = self._random.choice(self._unfinished())
+                self._accepted[job_id].add_strangers_file(self._random)
             for job_id in self._unfinished():
                 self._follow(self._call("GET", f"/jobs/{job_id}"))
             time.sleep(0.3)
 
     def _follow(self, job):
-        destination = job["request"]["destination"]
-        with suppress(StorageError):  # A failed job may be clearing it.
-            folder = open_folder(destination)
-            if folder.file("config.json") or folder.file("model.pt"):
-                found = weight_hashes(destination)
-                assert found == self._expected[destination], f"half-written: {destination}"
+        destination = self._accepted[job["id"]]
+        destination.check_unloadable_or_whole()
+        destination.check_strangers_files()
         if job["finished_at"] is None:
             if self._random.random() < 0.01:
                 self._call("POST", f"/jobs/{job['id']}/cancel")
             return
         self._ended[job["id"]] = job
-        is_loadable = open_folder(destination).file("config.json") is not None
-        assert is_loadable == (job["status"] == "succeeded"), job
-        if job["status"] != "succeeded":
-            assert job["status"] == "cancelled" or job["error"]["code"] in FAIR_FAILURES, job
+        assert destination.holds("config.json") == (job["status"] == "succeeded"), job
+        if job["status"] == "succeeded":
+            return
+        fair = FAIR_FAILURES | ({"destination_not_empty"} if destination.strangers else set())
+        assert job["status"] == "cancelled" or job["error"]["code"] in fair, job
+        destination.take_strangers_files_away()
+        if self._random.random() < 0.5:
             self._post_twice(f"/jobs/{job['id']}/retry")
+        else:  # Unlike a retry, a new job needs the destination to have been freed.
+            self._post_twice("/jobs", json=job["request"])
 
     def audit(self):
         """Returns a tally of the run."""
+        with suppress(TimeoutError):  # Lost writes may still be coming back.
+            wait_until(lambda: self._listing() == self._ended, "the listing")
+        listed = self._listing()
+        differing = [(listed.get(i), self._ended.get(i)) for i in {*listed, *self._ended}]
+        differing = [pair for pair in differing if pair[0] != pair[1]]
+        assert not differing, f"lost, doubled, or changed after its end: {differing}"
+        published = [job for job in listed.values() if job["status"] == "succeeded"]
+        assert sorted(job["output"]["uri"] for job in published) == sorted(self._destinations)
+        for job in published:
+            self._accepted[job["id"]].check_published(job)
+        queues = self._call("GET", "/workers")["queues"]
+        assert [(queue["waiting"], queue["running"]) for queue in queues] == [(0, 0), (0, 0)]
+        tally = Counter(
+            " ".join(["jobs", job["status"], *([job["error"]["code"]] if job["error"] else [])])
+            for job in listed.values()
+        )
+        for each in self._destinations.values():
+            tally["results beside a stranger's file"] += bool(each.strangers)
+            tally["results beside leftovers in .weighbridge"] += each.has_private_files()
+        for job_id in listed:
+            _audit_events(self._call("GET", f"/jobs/{job_id}/events")["events"], tally)
+        self._api.close()
+        return tally
+
+    def _listing(self):
         listed, query = {}, {"limit": 200}
         while query.get("cursor", "") is not None:
             page = self._call("GET", "/jobs", params=query)
             listed |= {job["id"]: job for job in page["jobs"]}
             query["cursor"] = page["next_cursor"]
-        assert listed == self._ended, "a job was lost, doubled, or changed after its end"
-        for destination, hashes in self._expected.items():
-            assert weight_hashes(destination) == hashes, destination
-        queues = self._call("GET", "/workers")["queues"]
-        assert [(queue["waiting"], queue["running"]) for queue in queues] == [(0, 0), (0, 0)]
-        tally = Counter(f"jobs {job['status']}" for job in listed.values())
-        for job_id in listed:
-            _audit_events(self._call("GET", f"/jobs/{job_id}/events")["events"], tally)
-        self._api.close()
-        return tally
+        return listed
 
 
 def _audit_events(events, tally):

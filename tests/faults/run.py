@@ -1,9 +1,10 @@
 """Runs jobs on a real service under a seeded series of faults, and checks that nothing is lost.
 
-python -m tests.faults.run --faults 200 --seed 1
+python -m tests.faults.run --faults 1000 --seed 1
 """
 
 import argparse
+import math
 import os
 import tempfile
 import threading
@@ -12,6 +13,7 @@ import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from pathlib import Path
 from random import Random
 
@@ -21,11 +23,28 @@ from tests.faults.pipeline import Pipeline
 from tests.models import write_llama
 from weighbridge.storage.locations import open_folder
 
+RARE_FROM = 100
+"""A shorter run has none of the faults that take long."""
 
-def run(folder, seed, faults=None, embedded=False, workers=2):
-    """Without a number of `faults`, each kind once. A cluster uses the S3 server in `AWS_*`."""
+
+def draw_series(common, rare, count, random):
+    """Returns the faults' names. Without a `count`, each common one comes once, and no rare one."""
+    shares = [name for name, (among, _) in rare.items() for _ in range(math.ceil(count / among))]
+    rare_ones = shares if count >= RARE_FROM else []
+    series = random.sample(common, len(common))
+    while len(series) < count:
+        series += random.sample(common, len(common))
+    series = series[: count - len(rare_ones) or None]
+    for name in rare_ones:
+        series.insert(random.randrange(len(series)), name)
+    return series
+
+
+def run(folder, seed, faults=0, embedded=False, workers=2):
+    """Returns a tally, or raises. A cluster uses the S3 server in `AWS_*`."""
     random = Random(seed)
     source, roots = str(write_llama(folder / "source", shards=3)), [str(folder / "outputs")]
+    Path(source, "README.md").write_text("A side file.")
     environment = {"WEIGHBRIDGE_ALLOW": str(folder)}
     with ExitStack() as stack:
         if embedded:
@@ -41,18 +60,19 @@ def run(folder, seed, faults=None, embedded=False, workers=2):
             }
             deployment = Cluster(stack, folder, environment, Random(seed), workers)
         pipeline = Pipeline(deployment.url, source, roots, folder, Random(seed))
-        kinds, series = list(deployment.faults), []
-        while len(series) < (faults or len(kinds)):
-            series += random.sample(kinds, len(kinds))
-        series, calm = series[:faults], threading.Event()
+        common = deployment.faults | {"a stranger's file": pipeline.let_a_stranger_write}
+        actions = common | {name: act for name, (_, act) in deployment.rare_faults.items()}
+        series = draw_series(list(common), deployment.rare_faults, faults, random)
+        calm, journal = threading.Event(), stack.enter_context((folder / "faults.log").open("w"))
         with ThreadPoolExecutor(1) as pool:
             jobs = pool.submit(pipeline.run_until, calm)
             try:
                 for name in series:
-                    time.sleep(random.uniform(0.2, 1))
+                    time.sleep(random.uniform(0.1, 0.7))
                     if jobs.done():
                         break
-                    deployment.faults[name]()
+                    print(datetime.now(UTC).isoformat(), name, file=journal, flush=True)
+                    actions[name]()
             finally:
                 calm.set()
             jobs.result()

@@ -2,6 +2,7 @@
 
 import http.client
 import socket
+import time
 from collections import deque
 from contextlib import closing, contextmanager, suppress
 from urllib.parse import urlsplit
@@ -12,14 +13,27 @@ ERRORS = {"error": (500, "InternalError"), "throttle": (503, "SlowDown")}
 TROUBLES = [*ERRORS, "lose request", "lose reply", "cut reply"]
 
 
+class Troubles(deque):
+    """A line of `TROUBLES`, of which each request takes the next, unless one of them lasts."""
+
+    _lasting, _until = None, 0
+
+    def last(self, trouble, seconds):
+        self._lasting, self._until = trouble, max(self._until, time.monotonic() + seconds)
+
+    def take(self):
+        if time.monotonic() < self._until:
+            return self._lasting
+        with suppress(IndexError):
+            return self.popleft()
+
+
 class _Handler(servers.QuietHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def relay(self):
-        body, trouble = self.body(), None
-        with suppress(IndexError):
-            trouble = self.troubles.popleft()
+        body, trouble = self.body(), self.troubles.take()
         if trouble in ERRORS and self.command != "HEAD":
             status, code = ERRORS[trouble]
             return self.answer(status, f"<Error><Code>{code}</Code></Error>".encode())
@@ -51,8 +65,8 @@ class _Handler(servers.QuietHandler):
 
 @contextmanager
 def s3_proxy(endpoint):
-    """Yields its URL, and a line of `TROUBLES` of which each request takes the next."""
-    troubles = deque()
+    """Yields its URL and its `Troubles`."""
+    troubles = Troubles()
     fields = {"upstream": urlsplit(endpoint).netloc, "troubles": troubles}
     with servers.http_server(type("Handler", (_Handler,), fields)) as url:
         yield url, troubles
