@@ -5,12 +5,12 @@ from functools import partial
 
 from weighbridge.errors import TransientError
 from weighbridge.job import Job
-from weighbridge.stages.protocol import JobContext
+from weighbridge.stages.protocol import ENDED_NAME, JobContext
 from weighbridge_service.rounds import skipping_on_error
 from weighbridge_workers import archive
 from weighbridge_workers.archive import Archive
 from weighbridge_workers.ledger import Ledger
-from weighbridge_workers.records import Idempotency
+from weighbridge_workers.records import Idempotency, JobRecord
 
 _RESTORED = "restored"
 """This count is set once the ledger has every stored job, and is lost when the whole ledger is."""
@@ -73,13 +73,21 @@ class Restorer:
     def _restore_all(self) -> None:
         for job_id in self._store.unfinished():
             with skipping_on_error(job_id):
-                context = self._ledger.context(job_id)
-                if not self._ledger.restore_ending(context) and archive.was_cancelled(context):
-                    self._ledger.cancel(job_id)
+                self._compare_unfinished(self._store.get(job_id))
         for job_id in self._store.missing(self._archive.job_ids()):
             with skipping_on_error(job_id):
                 self.restore(job_id)
         self._store.recount()
+
+    def _compare_unfinished(self, record: JobRecord) -> None:
+        context = record.context
+        names = archive.stored_names(context)
+        if ENDED_NAME in names:
+            self._ledger.restore_ending(context)
+        elif archive.CANCELLED_NAME in names:
+            self._ledger.cancel(context.id)
+        elif archive.SUBMITTED_NAME not in names:  # The process that accepted it has died.
+            self._archive.keep_submission(context, record.idempotency, record.created_at)
 
     def _restore_by_key(self, key: Idempotency, new_id: str) -> None:
         def look_up() -> None:

@@ -34,10 +34,14 @@ class Service:
         self._ahead, clock = 0, redis_store._clock
         monkeypatch.setattr(redis_store, "_clock", lambda client: clock(client) + self._ahead)
         self.ledger = Ledger(store, self.line, archives=True)
-        self.restorer = Restorer(self.ledger, Archive(str(folder / "jobs")))
-        self.restorer.catch_up()
+        self._archive = Archive(str(folder / "jobs"))
+        self.restart_api()
         self._admission = Admission(str(folder), None, webhook_allow=())
         self._request = parse_request(fp8(source, destination=str(self.destination)))
+
+    def restart_api(self):
+        self.restorer = Restorer(self.ledger, self._archive)
+        self.restorer.catch_up()
 
     def skip(self, seconds):
         self._ahead += seconds
@@ -206,6 +210,16 @@ def test_a_job_that_was_accepted_while_the_store_was_out_survives_lost_writes(se
             service.submit(KEY)
     service.restorer.catch_up()
     assert service.submit(KEY) == job_id
+
+
+def test_the_next_api_process_saves_a_job_that_the_last_one_could_not(service):
+    with pytest.MonkeyPatch.context() as outage:
+        outage.setattr(LocalFolder, "put", refuse("storage_unavailable", TransientError))
+        job_id = service.submit()
+    service.restart_api()
+    service.client.flushdb()
+    service.restorer.catch_up()
+    assert service.run(job_id).error.code == "ledger_lost"
 
 
 def do_chores(service, job_id):

@@ -46,8 +46,8 @@ def keep_cancel(context: JobContext) -> None:
     open_folder(context.workspace).put(CANCELLED_NAME, b"")
 
 
-def was_cancelled(context: JobContext) -> bool:
-    return open_folder(context.workspace).file(CANCELLED_NAME) is not None
+def stored_names(context: JobContext) -> set[str]:
+    return {entry.name for entry in open_folder(context.workspace).list().files}
 
 
 class Archive:
@@ -84,7 +84,7 @@ class Archive:
         if change := _recall(workspace, SUBMITTED_NAME, now):
             record = change.record
             reruns = may_rerun and now - record.created_at < _RERUN_SECONDS
-            transitions.revive(change, reruns, was_cancelled(record.context))
+            transitions.revive(change, reruns, CANCELLED_NAME in stored_names(record.context))
         return change
 
 
