@@ -45,9 +45,9 @@ class Backend:
         """Returns the job, from the result store if the ledger has lost it."""
         try:
             return self.ledger.job(job_id)
-        except UnknownJobError:
+        except UnknownJobError as error:
             if not self.restorer.restore(job_id):
-                raise
+                raise RequestError(error.code, error.message) from None
         return self.ledger.job(job_id)
 
     def probe(self) -> None:

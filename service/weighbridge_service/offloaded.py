@@ -6,6 +6,7 @@ from pathlib import Path
 from weighbridge.planning import plan_request
 from weighbridge.stages.protocol import PLAN, JobContext, OnProgress, Results, UnitResult
 from weighbridge_service.stored_reports import read_report, report_file
+from weighbridge_workers.scratch import reporting_full_disk
 
 
 def write_document(
@@ -17,5 +18,6 @@ def write_document(
     else:
         text = read_report(report_file(job))
     path = Path(tempfile.gettempdir(), "document.json")
-    path.write_text(text, encoding="utf-8")
+    with reporting_full_disk():
+        path.write_text(text, encoding="utf-8")
     return {"path": str(path)}

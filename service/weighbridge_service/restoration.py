@@ -27,32 +27,35 @@ class Restorer:
 
     def submit(self, context: JobContext, key: Idempotency | None, limit: int) -> Job:
         """Returns the new job, or the one that `key` made, even if the ledger has lost that one."""
-        if key and not self._store.tagged(key.tag, None, 1):
-            self._restore_by_key(key, context.id)
-        job = self._ledger.submit(context, key, limit)
-        # A repeated call saves it too, as the first may have broken off before it could.
-        if job.id == context.id or job.finished_at is None:
+        # The record is used as it was found, as the ledger may lose it again at any moment.
+        if key and (known := self._find_by_key(key, context.id)):
+            job, accepted = self._ledger.answer_to(key, known), known.context
+        else:
+            job = self._ledger.submit(context, key, limit)
             accepted = context if job.id == context.id else self._ledger.context(job.id)
+        # A repeated call saves it too, as the first may have broken off before it could.
+        if job.finished_at is None:
             keep = partial(self._archive.keep_submission, accepted, key, job.created_at.timestamp())
             self._save(job.id, archive.SUBMITTED_NAME, keep)
         return job
 
     def cancel(self, job_id: str) -> Job:
-        job = self._ledger.cancel(job_id)
         keep = partial(archive.keep_cancel, self._ledger.context(job_id))
+        job = self._ledger.cancel(job_id)
         self._save(job_id, archive.CANCELLED_NAME, keep)
         return job
 
-    def restore(self, job_id: str) -> bool:
-        """Puts back a job that the ledger lacks, and returns whether the result store knew it."""
+    def restore(self, job_id: str) -> JobRecord | None:
+        """Puts back a job that the ledger lacks, and returns it, if the result store knows it."""
         if keep := self._unsaved.get((job_id, archive.SUBMITTED_NAME)):
             keep()
         # An empty ledger may also be a new one, which must not run another ledger's jobs.
         may_rerun = _RESTORED in self._store.counts()
         change = self._archive.recall(job_id, self._store.now(), may_rerun)
-        if change:
-            self._ledger.restore(change)
-        return change is not None
+        if change is None:
+            return None
+        self._ledger.restore(change)
+        return change.record
 
     def catch_up(self) -> None:
         """Saves what had to wait. At start and after a loss, it compares ledger and store."""
@@ -89,19 +92,24 @@ class Restorer:
         elif archive.SUBMITTED_NAME not in names:  # The process that accepted it has died.
             self._archive.keep_submission(context, record.idempotency, record.created_at)
 
-    def _restore_by_key(self, key: Idempotency, new_id: str) -> None:
-        def look_up() -> None:
-            if job_id := self._archive.job_id_of(key):
-                self.restore(job_id)
+    def _find_by_key(self, key: Idempotency, new_id: str) -> JobRecord | None:
+        found = self._store.tagged(key.tag, None, 1)
 
-        if not self._ledger.archive_is_down:
+        def look_up() -> None:
+            if (job_id := self._archive.job_id_of(key)) and (record := self.restore(job_id)):
+                found.append(record)
+
+        if not found and not self._ledger.archive_is_down:
             self._ledger.try_archive(new_id, look_up)
+        if found:
+            return found[0]
         if self._ledger.archive_is_down and self._store.last_loss() != self._known_loss:
             raise TransientError(
                 "ledger_unavailable",
                 "the ledger has lost writes, and the store that knows whether this Idempotency-Key "
                 "has made a job does not answer; try again later",
             )
+        return None
 
     def _save(self, job_id: str, name: str, keep: Callable[[], None]) -> None:
         if self._ledger.archive_is_down or not self._ledger.try_archive(job_id, keep):

@@ -83,7 +83,7 @@ def test_nothing_is_ready_while_the_ledger_is_full(cluster):
 def test_a_cancel_waits_for_no_other_job_and_a_terminated_worker_finishes_its_unit(cluster):
     api, worker = cluster.api, cluster.worker.handle
     cancelled, frozen = cluster.start_stuck_job()
-    busy = submit(api, fp8(cluster.source))
+    untaken = submit(api, fp8(cluster.source))
     worker.send_signal(signal.SIGTERM)
     servers.wait_until(lambda: api.get("/workers").json()["queues"][0]["slots"] == 0, "the drain")
     frozen.resume()
@@ -92,10 +92,19 @@ def test_a_cancel_waits_for_no_other_job_and_a_terminated_worker_finishes_its_un
         "unit_started",
         "unit_finished",
     ]
-    assert api.get(f"/jobs/{busy}").json()["status"] == "queued"
+    assert api.post(f"/jobs/{untaken}/cancel").json()["started_at"] is None
 
     assert api.post(f"/jobs/{cancelled}/cancel").json()["status"] == "running"
     assert finish(api, cancelled)["status"] == "cancelled"  # No worker is left.
+
+
+def test_a_unit_that_outlasts_the_drain_is_handed_back(cluster):
+    cluster.environment["WEIGHBRIDGE_DRAIN_SECONDS"] = "0.5"
+    cluster.worker.restart()
+    job_id, _ = cluster.start_stuck_job()
+    cluster.worker.handle.terminate()
+    assert cluster.worker.handle.wait(60) == 0
+    assert "handed back" in events(cluster.api, job_id)[-1]["message"]
 
 
 def test_a_gpu_worker_without_a_gpu_says_so_and_is_never_ready(cluster, tmp_path):

@@ -107,7 +107,7 @@ def test_a_lost_submission_comes_back_by_itself_and_is_published_once(service, s
         job_id = service.submit(KEY)
         service.run(job_id, until=stage)
     service.restorer.catch_up()
-    assert [job.id for job in service.ledger.jobs(10)] == [job_id]
+    assert [job.id for job in service.ledger.jobs()] == [job_id]
     assert service.run(job_id).status == "succeeded"
     assert (service.submit(KEY), service.unfinished_work()) == (job_id, 0)
 
@@ -116,7 +116,23 @@ def test_a_key_finds_its_job_before_anyone_has_noticed_the_loss(service):
     job = service.run(service.submit(KEY))
     service.client.flushdb()
     assert service.submit(KEY) == job.id
-    assert service.ledger.jobs(10) == [job]
+    assert list(service.ledger.jobs()) == [job]
+
+
+@pytest.mark.parametrize("was_lost_before", [False, True])
+def test_a_key_makes_no_second_job_if_the_loss_comes_in_mid_call(
+    service, monkeypatch, was_lost_before
+):
+    job_id, store = service.submit(KEY), service.ledger.store
+    if was_lost_before:
+        service.client.flushdb()
+
+    def then_lose_all(method):
+        return lambda *arguments: (method(*arguments), service.client.flushdb())[0]
+
+    for name in ("tagged", "insert"):
+        monkeypatch.setattr(store, name, then_lose_all(getattr(store, name)))
+    assert service.submit(KEY) == job_id
 
 
 @pytest.mark.parametrize("is_noticed", [True, False])
@@ -173,6 +189,8 @@ def test_a_job_that_published_as_the_ledger_was_emptied_succeeds(service):
     outcome = units.run_unit(claim.context, "publish", 0, results, int)
     service.client.flushdb()
     service.restorer.catch_up()
+    service.ledger.reap(expire_leases=False)
+    assert [message.unit.stage for message in service.line] == ["abandon"]
     job = service.run(job_id)
     assert (job.status, job.output.model_dump()) == ("succeeded", outcome["output"])
 

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import socket
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -193,7 +194,7 @@ def test_a_download_lets_go_of_what_a_stalled_client_has_not_taken(monkeypatch):
     pieces = asyncio.run(take_with_a_stall())
     assert b"".join(pieces) == content
     assert sum(map(len, pieces[:20])) in [read.start for read in reads]
-    assert len(reads[0]) == len(pieces[0]) < max(map(len, reads))
+    assert len(reads[0]) < 2**20 < len(reads[1])
 
 
 @pytest.mark.parametrize("name", ["a\nb.txt", "c.txt\n"])
@@ -235,7 +236,7 @@ def test_heavy_plans_take_turns_and_a_light_one_passes_them(api, models, heavy, 
 
 def test_a_plan_that_would_exhaust_the_memory_is_refused(api, heavy, monkeypatch):
     monkeypatch.setattr(subprocesses, "LIGHT_BYTES", 1)
-    monkeypatch.setattr(cgroups, "memory_limit", lambda: 280 << 20)
+    monkeypatch.setattr(cgroups, "memory_limit", lambda: 216 << 20)
     assert problem(post_plan(api, heavy)) == (422, "out_of_memory")
 
 
@@ -244,6 +245,11 @@ def test_a_plan_whose_client_has_gone_is_stopped(api, heavy, monkeypatch):
     with pytest.raises(httpx.ReadTimeout):
         api.post("/plans", json=heavy, timeout=0.5)
     servers.wait_until(lambda: not planners(), "the plan's process to end", seconds=20)
+
+
+def test_a_plan_says_so_when_there_is_no_room_for_it(api, heavy, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert problem(post_plan(api, heavy)) == (503, "no_space")
 
 
 def test_a_large_report_is_read_outside_the_api(api, published, monkeypatch):

@@ -42,5 +42,5 @@ def test_a_record_in_a_newer_format_is_refused_and_spares_the_others(yard, store
     store.update(job_id, lambda step: vars(step.record).update(change))
     with pytest.raises(NewerFormatError, match="upgrade"):
         yard.ledger.job(job_id)
-    assert [job.id for job in yard.ledger.jobs(10)] == [yard.job.id]
+    assert [job.id for job in yard.ledger.jobs()] == [yard.job.id]
     yard.ledger.recover()

@@ -11,8 +11,10 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+from weighbridge.errors import WeighbridgeError
 from weighbridge.job import Event
 from weighbridge.stages.protocol import ENDED_NAME, JobContext
+from weighbridge.stages.published import published_outcome
 from weighbridge.storage.locations import join, open_folder
 from weighbridge_workers import transitions
 from weighbridge_workers.records import Change, Idempotency, JobRecord
@@ -82,10 +84,21 @@ class Archive:
         if ending := recall_ending(workspace, now):
             return ending
         if change := _recall(workspace, SUBMITTED_NAME, now):
-            record = change.record
-            reruns = may_rerun and now - record.created_at < _RERUN_SECONDS
-            transitions.revive(change, reruns, CANCELLED_NAME in stored_names(record.context))
+            context, age = change.record.context, now - change.record.created_at
+            transitions.revive(
+                change,
+                reruns=may_rerun and age < _RERUN_SECONDS,
+                was_cancelled=CANCELLED_NAME in stored_names(context),
+                has_published=_has_published(context),
+            )
         return change
+
+
+def _has_published(context: JobContext) -> bool:
+    try:
+        return published_outcome(context) is not None
+    except WeighbridgeError:
+        return False  # `abandon` looks again.
 
 
 def _key_name(key: Idempotency) -> str:

@@ -4,9 +4,8 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import Literal, Protocol
 
 from pydantic import ValidationError
@@ -85,7 +84,10 @@ class Ledger:
     ) -> Job:
         """The new job, or the one that was first submitted under `key`."""
         known = self.store.tagged(key.tag, None, 1) if key else []
-        record = known[0] if known else self._insert(context, key, limit)
+        return self.answer_to(key, known[0] if known else self._insert(context, key, limit))
+
+    def answer_to(self, key: Idempotency | None, record: JobRecord) -> Job:
+        """Returns the job that `key` made, unless it was made from another request."""
         if record.idempotency != key:
             raise RequestError(
                 "idempotency_key_reused",
@@ -121,15 +123,6 @@ class Ledger:
         return self.store.get(job_id).context
 
     def jobs(
-        self,
-        limit: int,
-        status: Status | None = None,
-        labels: Sequence[str] = (),
-        before: str | None = None,
-    ) -> list[Job]:
-        return list(islice(self.find_jobs(status, labels, before), limit))
-
-    def find_jobs(
         self, status: Status | None = None, labels: Sequence[str] = (), before: str | None = None
     ) -> Iterator[Job]:
         """Yields the jobs that have the status and every `name=value` label, the newest first."""
@@ -229,8 +222,10 @@ class Ledger:
         record = change.record
         change.counts.update(record.load())
         if self.store.insert(change).context.id != record.context.id:
-            record.idempotency = None  # Its key has made another job since.
-            self.store.insert(change)
+            # Its key has made another job since.
+            self.store.insert(
+                replace(change, record=record.model_copy(update={"idempotency": None}))
+            )
         _log.warning("restored as %s", record.status, extra={"job_id": record.context.id})
 
     def restore_ending(self, context: JobContext) -> bool:

@@ -221,10 +221,8 @@ class JobRecord(_Stored):
         unit = min(self.units.values(), key=lambda unit: (unit.state != "resting", unit.due))
         queue = unit.queue
         if unit.state == "resting":
-            message = (
-                f"{self.stage.name} waits until {moment(unit.due):%H:%M:%S} UTC for its next "
-                f"attempt, because: {unit.cause or 'it met a passing fault'}"
-            )
+            cause = unit.cause or "it met a passing fault"
+            message = f"{self.stage.name} waits until {moment(unit.due):%H:%M:%S} UTC: {cause}"
             return Waiting(code="next_attempt", queue=queue, message=message)
         if queue not in served_queues and self.stage.name != ABANDON:  # The API runs that one.
             message = (

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from weighbridge.errors import TransientError
+
 _PREFIX = "weighbridge-scratch-"
 _LOCKING_SECONDS = 2
 """A folder this new may be about to get its lock."""
@@ -17,9 +19,19 @@ _LOCKING_SECONDS = 2
 @contextmanager
 def scratch_folder() -> Iterator[str]:
     """Yields a new folder, and holds a lock on it that ends with this process at the latest."""
-    temporary = tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True)
+    with reporting_full_disk():
+        temporary = tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True)
     with temporary as folder, _locked(folder):
         yield folder
+
+
+@contextmanager
+def reporting_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot write a temporary file ({error.strerror}); make room, or set TMPDIR"
+        raise TransientError("no_space", message) from error
 
 
 def clear_abandoned_folders() -> None:

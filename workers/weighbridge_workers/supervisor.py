@@ -68,7 +68,7 @@ class Supervisor:
             if claim:
                 with ExitStack() as stack:
                     scratch = None
-                    with suppress(OSError):  # Most units write no temporary file.
+                    with suppress(TransientError, OSError):  # Most units write no temporary file.
                         scratch = stack.enter_context(scratch_folder())
                     reply = self._attempt(claim, lease_end, scratch)
                 self._through_outages(lambda: self._settle(claim, reply))

@@ -176,19 +176,19 @@ def recover(change: Change) -> None:
     reap(change, expire_leases=True, empty_queues=QUEUES)
 
 
-def revive(change: Change, reruns: bool, was_cancelled: bool) -> None:
-    """Takes up a job of which only the submission is known: it starts again, or else fails."""
+def revive(change: Change, reruns: bool, was_cancelled: bool, has_published: bool) -> None:
+    """Takes up a job of which only the submission is known: it starts again, or is abandoned."""
     record = change.record
     record.started_at = change.now
     change.note("unit_stopped", "its progress was lost with the ledger", code=LEDGER_LOST)
     if was_cancelled:
         cancel(change)
-    elif not reruns:
+    elif has_published or not reruns:
         message = "the ledger was lost while the job ran; retry the job"
         _abort(change, "failed", Failure(code=LEDGER_LOST, message=message))
     # A unit from before the loss may still be writing, until its lease ends.
     cause = "the ledger lost the job, and its earlier work must stop first"
-    line.rest(change, 0, change.now + LEASE_SECONDS, cause)
+    line.rest(change, 0, change.now + (0 if has_published else LEASE_SECONDS), cause)
     change.messages.clear()
 
 

@@ -93,7 +93,7 @@ def list_jobs(
 ) -> JobPage:
     jobs: list[Job] = []
     size = 0
-    for job in backend.ledger.find_jobs(status, label, before=cursor):
+    for job in backend.ledger.jobs(status, label, before=cursor):
         if len(jobs) == limit or size >= MAX_PAGE_CHARACTERS:
             return JobPage(jobs=jobs, next_cursor=jobs[-1].id)
         jobs.append(job)

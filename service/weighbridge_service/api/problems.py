@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from weighbridge.errors import TransientError, WeighbridgeError
 from weighbridge.report import Document
+from weighbridge_workers.stores.protocol import UnknownJobError
 from weighbridge_workers.transitions import JobStateError
 
 MEDIA_TYPE = "application/problem+json"
@@ -75,6 +76,13 @@ def answer_errors_with_problems(app: FastAPI) -> None:
         headers = {"Retry-After": str(math.ceil(asked))} if asked else None
         return problem_reply(
             _STATUS_OF_CODE.get(error.code, usual), error.code, error.message, headers
+        )
+
+    @app.exception_handler(UnknownJobError)
+    async def lost_midway(_: Request, error: UnknownJobError) -> Response:
+        # `Backend.job` has found it in this very call, and will restore it in the next.
+        return problem_reply(
+            503, "ledger_unavailable", "the ledger has just lost the job; try again"
         )
 
     @app.exception_handler(ClientDisconnect)

@@ -27,7 +27,7 @@ LIGHT_BYTES = 72 << 20
 
 _FUNCTION = "weighbridge_service.offloaded:write_document"
 _PLACES = 4
-_RESERVED_BYTES = 256 << 20
+_RESERVED_BYTES = 192 << 20
 """The API and one light process keep this much of the container's memory."""
 
 _POLL_SECONDS = 0.01
