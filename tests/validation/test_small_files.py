@@ -122,6 +122,13 @@ def test_a_tokenizer_that_is_only_saved_again_is_the_same(original, copy):
     assert compared(copy, original).verdict == "pass"
 
 
+def test_a_pipeline_that_transformers_rebuilds_when_it_saves_is_the_same(original, copy):
+    edit_json(original / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    transformers.AutoTokenizer.from_pretrained(original).save_pretrained(copy)
+    assert json.loads((copy / "tokenizer.json").read_text())["normalizer"] is None
+    assert compared(copy, original).verdict == "pass"
+
+
 def test_tokens_that_were_added_past_the_embedding_are_flagged(original, copy):
     tokenizer = transformers.AutoTokenizer.from_pretrained(original)
     tokenizer.add_tokens([f"<new{n}>" for n in range(10)])

@@ -49,7 +49,8 @@ def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
         except CannotRun as obstacle:
             message = f"The reference's tokenizer works, but the candidate fails, as {obstacle}."
             return [finding("fail", "does_not_run", message)]
-        problems = problems or list(_compare_files(reference, candidate, "warn"))
+        if not problems and not _is_saved_from(theirs, candidate):
+            problems = list(_compare_files(reference, candidate, "warn"))
     first_of_each = dict(reversed(problems))
     return [
         finding(severity, "tokenizer_differs", f"{problem}; copy the reference's files over.")
@@ -108,6 +109,18 @@ def _habits(tokenizer: Any) -> dict[str, Any]:
         "padding_side": tokenizer.padding_side,
         "can pad": tokenizer.pad_token_id is not None,
     }
+
+
+def _is_saved_from(loaded: Any, candidate: Path) -> bool:
+    """transformers saves the pipeline that its class built, which may not be the one it read."""
+    file = candidate / "tokenizer.json"
+    if not file.exists() or not hasattr(loaded, "backend_tokenizer"):
+        return False
+    with suppress(CannotRun), attempt("it does not work"):
+        theirs = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+        ours = tokenizers.Tokenizer.from_file(str(file))
+        return not any(_compare_pipelines(theirs, ours, "warn"))
+    return False
 
 
 def _compare_files(reference: Path, candidate: Path, severity: Severity) -> Iterator[Problem]:
