@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import weighbridge
-from tests.models import write_llama
+from tests.models import write_llama, write_tokenizer
 from tests.mutations.families import write_family
-from tests.validation.editing import QUICK, WEIGHTS, complaints, edit_json, edit_tensors
+from tests.validation.editing import QUICK, WEIGHTS, complaints, copy_of, edit_json, edit_tensors
 from weighbridge.errors import CheckpointError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -63,6 +63,25 @@ def test_a_router_that_is_no_linear_layer_need_not_be_ignored(tmp_path):
     original, output = quantized(tmp_path, "qwen3_moe")
     declare(output, ignore=["lm_head"])
     assert weighbridge.validate(output, original, validation=WEIGHTS).verdict == "pass"
+
+
+def test_experts_that_a_tool_split_are_compared_and_run_as_the_classs_stacks(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 256}
+    config = transformers.GraniteMoeConfig(**sizes, num_attention_heads=2, num_local_experts=3)
+    transformers.GraniteMoeForCausalLM(config).save_pretrained(tmp_path / "original")
+    write_tokenizer(tmp_path / "original")
+
+    def split(tensors):
+        block = "model.layers.0.block_sparse_moe"
+        gates, ups = tensors.pop(f"{block}.input_linear.weight").chunk(2, dim=1)
+        downs = tensors.pop(f"{block}.output_linear.weight")
+        for part, stack in {"gate": gates, "up": ups, "down": downs}.items():
+            tensors |= {f"{block}.experts.{n}.{part}_proj.weight": t for n, t in enumerate(stack)}
+
+    edit_tensors(copy_of(tmp_path / "original"), split)
+    report = weighbridge.validate(tmp_path / "copy", tmp_path / "original", validation=QUICK)
+    assert complaints(report) == {("warn", "transformers_misreads")}
+    assert report.generation.kl_mean < 1e-6
 
 
 def test_a_tied_head_of_any_name_is_left_out_of_our_own_config(tmp_path):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import CheckpointError
 from weighbridge.families.catalog import family_of, text_family_of
+from weighbridge.families.class_facts import facts_of
 from weighbridge.families.roles import from_tower_on
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import RowRange, Transposed, matrices_of
@@ -133,9 +134,15 @@ def stacks_for_loading(checkpoint: Checkpoint) -> dict[str, Stack]:
     """Returns single experts as stacks, for the classes that take them in no other form."""
     tensors, family = checkpoint.tensors, text_family_of(checkpoint)
     stacks: dict[str, Stack] = {}
-    if family not in LOADED_AS_STACKS:
-        return stacks
+    facts = facts_of(checkpoint)
     for stack in {stack for name in tensors if (stack := expert_stack_of(name))}:
+        is_unjoined = (
+            facts
+            and facts.knows(f"{stack}.{_GATE_UP}")
+            and not facts.knows(f"{stack}.0.gate_proj.weight")
+        )
+        if not is_unjoined and family not in LOADED_AS_STACKS:
+            continue
         for expert in itertools.count():
             names = [f"{stack}.{expert}.{part}_proj.weight" for part in ("gate", "up", "down")]
             if not all(name in tensors for name in names):

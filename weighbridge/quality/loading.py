@@ -41,6 +41,12 @@ def check_loading(checkpoint: Checkpoint, model_class: Any, as_stored: bool = Tr
                 f"it does not fit {model_class.__name__} ({findings[0].message}), and a "
                 "checkpoint's own code is never run"
             )
+    elif as_stored and (stacks := stacks_for_loading(checkpoint)):
+        message = (
+            f"transformers wants the experts in one stack, {min(stacks)}. It silently makes that "
+            "up, and leaves the single experts unloaded."
+        )
+        findings.append(finding("warn", "transformers_misreads", message))
     elif as_stored and checkpoint.format in _READ_BY_TRANSFORMERS and not is_diffusers(checkpoint):
         findings += _fill_quantized(checkpoint, model_class)
         account += ", also under the quantization config as transformers reads it"

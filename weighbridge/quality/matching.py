@@ -48,7 +48,7 @@ def match_tensors(
         for name in list(theirs):
             if twin := by_new_name.pop(rename(name), None):
                 same.append((theirs.pop(name), ours.pop(twin)))
-    theirs, ours = _by_plain_name(theirs), _by_plain_name(ours)
+    theirs, ours = (_by_plain_name(each, facts) for each in (theirs, ours))
     theirs, ours = _unfused(theirs, like=ours), _unfused(ours, like=theirs)
     return Matching(
         pairs=same + [(tensor, ours[name]) for name, tensor in theirs.items() if name in ours],
@@ -57,9 +57,10 @@ def match_tensors(
     )
 
 
-def _by_plain_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _by_plain_name(tensors: Mapping[str, Tensor], facts: ClassFacts | None) -> dict[str, Tensor]:
     plain: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
+        name = facts.loaded_name(name) if facts and len(tensor.shape) == 3 else name
         for pattern, replacement in _SPELLINGS:
             name = pattern.sub(replacement, name)
         plain[f"{tensor.name} " if name in plain else name] = tensor  # a twin stays unmatched
