@@ -1,5 +1,6 @@
 """Finds where a checkpoint's names and shapes contradict the facts of its class."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from weighbridge.families.class_facts import INDEX, UNKNOWN, ClassFacts, Fact, Settings
 
 Shape = tuple[int, ...]
+
+_EXPERT = re.compile(r".*\.experts\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,7 @@ class LoadedNames:
             return
         for name in self.instances(fact.name):
             if fact.kind == "needed":
-                # Runtimes take a stack of experts as one layer for each expert, too.
-                if name not in self._filled and name.rpartition(".")[0] not in self._numbers:
+                if name not in self._filled and not self._has_other_form(name):
                     yield Misfit(fact, name)
             elif fact.kind == "count":
                 numbers = self._numbers.get(name, ())
@@ -60,6 +62,13 @@ class LoadedNames:
                 found = self._shapes[stored][fact.axis : fact.axis + 1]
                 if found != (expected,):
                     yield Misfit(fact, stored, expected, *found)
+
+    def _has_other_form(self, name: str) -> bool:
+        """Runtimes also take a stack expert by expert, and an expert under the usual names."""
+        expert = _EXPERT.match(name)
+        if expert and not name.endswith("_proj.weight"):
+            return f"{expert[0]}down_proj.weight" in self._filled
+        return name.rpartition(".")[0] in self._numbers
 
     def instances(self, name: str) -> Iterator[str]:
         """Yields the name with each number that is stored in the place of each INDEX."""

@@ -136,10 +136,11 @@ def stacks_for_loading(checkpoint: Checkpoint) -> dict[str, Stack]:
     stacks: dict[str, Stack] = {}
     facts = facts_of(checkpoint)
     for stack in {stack for name in tensors if (stack := expert_stack_of(name))}:
+        first = f"{stack}.0.gate_proj.weight"
         is_unjoined = (
             facts
             and facts.knows(f"{stack}.{_GATE_UP}")
-            and not facts.knows(f"{stack}.0.gate_proj.weight")
+            and not facts.joined(facts.loaded_name(first))
         )
         if not is_unjoined and family not in LOADED_AS_STACKS:
             continue

@@ -16,11 +16,13 @@ from weighbridge.quality.vocabulary import GENERATION_NAME
 from weighbridge.report import Finding
 from weighbridge.runner.faults import CannotRun, attempt
 
-# These are for training, for what a call returns, or about the files. Stop tokens have own checks.
+# These are for training, for what a call returns, or about the files. Stop tokens and tied
+# heads have checks of their own.
 _NO_EFFECT = re.compile(
     r"^_|dropout|pdrop|drop_path|layerdrop|initializer|init_std|_loss|jitter|dtype|_version$"
     r"|^output_(attentions|hidden_states|router_logits)$|^return_dict$|use_cache|checkpointing"
     r"|^mask_(time|feature)_|^(eos|bos)_token_id$|^pretraining_tp$|^label2id$|^auto_map$"
+    r"|^tie_word_embeddings$"
 )
 # Besides a family's own files, these read its config.
 _SHARED_SOURCES = ("modeling_rope_utils.py", "masking_utils.py", "cache_utils.py")
