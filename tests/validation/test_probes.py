@@ -80,7 +80,7 @@ def test_each_diffusion_model_denoises_in_fp8(tmp_path, name):
 @pytest.mark.parametrize(
     ("family", "file", "damage"),
     [
-        ("llava", "config.json", lambda c: c["vision_config"].update(num_attention_heads=8)),
+        ("llava", "config.json", lambda c: c["vision_config"].update(num_attention_heads=4)),
         ("qwen2_5_vl", "preprocessor_config.json", lambda c: c.update(do_normalize=False)),
         ("t5", "config.json", lambda c: c.update(layer_norm_epsilon=1.0)),
         ("whisper", "preprocessor_config.json", lambda c: c.update(n_fft=40)),

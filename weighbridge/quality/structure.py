@@ -55,7 +55,11 @@ def _untied_heads(checkpoint: Checkpoint) -> Iterator[Finding]:
         return
     for group in tied_groups(checkpoint):
         stored = [tensor for tensor in group.values() if tensor]
-        if len(stored) > 1 and not _is_copy(stored[0], stored[-1]):
+        if (
+            len(stored) > 1
+            and stored[0].shape == stored[-1].shape
+            and not _is_copy(stored[0], stored[-1])
+        ):
             message = (
                 f"config.json says that {stored[-1].name} is tied to {stored[0].name}, but they "
                 "differ, and runtimes that go by the config drop it; set `tie_word_embeddings` to "
@@ -68,8 +72,6 @@ def _untied_heads(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def _is_copy(first: Tensor, second: Tensor) -> bool:
     """Returns whether every row of one is the other's, but for rounding."""
-    if first.shape != second.shape:
-        return False
     floor = min(t.encoding.tolerance.min_row_sqnr_db.fail or 0 for t in (first, second)) - 3
     for band in first.bands(second.row_block):
         energy, error, _ = second.row_errors(first.read(*band), *band).T

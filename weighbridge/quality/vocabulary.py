@@ -75,7 +75,7 @@ class Vocabulary:
         rows = [
             t.rows for t in tensors if role_of(t) is Role.EMBEDDING and not from_tower_on(t.name)
         ]
-        return max([declared, *(count for count in rows if count <= declared + 1024)])
+        return max((count for count in rows if declared <= count <= declared + 1024), default=None)
 
     def named_token(self, role: str) -> str | None:
         """Returns the token that the settings name for a role, such as `eos_token`."""

@@ -21,7 +21,7 @@ _MODEL_LIBRARIES = (
 )
 # torch has one class for most errors, so only their words tell those that the model's sizes cause.
 _OF_SIZES = re.compile(
-    r"(?i)size|shape|dimension|length|channels|out of (range|bounds)|loading|conversion"
+    r"(?i)size|shape|stride|dimension|length|channels|out of (range|bounds)|loading|conversion"
 )
 _OF_DEVICES = re.compile(r"(?i)cuda|cublas|cudnn|nccl|triton|\bhip\b|device-side|driver")
 

@@ -34,6 +34,7 @@ def _multiply(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """torch's own float32 product goes to MKL, which on AMD's processors is 2 to 4 times slower."""
     is_worth_it = weight.numel() >= _ONEDNN_ELEMENTS and inputs.ndim > 1 and inputs.numel() > 0
     is_plain = inputs.is_cpu and inputs.dtype == weight.dtype and not torch.is_grad_enabled()
+    is_plain &= inputs.shape[-1:] == weight.shape[1:]  # Only torch's own error would say so.
     if is_worth_it and is_plain and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
             inputs, weight, None, "none", [], ""

@@ -11,6 +11,7 @@ from weighbridge.errors import RequestError
 from weighbridge.quality.probes.predictions import Samples, measurement_of, take_samples
 from weighbridge.quality.probes.trial import Measurement, Trial
 from weighbridge.quality.scoring import Scores, layer_drift
+from weighbridge.runner.classes import UnknownClassError
 from weighbridge.runner.forward import Hidden, Tokens, batches, log_probabilities, run_body
 from weighbridge.runner.models import Model
 from weighbridge.runner.progress import layer_by_layer
@@ -34,7 +35,12 @@ class CausalProbe:
 
 def score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
     config, validation = trial.models[0].module.config, trial.validation
-    context = context_length(config)
+    context, vocabulary = (
+        context_length(config),
+        getattr(config.get_text_config(), "vocab_size", None),
+    )
+    if not vocabulary:
+        raise UnknownClassError("it has no one vocabulary")
     windows = make_windows(
         trial.tokenizer, trial.documents, validation.tokens, context, "validation.text_uri"
     )
@@ -56,7 +62,7 @@ def score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
             return continue_prompts(model, encoded, new_tokens)
 
     scores = Scores()
-    chunk = max(16, trial.footprint.chunk_logits // config.get_text_config().vocab_size)
+    chunk = max(16, trial.footprint.chunk_logits // vocabulary)
     for batch in work:
         _score_batch(trial, scores, batch, chunk, advance)
     return scores, take_samples(trial, answer)

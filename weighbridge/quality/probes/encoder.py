@@ -1,5 +1,6 @@
 """Embedders, classifiers and other encoders are compared by their outputs."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -34,6 +35,7 @@ class EncoderProbe:
             issubclass(model_class, transformers.PreTrainedModel)
             and not model_class.can_generate()
             and model_class.main_input_name in ("input_ids", *MEDIA_ARGUMENTS)
+            and _needs_only_main_input(model_class)
         )
 
     def measure(self, trial: Trial) -> Measurement:
@@ -47,13 +49,20 @@ class EncoderProbe:
             else:
                 theirs, ours = trial.on_both(partial(_outputs, batch))
                 kind = "logits" if "logits" in ours else "hidden_states"
-                cosines.add(theirs and list(theirs.values()), list(ours.values()))  # type: ignore[arg-type]
+                cosines.add(list(theirs.values()) if theirs else None, list(ours.values()))
             trial.advance(1 / len(work))
         given = (
             "texts" if first.module.main_input_name == "input_ids" else "seeded pictures or sounds"
         )
         how = ", with its own pooling" * is_embedder
         return cosines.measurement(kind, f"It was run on {cosines.inputs} {given}{how}.")
+
+
+def _needs_only_main_input(model_class: Any) -> bool:
+    _, *parameters = inspect.signature(model_class.forward).parameters.values()
+    named = {each.name: each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD}
+    main = named.pop(model_class.main_input_name, None)
+    return main is not None and all(each.default is not each.empty for each in named.values())
 
 
 def _batches(trial: Trial) -> Iterator[Batch]:
@@ -104,7 +113,9 @@ def _outputs(batch: Batch, model: Model) -> dict[str, torch.Tensor]:
 
     def keep(module: Any, arguments: Any, output: Any) -> None:
         if isinstance(output, Mapping):
-            found.update({name: output[name] for name in _OUTPUTS if name in output})
+            found.update(
+                {name: output[name] for name in _OUTPUTS if torch.is_tensor(output.get(name))}
+            )
 
     with model.module.base_model.register_forward_hook(keep):
         keep(None, None, model.module(**inputs, return_dict=True))

@@ -103,7 +103,12 @@ def _plain_picture(model: Model, seed: int) -> Inputs:
         resized = np.asarray(picture(seed).resize((min(width, 1024), min(height, 1024))))
         return torch.tensor(resized).permute(2, 0, 1)[None] / 127.5 - 1
 
-    if model.takes("image_grid_thw"):  # The Qwen family takes a picture as a list of patches.
+    # The Qwen family takes a picture as a list of patches.
+    if (
+        model.takes("image_grid_thw")
+        and hasattr(config, "temporal_patch_size")
+        and hasattr(config, "spatial_merge_size")
+    ):
         patch, side = config.patch_size, 4 * config.spatial_merge_size
         patches = pixels(side * patch).view(3, side, patch, side, patch).permute(1, 3, 0, 2, 4)
         frames = patches[:, :, :, None].expand(-1, -1, -1, config.temporal_patch_size, -1, -1)
@@ -116,7 +121,9 @@ def _plain_picture(model: Model, seed: int) -> Inputs:
     values = pixels(size)
     if model.takes("pixel_attention_mask"):  # Idefics takes a list of pictures for each text.
         return {"pixel_values": values[None]}
-    return {"pixel_values": values, "image_sizes": torch.tensor([values.shape[-2:]])}
+    if config.model_type == "pixtral":
+        return {"pixel_values": values, "image_sizes": torch.tensor([values.shape[-2:]])}
+    return {"pixel_values": values}
 
 
 def _plain_sound(model: Model, argument: str, seed: int) -> Inputs:
