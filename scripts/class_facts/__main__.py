@@ -8,6 +8,7 @@ import json
 import sys
 import warnings
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import transformers
@@ -24,20 +25,28 @@ def serialized(known):
     return json.dumps(fields, sort_keys=True, separators=(",", ":"))
 
 
-def main(families):
+def learn_family(family):
+    """Returns the family, its facts or None, and a line for the log."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    classes, table = studied_classes(), {}
+    # transformers formats each config for its log, silent or not, which takes a fifth of the time.
+    transformers.PreTrainedConfig.__repr__ = object.__repr__
+    try:
+        known = learn(getattr(*studied_classes()[family]))
+    except Exception as error:  # Some classes need another library, or a config made by hand.
+        return family, None, f"left out, {type(error).__name__}: {str(error)[:100]!r}"
+    return family, serialized(known), f"{len(known.facts)} facts"
+
+
+def main(families):
+    table = {}
     if families:
         with zipfile.ZipFile(TABLE) as old:
             table = {name: old.read(name) for name in old.namelist() if name not in families}
-    for family in families or sorted(classes):
-        try:
-            known = learn(getattr(*classes[family]))
-            table[family] = serialized(known)
-            print(f"{family}: {len(known.facts)} facts", flush=True)
-        except Exception as error:  # Some classes need another library, or a config made by hand.
-            print(f"{family}: left out, {type(error).__name__}: {str(error)[:100]!r}", flush=True)
+    with ProcessPoolExecutor() as pool:
+        for family, content, line in pool.map(learn_family, families or sorted(studied_classes())):
+            print(f"{family}: {line}", flush=True)
+            table |= {family: content} if content else {}
     with zipfile.ZipFile(TABLE, "w") as new:
         for family, content in sorted(table.items()):
             new.writestr(zipfile.ZipInfo(family), content, zipfile.ZIP_DEFLATED)

@@ -45,12 +45,17 @@ _UNRELATED = re.compile(
     r"rope_parameters|rope_scaling|id2label|label2id|auto_map|\w+_token_id|architectures"
 )
 _COUNTED = re.compile(r"(_dim|_size|_rank|_window|_heads|_experts|_channels)$")
+_HEADS = {"head_dim": 96, "num_key_value_heads": 8}
+_MAX_TENSORS = 700
 _MIXED_BUILDS = 12
 
 
 def learn(model_class):
     deep = with_tying(default_settings(model_class), False)
+    # Some classes cannot be built from their own defaults, which leave these out.
+    unset = {key: value for key, value in _HEADS.items() if deep.get(key, value) is None}
     first = build_or_none(model_class, shrunk(deep), notes_readers=True)
+    first = first or build_or_none(model_class, shrunk(deep | unset), notes_readers=True)
     first = first or build(model_class, deep, notes_readers=True)
     known = study(model_class, first, deep)
     # Many classes take a `head_dim` that their configs do not declare, and real configs set one.
@@ -91,11 +96,18 @@ def study(model_class, first, deep):
             guard_parts(f"{path}[]", first.readers[path])
         elif not variations.get(path) or is_stuck(value, variations[path]):
             guard_parts(path, first.readers[path])
+        elif isinstance(value, list):  # Its length may be that of a list of modules.
+            for number in guards:
+                fact = guesses[number]
+                if fact.kind == "needed" and any(map(str.isdigit, fact.name.split("."))):
+                    guards[number].add(path)
     for prefix, part in interchangeable_parts(first):
         holders = [m for m in first.model.modules() if getattr(m, "config", None) is part]
         guard_parts(f"{prefix}model_type", holders or [first.model])
 
-    facts = best([replace(guesses[n], guards=sorted(found)) for n, found in guards.items()])
+    # A formula may match a size by chance, unless it went on matching as its settings changed.
+    tried = [n for n in guards if all(variations.get(p) for p in paths_in(guesses[n].formula))]
+    facts = best([replace(guesses[number], guards=sorted(guards[number])) for number in tried])
     chance = random.Random(0)
     for _ in range(_MIXED_BUILDS):
         settings = first.settings
@@ -157,7 +169,7 @@ def shrunk(settings):
         if isinstance(value, dict):
             settings = settings | {key: shrunk(value)}
         elif type(value) is int and _EXPERTS.fullmatch(key):
-            settings = settings | {key: min(value, 8)}
+            settings = settings | {key: min(value, 4)}
         elif type(value) is int and _DEPTH.fullmatch(key):
             lists = [v for v in settings.values() if isinstance(v, list) and len(v) == value]
             kinds = [each.index(kind) + 1 for each in lists for kind in each if type(kind) is str]
@@ -188,7 +200,7 @@ def other_values(path, value, default):
     if isinstance(value, float):
         return [0.0 if value else 0.5, None]
     if isinstance(value, list) and all(type(entry) is int for entry in value):
-        others = [2 * entry + 2 for entry in value] or [0], value[:-1], [0, *value]
+        others = [2 * entry + 2 for entry in value] or [0], value[:-1], value[:1], [0, *value]
         return [other for other in others if other != value]
     if isinstance(value, list) and all(type(entry) is str for entry in value):
         return [other for other in (value[::-1], value[:-1]) if other != value]
@@ -217,6 +229,12 @@ def is_inside(name, prefixes):
 def guess(known, built):
     """Returns every fact that one build suggests, with each formula that gives a size."""
     loaded = built.loaded_shapes()
+    if len(loaded) > _MAX_TENSORS:
+        raise ValueError("too large to study")
+    formulas_of = {
+        size: [each for each in formulas if set(paths_in(each)) <= known.studied.keys()]
+        for size, formulas in built.formulas.items()
+    }
     parts = {known.loaded_name(name): shape for name, shape in built.saved_shapes().items()}
     shapes = {name: shape for name, shape in parts.items() if known.joined(name)} | loaded
     numbers = defaultdict(set)
@@ -226,7 +244,7 @@ def guess(known, built):
                 numbers[".".join(words[:place])].add(int(word))
 
     def counts(prefix):
-        formulas = built.formulas.get(len(numbers[prefix]), [])
+        formulas = formulas_of.get(len(numbers[prefix]), [])
         is_whole = prefix and max(numbers[prefix]) == len(numbers[prefix]) - 1
         return [f for f in formulas if is_whole and any(map(is_count, paths_in(f)))]
 
@@ -247,7 +265,7 @@ def guess(known, built):
         if known.loaded_name(name) != name or name in known.joined(name):
             continue  # No other build would show its size, and so none could refute it.
         for axis, size in enumerate(shape):
-            formulas = [size, *built.formulas.get(size, [])]
+            formulas = [size, *formulas_of.get(size, [])]
             facts += [Fact("size", general(name), formula, axis) for formula in formulas]
     return list({repr(fact): fact for fact in facts}.values())
 
@@ -261,7 +279,7 @@ def best(facts):
     """Keeps one formula for each size: the one that depends least on the studied values."""
     chosen = {}
     for fact in sorted(
-        facts, key=lambda f: (len(f.guards), type(f.formula) is int, len(str(f.formula)))
+        facts, key=lambda f: (len(f.guards), type(f.formula) is not int, len(str(f.formula)))
     ):
         if not set(paths_in(fact.formula)) & set(fact.guards):
             chosen.setdefault((fact.kind, fact.name, fact.axis), fact)

@@ -17,6 +17,7 @@ from weighbridge.families.class_facts import OPERATORS
 
 _METHODS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//"}
 _MAX_MODULES = 6000
+_NOT_SAVED = ("dtype", "ignore_keys_at_rope_validation")
 
 
 class Traced(int):
@@ -159,7 +160,7 @@ def saved_settings(config):
         return saved_settings(value) if isinstance(value, transformers.PreTrainedConfig) else value
 
     settings = {
-        k: keep(v) for k, v in vars(config).items() if not k.startswith("_") and k != "dtype"
+        k: keep(v) for k, v in vars(config).items() if not k.startswith("_") and k not in _NOT_SAVED
     }
     return plain(settings) | {"model_type": config.model_type}
 

@@ -189,7 +189,8 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
 
 
 def _stray_prefix(checkpoint: Checkpoint, facts: ClassFacts) -> Finding | None:
-    name = next((name for name in checkpoint.tensors if not facts.knows(name)), "")
+    unknown = [name for name in checkpoint.tensors if not facts.knows(name)]
+    name = max(unknown, key=len, default="")  # Not a head's, which may be another class's.
     words = name.split(".")
     for count in range(1, len(words) - 1):
         if facts.knows(".".join(words[count:])):
