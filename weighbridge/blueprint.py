@@ -2,23 +2,33 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from weighbridge.checkpoint import Config
 from weighbridge.engine import WeightFile
-from weighbridge.job import TensorFate
 from weighbridge.report import Finding
+
+
+class Fate(NamedTuple):
+    """Holds what a `TensorFate` does, in a sixth of the memory."""
+
+    name: str
+    shape: tuple[int, ...]
+    action: str
+    reason: str
 
 
 @dataclass(frozen=True)
 class Blueprint:
     files: Sequence[WeightFile]
     config: Config | None
-    fates: Sequence[TensorFate]
+    fates: Sequence[Fate]
     """One for each tensor of the source. Those whose action is `drop` are not looked for."""
 
     documents: Mapping[str, Callable[[Mapping[str, Any]], bytes]]
-    """Small files such as the index, each made from the notes of all weight files' streams."""
+    """Small files such as the index, each made from the notes of all weight files' streams.
+
+    The functions must be storable."""
 
     findings: Sequence[Finding] = ()
     loads_without_config: bool = False

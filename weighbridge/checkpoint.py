@@ -6,6 +6,7 @@ from typing import Any
 
 from weighbridge.errors import CheckpointError
 from weighbridge.report import Finding
+from weighbridge.storable import storable
 from weighbridge.storage.files import File
 from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import DType
@@ -23,6 +24,7 @@ def limit_tensors(uri: str, count: int) -> None:
         raise CheckpointError("too_many_tensors", message)
 
 
+@storable
 @dataclass(frozen=True)
 class Checkpoint:
     uri: str

@@ -5,12 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal, NamedTuple
 
+from weighbridge.storable import storable
 
+
+@storable
 class Limits(NamedTuple):
     warn: float
     fail: float | None
 
 
+@storable
 @dataclass(frozen=True)
 class Tolerance:
     """Default gates, named as in a request. The model gates default to those of 8-bit formats."""
@@ -52,7 +56,8 @@ def _chain(gate: str, first: Limits, second: Limits) -> Limits:
     return Limits(combine(first.warn, second.warn), combine(first.fail, second.fail))
 
 
-@dataclass(frozen=True)
+@storable
+@dataclass(frozen=True, slots=True)
 class InputQuantization:
     """How a runtime rounds a layer's input before it multiplies."""
 
@@ -69,7 +74,8 @@ class InputQuantization:
     """Reads a calibrated scale: the whole input's in FP8, the global one in NVFP4."""
 
 
-@dataclass(frozen=True)
+@storable
+@dataclass(frozen=True, slots=True)
 class Encoding:
     name: str
     tolerance: Tolerance

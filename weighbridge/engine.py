@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from weighbridge.parallel import Lane, Pool
+from weighbridge.storable import storable
 from weighbridge.storage.files import Upload
 from weighbridge_kernels.dtypes import Array
 
@@ -71,14 +72,33 @@ class Segment:
         return cls(None, len(content), lambda stream: stream.then(lambda: content))
 
 
+@storable
 @dataclass(frozen=True)
-class WeightFile:
+class FileMap:
+    """Says which tensor each segment of a file holds, if any, and how large it is."""
+
     name: str
-    segments: Sequence[Segment]
+    tensors: Sequence[str | None]
+    sizes: Sequence[int]
 
     @property
     def size(self) -> int:
-        return sum(segment.size for segment in self.segments)
+        return sum(self.sizes)
+
+
+Segments = Callable[[], Iterable[Segment]]
+"""Makes a file's segments. It must be storable, as another process writes them."""
+
+
+class WeightFile:
+    def __init__(self, name: str, segments: Segments) -> None:
+        self.name, self.segments = name, segments
+        tensors, sizes = [], []
+        for segment in segments():
+            tensors.append(segment.tensor)
+            sizes.append(segment.size)
+        self.map = FileMap(name, tensors, sizes)
+        self.size = self.map.size
 
 
 @dataclass(frozen=True)
@@ -98,7 +118,7 @@ class _SegmentSink:
     def __init__(
         self, segment: Segment, stream: Stream, forward: Callable[[memoryview], None]
     ) -> None:
-        self._observe, self._stream, self._forward = segment.observe, stream, forward
+        self.segment, self._stream, self._forward = segment, stream, forward
         self.hasher = segment_hasher()
         self.size = 0
 
@@ -109,19 +129,30 @@ class _SegmentSink:
             data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
         self.hasher.update(data)
         self.size += len(data)
-        if self._observe:
-            self._observe(self._stream, data)
+        if self.size > self.segment.size:
+            raise self.wrong_size()
+        if self.segment.observe:
+            self.segment.observe(self._stream, data)
         self._forward(data)
+
+    def wrong_size(self) -> RuntimeError:
+        segment = self.segment
+        return RuntimeError(f"{segment.tensor}: wrote {self.size} bytes of {segment.size}")
 
 
 def write_file(
-    file: WeightFile,
+    segments: Iterable[Segment],
     upload: Upload,
     remote: bool,
     on_written: Callable[[int], None],
     peaks: Mapping[str, float],
 ) -> Written:
-    sha256 = hashlib.sha256()
+    sha256, digests = hashlib.sha256(), []
+    sinks: deque[_SegmentSink] = deque()
+
+    def close_full_sinks() -> None:
+        while sinks and sinks[0].size == sinks[0].segment.size:
+            digests.append(sinks.popleft().hasher.hexdigest())
 
     def forward(data: memoryview) -> None:
         sha256.update(data)
@@ -132,13 +163,14 @@ def write_file(
         # SHA-256 cannot be shared between cores, so its thread should do little else.
         writes = Lane(pool, upload.write, depth=0 if remote else _WRITES_IN_FLIGHT)
         stream = Stream(pool, peaks)
-        sinks = [_SegmentSink(segment, stream, forward) for segment in file.segments]
-        for segment, sink in zip(file.segments, sinks, strict=True):
-            stream._sink = sink
+        for segment in segments:
+            sinks.append(_SegmentSink(segment, stream, forward))
+            stream._sink = sinks[-1]
             segment.write(stream)
+            close_full_sinks()
         stream._drain(0)
         writes.drain()
-    for segment, sink in zip(file.segments, sinks, strict=True):
-        if sink.size != segment.size:
-            raise RuntimeError(f"{segment.tensor}: wrote {sink.size} bytes of {segment.size}")
-    return Written(sha256.hexdigest(), [sink.hasher.hexdigest() for sink in sinks], stream.notes)
+    close_full_sinks()
+    if sinks:
+        raise sinks[0].wrong_size()
+    return Written(sha256.hexdigest(), digests, stream.notes)

@@ -36,6 +36,15 @@ def require_copyable(source: Snapshot, side_files: Mapping[str, File]) -> None:
         [*pool.map(lambda file: file.require_readable(), side_files.values())]
 
 
+def pinned_files(inputs: Inputs) -> dict[str, File]:
+    """Returns every file of the inputs, under a key that is the same in all processes."""
+    return {
+        f"{field}/{name}": file
+        for field, snapshot in inputs.items()
+        for name, file in snapshot.files.items()
+    }
+
+
 def inputs_to_json(inputs: Inputs) -> dict[str, Any]:
     return {field: snapshot.to_json() for field, snapshot in inputs.items()}
 

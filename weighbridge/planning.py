@@ -14,9 +14,9 @@ from weighbridge.families.language_part import is_language_part, language_part
 from weighbridge.formats.registry import as_seen_by, design_output, read_checkpoint
 from weighbridge.formats.side_files import has_tokenizer
 from weighbridge.inputs import Inputs, pin_inputs, require_copyable
-from weighbridge.job import Plan, PlannedFile
-from weighbridge.quality.texts import Document, calibration_text, evaluation_text, read_documents
-from weighbridge.report import Finding
+from weighbridge.job import Plan, PlannedFile, TensorFate
+from weighbridge.quality.texts import read_documents
+from weighbridge.report import Document, Finding
 from weighbridge.request import JobRequest
 from weighbridge.stages.protocol import MANIFEST_NAME, REPORT_NAME
 from weighbridge.storage.files import File
@@ -28,9 +28,27 @@ _MAX_CHECK_UNITS = 500
 _NOTHING = Blueprint(files=[], config=None, fates=[], documents={})
 
 
+class Summary(Document):
+    """Holds what every unit knows of its job's plan. Nothing in it grows with the tensors."""
+
+    level: Level
+    source_format: str
+    source_bytes: int
+    has_reference: bool
+    files: list[PlannedFile]
+    output_names: list[str]
+    is_staged: bool
+    seal: str
+    check_units: int
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+
 @dataclass(frozen=True)
 class Conversion:
-    """A pure function of the request and the pinned inputs, so each worker derives its own."""
+    """Holds a job's whole plan, which is a pure function of the request and the pinned inputs."""
 
     request: JobRequest
     inputs: Inputs
@@ -58,12 +76,6 @@ class Conversion:
         by_size = min(_MAX_CHECK_UNITS, 1 + self.source.stored_bytes // _CHECK_UNIT_BYTES)
         return len(self.blueprint.files) or by_size
 
-    def documents(self, field: str) -> list[Document]:
-        """The text that `field` names, or else our own."""
-        if field in self.inputs:
-            return read_documents(field, self.inputs[field])
-        return [evaluation_text() if field == "validation.text_uri" else calibration_text()]
-
     @property
     def is_staged(self) -> bool:
         """Whether the weight files wait under other names until the verdict."""
@@ -82,8 +94,25 @@ class Conversion:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for file in self.blueprint.files:
-            digest.update(repr((file.name, [(s.tensor, s.size) for s in file.segments])).encode())
+            # This is `repr((name, segments))`, as every release hashes it, but piece by piece.
+            digest.update(f"({file.name!r}, [".encode())
+            for place, segment in enumerate(zip(file.map.tensors, file.map.sizes, strict=True)):
+                digest.update(f"{', ' if place else ''}{segment!r}".encode())
+            digest.update(b"])")
         return digest.hexdigest()
+
+    def summary(self) -> Summary:
+        return Summary(
+            level=self.level,
+            source_format=self.source.format,
+            source_bytes=self.source.stored_bytes,
+            has_reference=self.reference is not None,
+            files=[PlannedFile(name=file.name, size=file.size) for file in self.blueprint.files],
+            output_names=self.output_names(),
+            is_staged=self.is_staged,
+            seal=self.seal,
+            check_units=self.check_units,
+        )
 
     def to_plan(self) -> Plan:
         quantized = {fate.name for fate in self.blueprint.fates if fate.action == "quantize"}
@@ -97,7 +126,7 @@ class Conversion:
             tensor_parallel_sizes=self.blueprint.tensor_parallel_sizes,
             files=[PlannedFile(name=file.name, size=file.size) for file in self.blueprint.files],
             side_files=list(self.side_files),
-            tensors=list(self.blueprint.fates),
+            tensors=[TensorFate(**fate._asdict()) for fate in self.blueprint.fates],
             findings=list(self.findings),
         )
 

@@ -3,12 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from weighbridge.encoding import PLAIN_TOLERANCE, Encoding
 from weighbridge.errors import CheckpointError
+from weighbridge.storable import storable
 from weighbridge.storage.files import File
 from weighbridge_kernels import errors, floats
 from weighbridge_kernels.dtypes import FLOATS, Array, DType
@@ -22,14 +23,31 @@ _REMOTE_BAND_ELEMENTS = 1 << 21
 Band = tuple[int, int]
 
 
+@lru_cache(maxsize=1024)
+def shared_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns one tuple for all equal shapes, as even the largest model has few."""
+    return shape
+
+
+@storable
 class Tensor(ABC):
     """The last axis makes a row; all others count rows. Reading is thread-safe.
 
     `dtype` holds the values exactly: it is float32 for a quantized tensor.
     """
 
-    row_block = 1
-    """Rows are decoded so many at a time, and a band that cuts such a block reads all of it."""
+    # A large model has hundreds of thousands of tensors.
+    __slots__ = (
+        "cols",
+        "dtype",
+        "encoding",
+        "name",
+        "remote",
+        "row_block",
+        "rows",
+        "shape",
+        "stored_bytes",
+    )
 
     def __init__(
         self,
@@ -41,11 +59,14 @@ class Tensor(ABC):
         remote: bool,
     ) -> None:
         self.name = name
-        self.shape = shape
+        self.shape = shared_shape(shape)
         self.dtype = dtype
         self.encoding = encoding
         self.stored_bytes = stored_bytes
         self.remote = remote
+        self.row_block = 1
+        """Rows are decoded so many at a time, and a band that cuts a block reads all of it."""
+
         self.rows = math.prod(shape[:-1])
         self.cols = shape[-1] if shape else 1
         if self.cols > MAX_ROW_ELEMENTS:
@@ -91,6 +112,8 @@ def plain_encoding(dtype: DType) -> Encoding:
 
 class PlainTensor(Tensor):
     """Little-endian values that lie in a file row after row."""
+
+    __slots__ = ("file", "offset")
 
     def __init__(
         self, name: str, shape: tuple[int, ...], dtype: DType, file: File, offset: int

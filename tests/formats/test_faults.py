@@ -19,7 +19,6 @@ from tests.formats.tiny import (
 )
 from weighbridge.errors import CheckpointError, RejectedError, RequestError
 from weighbridge.formats import quantizing
-from weighbridge.formats.fp4 import target as fp4_target
 from weighbridge.formats.fp8 import target as fp8_target
 from weighbridge_kernels import fp4, swizzle
 
@@ -138,13 +137,10 @@ def test_codes_beyond_gaudi_2_are_caught(tmp_path, monkeypatch):
 
 
 def test_wrong_swizzled_scales_are_caught(tmp_path, monkeypatch):
-    def files(*arguments, sound=fp4_target.swizzled_files):
-        return sound(arguments[0], lambda *inner: shifted(arguments[1](*inner)), arguments[2])
+    def swizzled_twice(quantize, band):
+        return swizzle.swizzle(swizzle.swizzle(quantize(band)[1]))
 
-    def shifted(quantize):
-        return lambda band: (None, swizzle.swizzle(quantize(band)[1]))
-
-    monkeypatch.setattr(fp4_target, "swizzled_files", files)
+    monkeypatch.setattr("weighbridge.formats.fp4.swizzled._tiles", swizzled_twice)
     finding = rejection(layers(tmp_path, fc=random(128, 64)), TARGETS["nvfp4"], tmp_path / "out")
     assert "fc.weight_scale_swizzled does not hold" in finding.message
 

@@ -24,7 +24,6 @@ class SteppedJob:
         self.results, self.progress = {}, []
 
     def unit(self, stage, index=0):
-        units._latest = None  # as if each unit ran on a worker of its own
         return units.run_unit(self.context, stage, index, self.results, self.progress.append)
 
     def run_until(self, stop):

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 import weighbridge
 from tests.library.hub_stand_in import COMMIT, SIGNATURE, hub_stand_in
 from tests.library.stepping import SteppedJob
-from tests.models import llama_config, write_checkpoint
+from tests.models import llama_config, write_checkpoint, write_llama
 from weighbridge.errors import RequestError, StorageError, TransientError
 from weighbridge.storage import hub_file
 from weighbridge.storage.allow import contains
@@ -84,6 +84,24 @@ def test_resolver_calls_do_not_grow_with_units_or_processes(hub, source, tmp_pat
         counts.append(hub.calls["resolver"])
     # A shard costs one call. The config and the index cost a redirect, a look and a read each.
     assert counts == [2 + 2 * 3] * 2
+
+
+def test_jobs_that_take_turns_ask_the_cdn_for_no_header_after_planning(hub, tmp_path):
+    source = hub.add("org/turns", write_llama(tmp_path / "turns", shards=12))
+    target = {"format": "fp8", "max_shard_size": 20_000}
+    jobs = [SteppedJob(tmp_path, source, tmp_path / n, target, validation=WEIGHTS) for n in "ab"]
+    for job in jobs:
+        job.run_until("convert")
+    hub.calls.clear()
+    for stage in jobs[0].results["plan"][0]["stages"]:
+        turns = [
+            [job.unit(stage["name"], index) for job in jobs]
+            for index in range(len(stage["unit_bytes"]))
+        ]
+        for job, results in zip(jobs, zip(*turns, strict=True), strict=True):
+            job.results[stage["name"]] = results
+    assert [job.finish().status for job in jobs] == ["succeeded"] * 2
+    assert hub.calls == {"cdn": 12}  # Each shard is one block, which the process keeps.
 
 
 def test_workers_that_start_together_on_expired_links_resolve_each_once(hub, tmp_path, no_memory):

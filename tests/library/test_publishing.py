@@ -9,7 +9,6 @@ import pytest
 import weighbridge
 from tests.library.stepping import SteppedJob
 from weighbridge.errors import StorageError
-from weighbridge.stages import receipts, units, workspace
 from weighbridge.stages.published import published_outcome
 from weighbridge.storage.locations import open_folder
 
@@ -137,22 +136,6 @@ def test_a_source_that_changes_fails_the_job(llama, location, tmp_path):
     source.put(shard.name, shard.read_bytes()[:-2] + b"\1\1")
     with pytest.raises(StorageError, match=f"{shard.name} changed"):
         job.finish()
-
-
-def test_a_process_reads_the_earlier_stages_once_for_all_its_shards(llama, tmp_path, monkeypatch):
-    target = {"format": "fp8", "max_shard_size": 20_000}
-    job = SteppedJob(tmp_path, llama, tmp_path / "out", target)
-    job.context = job.context.model_copy(update={"receipts": str(tmp_path / "receipts")})
-    job.run_until("convert")
-    job.results["calibrate"] = [workspace.save(job.context, {"peaks": {}})]
-    loaded, load = [], workspace.load
-    monkeypatch.setattr(workspace, "load", lambda *both: loaded.append(both) or load(*both))
-    counts = []
-    for index in range(4):
-        units.run_unit(job.context, "convert", index, job.results, lambda done: None)
-        counts.append(len(loaded))
-    assert counts[0] == counts[-1] > 0
-    assert len({receipts.read(job.context, index)["recipe"] for index in range(4)}) == 1
 
 
 def test_a_destination_tells_which_job_has_published_there(llama, tmp_path):

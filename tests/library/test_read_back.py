@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.library.stepping import SteppedJob
-from weighbridge.engine import Segment, WeightFile, segment_hasher
+from weighbridge.engine import FileMap, segment_hasher
 from weighbridge.quality import integrity
 from weighbridge.storage.files import MemoryFile
 from weighbridge.storage.local import LocalFile
@@ -18,22 +18,22 @@ def test_damage_is_found_whatever_weighing_happened_to_read(seed, monkeypatch):
     monkeypatch.setattr(integrity, "_MAX_EARLY_BYTES", chance.choice([0, 30, 1000]))
     monkeypatch.setattr(integrity, "_LOCAL_READ_BYTES", chance.choice([7, 1000]))
     contents = [chance.randbytes(chance.choice([0, 1, 20, 50])) for _ in range(6)] + [b"end"]
-    segments = [Segment(str(n), len(content), None) for n, content in enumerate(contents)]
+    planned = FileMap("f", [*map(str, range(len(contents)))], [*map(len, contents)])
     digests = []
     for content in contents:
         (hasher := segment_hasher()).update(content)
         digests.append(hasher.hexdigest())
     stored = bytearray(b"".join(contents))
-    owners = [segment.tensor for segment in segments for _ in range(segment.size)]
+    owners = [str(n) for n, content in enumerate(contents) for _ in content]
     damaged = chance.sample(range(len(stored)), chance.randrange(3))
     for offset in damaged:
         stored[offset] ^= 1
 
-    verifier = integrity.FileVerifier(WeightFile("f", segments), MemoryFile("f", bytes(stored)))
+    verifier = integrity.FileVerifier(planned, MemoryFile("f", bytes(stored)), digests)
     for _ in range(chance.randrange(60)):
         start = chance.randrange(0, len(stored), chance.choice([1, 10]))
         verifier.see(start, bytes(stored[start : start + chance.choice([0, 10, 10, 45])]))
-    found = [finding.tensor for finding in verifier.finish(digests)]
+    found = [finding.tensor for finding in verifier.finish()]
     assert found == sorted({owners[offset] for offset in damaged})
 
 
@@ -53,7 +53,7 @@ def test_weighing_and_hashing_share_their_reads(llama, tmp_path, monkeypatch, ta
     job.run_until("check")
 
     def counting(file, start, stop):
-        # Headers are read ahead, by every unit.
+        # Headers are read ahead, by the first unit.
         if start and file.uri.startswith(str(output)):
             fetched.append(stop - start)
         return read(file, start, stop)

@@ -49,7 +49,7 @@ class Works:
                 continue
             results = dict(self.ledger.earlier_results(unit))
             if self.calibration and unit.stage == "convert":
-                results["measure"] = [workspace.save(claim.context, self.calibration)]
+                results["calibrate"] = [workspace.save(claim.context, self.calibration)]
             try:
                 if unit[1:] == fail_at:
                     raise WeighbridgeError(FAULT.code, FAULT.message)
@@ -115,12 +115,12 @@ def test_a_staged_file_is_taken_over_too(works, tmp_path):
 
 @pytest.mark.parametrize("change", ["source", "calibration", "another job", "expiry"])
 def test_stale_shards_are_written_anew(works, tmp_path, change):
-    works.calibration = {"amax": 1}
+    works.calibration = {"peaks": {"layer": 1}}
     failed = works.run(works.submit(), fail_at=("publish", 0))
     if change == "source":
         write_checkpoint(works.source, llama_tensors(seed=1), llama_config())
     elif change == "calibration":
-        works.calibration = {"amax": 2}
+        works.calibration = {"peaks": {"layer": 2}}
     elif change == "another job":
         works.run(works.submit(SHARDED | {"weight_backoff": 0.3}), fail_at=("publish", 0))
     else:

@@ -87,13 +87,14 @@ class ClassFacts:
 
     def renamed(self, name: str) -> str:
         for pattern, replacement in self.renamings:
-            name = re.sub(pattern, replacement, name, count=1)
+            if _may_match(pattern)(name):
+                name = re.sub(pattern, replacement, name, count=1)
         return name
 
     def joined(self, name: str) -> list[str]:
         """Returns the tensors that the loader makes from this renamed one, if it changes it."""
         for pattern, replacements in self.joinings:
-            if re.search(pattern, name):
+            if _may_match(pattern)(name) and re.search(pattern, name):
                 return [re.sub(pattern, each, name, count=1) for each in replacements]
         return []
 
@@ -116,6 +117,12 @@ class ClassFacts:
             return True
         top = loaded.partition(".")[0]
         return not any(top in known.split(".")[:2] for known in self.names)
+
+
+@lru_cache(maxsize=1024)
+def _may_match(pattern: str) -> Callable[[str], object]:
+    """Returns a search that leaves out a lazy `.*?` at the start, and is several times faster."""
+    return re.compile(re.sub(r"^\^\(\.\*\?\)", "()", pattern)).search
 
 
 def unnumbered(name: str) -> str:

@@ -1,11 +1,14 @@
 """The small JSON files of a checkpoint."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from io import BytesIO
 from typing import Any
 
 from weighbridge.checkpoint import CONFIG_NAME
 from weighbridge.errors import CheckpointError
+from weighbridge.storable import storable
 from weighbridge.storage.files import File
 
 MAX_DOCUMENT_BYTES = 100_000_000
@@ -48,4 +51,17 @@ def _too_large(file: File, excess: str) -> CheckpointError:
 
 
 def json_bytes(document: Mapping[str, Any]) -> bytes:
-    return (json.dumps(document, indent=2) + "\n").encode()
+    content = BytesIO()  # `dumps` would hold every piece of a large index as a string of its own.
+    content.writelines(map(str.encode, json.JSONEncoder(indent=2).iterencode(document)))
+    content.write(b"\n")
+    return content.getvalue()
+
+
+def fixed_json(document: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], bytes]:
+    """Returns the maker of a document that does not depend on the weight files' notes."""
+    return partial(_fixed, json_bytes(document))
+
+
+@storable
+def _fixed(content: bytes, notes: Mapping[str, Any]) -> bytes:
+    return content

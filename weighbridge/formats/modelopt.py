@@ -10,7 +10,7 @@ from typing import Any
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.encoding import InputQuantization
 from weighbridge.families.exclusions import Exclusions
-from weighbridge.formats.documents import json_bytes, read_json_object
+from weighbridge.formats.documents import fixed_json, read_json_object
 from weighbridge.formats.fp4.tensor import link_fused_groups, nvfp4_inputs, nvfp4_weight
 from weighbridge.formats.fp8.tensor import fp8_weight, largest_code, static_inputs
 from weighbridge.formats.layouts import listed_modules, unsupported
@@ -52,8 +52,7 @@ def documents(declared: Config) -> Documents:
         **({"group_size": weights["group_size"]} if "group_size" in weights else {}),
         "exclude_modules": declared["ignore"],
     }
-    content = json_bytes({"producer": _PRODUCER, "quantization": quantization})
-    return {_SIDE_CONFIG: lambda notes: content}
+    return {_SIDE_CONFIG: fixed_json({"producer": _PRODUCER, "quantization": quantization})}
 
 
 def declared_beside(snapshot: Snapshot) -> Config | None:

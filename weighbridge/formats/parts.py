@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.families.roles import module_of
 from weighbridge.formats.layouts import inconsistent
+from weighbridge.storable import storable
 from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import F32, DType
 
 _INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
+
+
+@storable
+def _read_number(tensor: Tensor) -> float:
+    return float(tensor.read(dtype=F32)[0, 0])
 
 
 class Parts:
@@ -41,7 +48,7 @@ class Parts:
         tensor = self.take(*names)
         if not tensor.is_float or math.prod(tensor.shape) != 1:
             raise self.wrong(tensor, "one float")
-        return lambda: float(tensor.read(dtype=F32)[0, 0])
+        return partial(_read_number, tensor)
 
     def wrong(self, tensor: Tensor, expected: str) -> Exception:
         found = f"{tensor.dtype} {list(tensor.shape)}"

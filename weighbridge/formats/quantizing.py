@@ -13,12 +13,22 @@ from weighbridge.families.parallelism import tensor_parallel_sizes
 from weighbridge.families.selection import select_weights
 from weighbridge.formats.runtimes import Outline, runtime_findings
 from weighbridge.formats.safetensors.writer import Documents, shard_checkpoint
-from weighbridge.formats.stored import StoredTensor, fate, plain_dtype, plain_fate, store_plain
+from weighbridge.formats.stored import (
+    StoredTensor,
+    fate,
+    plain_dtype,
+    plain_fate,
+    plan_tensors,
+    store_plain,
+)
 from weighbridge.request import QuantizingTarget
+from weighbridge.storable import storable
 from weighbridge.tensor import Tensor
 from weighbridge_kernels.blocks import Block
+from weighbridge_kernels.dtypes import DType
 
 
+@storable
 class Layout(ABC):
     """One way to store quantized weights, made for one job and holding all its options."""
 
@@ -48,6 +58,16 @@ class Layout(ABC):
         return []
 
 
+@storable
+def _store_kept(layout: Layout, tensor: Tensor, dtype: DType) -> list[StoredTensor]:
+    return store_plain(tensor, dtype) + layout.store_beside(tensor)
+
+
+@storable
+def _store_quantized(layout: Layout, weight: Tensor, group: Sequence[Tensor]) -> list[StoredTensor]:
+    return layout.store(weight, group) + layout.store_beside(weight)
+
+
 def design_quantized(source: Checkpoint, target: QuantizingTarget, layout: Layout) -> Blueprint:
     if source.config is None:
         raise CheckpointError(
@@ -63,12 +83,11 @@ def design_quantized(source: Checkpoint, target: QuantizingTarget, layout: Layou
         for tensor in group:
             if tensor.name in kept:
                 dtype = plain_dtype(tensor, source)
-                stored.append(store_plain(tensor, dtype))
+                stored += plan_tensors(_store_kept, layout, tensor, dtype)
                 fates.append(plain_fate(tensor, dtype, kept[tensor.name]))
             else:
-                stored += layout.store(tensor, taken)
+                stored += plan_tensors(_store_quantized, layout, tensor, taken)
                 fates.append(fate(tensor, "quantize", "a linear layer"))
-            stored += layout.store_beside(tensor)
         stored_groups.append(stored)
         quantized_groups += [taken] if taken else []
     files, index = shard_checkpoint(source, stored_groups, target.max_shard_size)

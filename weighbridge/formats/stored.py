@@ -2,37 +2,74 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, TypeVarTuple
 
 import numpy as np
 
+from weighbridge.blueprint import Fate
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.engine import Segment, Stream
 from weighbridge.errors import CheckpointError
-from weighbridge.job import TensorFate
-from weighbridge.tensor import Band, Tensor
+from weighbridge.storable import storable
+from weighbridge.tensor import Band, Tensor, shared_shape
 from weighbridge_kernels import floats
 from weighbridge_kernels.dtypes import BF16, F16, F32, Array, DType
 
 FLOAT_DTYPES = {"bfloat16": BF16, "float16": F16, "float32": F32}
 _MASK = re.compile(r".*(mask|masked_bias|attn\.bias|attention\.bias)")
 
+Arguments = TypeVarTuple("Arguments")
 
-@dataclass(frozen=True)
-class StoredTensor:
+
+class StoredTensor(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int, ...]
     write: Callable[[Stream], None]
+
+
+@storable
+@dataclass(slots=True)
+class PlannedTensor:
+    """Stands for a stored tensor in a plan, and makes it again when it is to be written.
+
+    A stored tensor is made of closures, which cannot be stored and take ten times the memory.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    make: Callable[[], Sequence[StoredTensor]]
+    place: int
+    """Its index among the tensors that `make` returns."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def segment(self) -> Segment:
-        return Segment(self.name, self.size, self.write)
+        return Segment(self.name, self.size, self._write)
+
+    def _write(self, stream: Stream) -> None:
+        make, made = stream.scratch.get(PlannedTensor, (None, ()))
+        if make is not self.make:
+            made = self.make()
+            stream.scratch[PlannedTensor] = self.make, made
+        made[self.place].write(stream)
+
+
+def plan_tensors(
+    store: Callable[[*Arguments], Sequence[StoredTensor]], *arguments: *Arguments
+) -> list[PlannedTensor]:
+    """Plans the tensors that `store` returns. It and its arguments must be storable."""
+    make: Callable[..., Sequence[StoredTensor]] = partial(store, *arguments)
+    return [
+        PlannedTensor(name, dtype, shared_shape(shape), make, place)
+        for place, (name, dtype, shape, _) in enumerate(make())
+    ]
 
 
 def model_dtype(checkpoint: Checkpoint) -> DType:
@@ -47,11 +84,11 @@ def plain_dtype(tensor: Tensor, checkpoint: Checkpoint, as_stored: bool = False)
     return tensor.dtype if as_stored else checkpoint.original_dtypes.get(tensor.name, tensor.dtype)
 
 
-def fate(tensor: Tensor, action: str, reason: str) -> TensorFate:
-    return TensorFate(name=tensor.name, shape=tensor.shape, action=action, reason=reason)
+def fate(tensor: Tensor, action: str, reason: str) -> Fate:
+    return Fate(tensor.name, tensor.shape, action, reason)
 
 
-def plain_fate(tensor: Tensor, dtype: DType, reason: str) -> TensorFate:
+def plain_fate(tensor: Tensor, dtype: DType, reason: str) -> Fate:
     action = "decode" if tensor.encoding.quantized else "copy" if dtype == tensor.dtype else "cast"
     return fate(tensor, action, reason)
 
@@ -92,9 +129,10 @@ def read_finite(tensor: Tensor, band: Band, dtype: DType) -> Array:
     )
 
 
-def store_plain(tensor: Tensor, dtype: DType) -> StoredTensor:
+@storable
+def store_plain(tensor: Tensor, dtype: DType) -> list[StoredTensor]:
     def write(stream: Stream) -> None:
         for band in tensor.bands():
             stream.submit(partial(read_finite, tensor, band, dtype))
 
-    return StoredTensor(tensor.name, dtype, tensor.shape, write)
+    return [StoredTensor(tensor.name, dtype, tensor.shape, write)]

@@ -7,7 +7,14 @@ from weighbridge.families.precision import precision_rule
 from weighbridge.formats.gguf import packed
 from weighbridge.formats.pytorch.writer import pt_file
 from weighbridge.formats.safetensors.writer import shard_checkpoint
-from weighbridge.formats.stored import FLOAT_DTYPES, fate, plain_dtype, plain_fate, store_plain
+from weighbridge.formats.stored import (
+    FLOAT_DTYPES,
+    fate,
+    plain_dtype,
+    plain_fate,
+    plan_tensors,
+    store_plain,
+)
 from weighbridge.request import TorchTarget
 from weighbridge_kernels.dtypes import F32
 
@@ -18,7 +25,7 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
     keeps_precision = precision_rule(source)
     for tensor in source.tensors.values():
         if target.packed and packed.stays_packed(tensor):
-            label, data = packed.store_packed(tensor)
+            label, data = plan_tensors(packed.store_packed, tensor)
             types.append(label)
             groups.append([data])
             fates.append(fate(tensor, "pack", f"kept as {tensor.type.name}"))
@@ -29,7 +36,7 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
             dtype = F32
         else:
             dtype = FLOAT_DTYPES[target.dtype]
-        groups.append([store_plain(tensor, dtype)])
+        groups.append(plan_tensors(store_plain, tensor, dtype))
         fates.append(plain_fate(tensor, dtype, f"stored as {dtype}"))
     config = source.config
     if config is not None and target.dtype != "auto":

@@ -3,10 +3,13 @@
 import hashlib
 import threading
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from weighbridge.engine import Segment, WeightFile, segment_hasher
+import xxhash
+
+from weighbridge.engine import FileMap, segment_hasher
 from weighbridge.formats.documents import read_json_object
 from weighbridge.formats.side_files import is_part_of_model
 from weighbridge.parallel import Pool
@@ -26,11 +29,14 @@ Span = tuple[int, int]
 class FileVerifier:
     """Hashes the reads that weighing makes anyway, so that the file is fetched only once."""
 
-    def __init__(self, planned: WeightFile, stored: File | None) -> None:
-        self._planned, self._stored = planned, stored
-        self._edges = list(accumulate((segment.size for segment in planned.segments), initial=0))
+    def __init__(self, planned: FileMap, stored: File | None, digests: Sequence[str]) -> None:
+        self._planned, self._stored, self._digests = planned, stored, digests
+        self._edges = list(accumulate(planned.sizes, initial=0))
         self._hashed_to = self._edges[:-1]
-        self._hashers = [segment_hasher() for _ in planned.segments]
+        self._hashers = defaultdict[int, xxhash.xxh3_64](segment_hasher)
+        """Only of the segments that are partly hashed, as each takes 600 bytes."""
+
+        self._damaged: list[int] = []
         self._early: dict[int, memoryview] = {}
         """Reads that overtook the one before them, by offset."""
 
@@ -46,8 +52,8 @@ class FileVerifier:
                 self._take(index, offset, rest[:size])
                 offset, rest = offset + size, rest[size:]
 
-    def finish(self, digests: Sequence[str]) -> list[Finding]:
-        """Reads whatever has not been seen, and compares."""
+    def finish(self) -> list[Finding]:
+        """Reads whatever has not been seen, and returns the damage."""
         planned, stored = self._planned, self._stored
         if stored is None:
             return [_damage(None, f"{planned.name} is missing from the destination")]
@@ -55,12 +61,7 @@ class FileVerifier:
             return [_damage(None, f"{planned.name} has {stored.size} bytes, not {planned.size}")]
         for offset, chunk in _read_spans(stored, self._gaps()):
             self.see(offset, chunk)
-        segments = zip(planned.segments, self._hashers, digests, strict=True)
-        return [
-            _segment_damage(planned, segment)
-            for segment, hasher, digest in segments
-            if hasher.hexdigest() != digest
-        ]
+        return [_segment_damage(planned, planned.tensors[index]) for index in sorted(self._damaged)]
 
     def _take(self, index: int, offset: int, piece: memoryview) -> None:
         if offset > self._hashed_to[index]:
@@ -70,6 +71,10 @@ class FileVerifier:
         while piece:
             self._hashers[index].update(piece)
             self._hashed_to[index] += len(piece)
+            if self._hashed_to[index] == self._edges[index + 1]:
+                if self._hashers.pop(index).hexdigest() != self._digests[index]:
+                    self._damaged.append(index)
+                return
             piece = self._release(self._hashed_to[index])
 
     def _keep(self, offset: int, piece: memoryview) -> None:
@@ -135,9 +140,9 @@ def _read_spans(file: File, spans: Sequence[Span]) -> Iterator[tuple[int, bytes]
         yield from pool.map(lambda chunk: (chunk[0], file.read(*chunk)), chunks)
 
 
-def _segment_damage(file: WeightFile, segment: Segment) -> Finding:
-    what = segment.tensor or "the header"
-    return _damage(segment.tensor, f"{what} in {file.name} differs from what was written")
+def _segment_damage(file: FileMap, tensor: str | None) -> Finding:
+    what = tensor or "the header"
+    return _damage(tensor, f"{what} in {file.name} differs from what was written")
 
 
 def _damage(tensor: str | None, problem: str) -> Finding:

@@ -14,6 +14,7 @@ from weighbridge.quality.matching import match_tensors
 from weighbridge.quality.names_and_shapes import is_unused
 from weighbridge.quality.padding import shared_rows
 from weighbridge.report import Finding
+from weighbridge.storable import storable
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import ColumnRange, RowRange
 
@@ -23,7 +24,8 @@ _REBUILT = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.attn\.bias|\.mask
 Match = tuple[Tensor, Tensor]
 
 
-@dataclass(frozen=True, eq=False)
+@storable
+@dataclass(frozen=True, eq=False, slots=True)
 class Pair:
     reference: Tensor
     """The candidate itself, where there is no reference."""

@@ -1,10 +1,12 @@
 """Deals the tensors out to the units that weigh them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
-from weighbridge.engine import WeightFile
+from weighbridge.engine import FileMap
 from weighbridge.quality.pairing import Pair
+
+_Holding = tuple[int, tuple[int, ...]]
 
 
 def equal_shares(pairs: Sequence[Pair], count: int) -> list[list[Pair]]:
@@ -16,22 +18,39 @@ def equal_shares(pairs: Sequence[Pair], count: int) -> list[list[Pair]]:
     return shares
 
 
-def shares_by_file(pairs: Sequence[Pair], files: Sequence[WeightFile]) -> list[list[Pair]]:
-    """Each goes to the file that holds most of it, as far as names tell. A miss costs only time."""
-    holders: defaultdict[str, Counter[int]] = defaultdict(Counter)
-    for index, file in enumerate(files):
-        for segment in file.segments:
-            for module in _enclosing(segment.tensor or ""):
-                holders[module][index] += segment.size
-    shares: list[list[Pair]] = [[] for _ in files]
-    loads, anywhere = [0] * len(files), dict.fromkeys(range(len(files)), 0)
+def shares_by_file(pairs: Sequence[Pair], files: Iterable[FileMap], count: int) -> list[list[Pair]]:
+    """Each goes to the file that holds most of it, as far as names tell. A miss costs only time.
+
+    Workers of several releases may check one job, so all releases must deal alike.
+    """
+    if count == 1:
+        return [list(pairs)]
+    holders = _holders((name for pair in pairs for name in _enclosing(pair.candidate.name)), files)
+    shares: list[list[Pair]] = [[] for _ in range(count)]
+    loads = [0] * count
     for pair in pairs:
-        known = (holders[name] for name in _enclosing(pair.candidate.name) if name in holders)
-        held = next(known, anywhere)
-        index = max(held, key=lambda index: (held[index], -loads[index]))
+        known = filter(None, (holders[name][1] for name in _enclosing(pair.candidate.name)))
+        index = min(next(known, range(count)), key=loads.__getitem__)
         shares[index].append(pair)
         loads[index] += pair.reference.stored_bytes
     return shares
+
+
+def _holders(modules: Iterable[str], files: Iterable[FileMap]) -> dict[str, _Holding]:
+    """Returns for each module the most bytes that a file holds of it, and all such files."""
+    holders: dict[str, _Holding] = dict.fromkeys(modules, (0, ()))
+    shared: dict[_Holding, _Holding] = {}  # Few of them differ.
+    for index, file in enumerate(files):
+        held: Counter[str] = Counter()
+        for tensor, size in zip(file.tensors, file.sizes, strict=True):
+            for module in filter(holders.__contains__, _enclosing(tensor or "")):
+                held[module] += size
+        for module, size in held.items():
+            most, indexes = holders[module]
+            if size >= most:
+                holding = size, (*indexes, index) if size == most else (index,)
+                holders[module] = shared.setdefault(holding, holding)
+    return holders
 
 
 def _enclosing(name: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Compares stored weights with the reference's, row by row, in native code."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -51,11 +51,11 @@ class _Compared:
 
 def weigh_tensors(
     pairs: Sequence[Pair],
-    references: Collection[Tensor],
+    references: Callable[[], Iterable[Tensor]],
     overrides: Gates,
     on_progress: Callable[[int], None],
 ) -> Iterator[Weighed]:
-    """`references` are all that a misplaced tensor could be."""
+    """`references` returns all that a misplaced tensor could be."""
     searches = 0
 
     def explain(pair: Pair, sums: Array, sqnr: float) -> Cause | None:
@@ -63,7 +63,7 @@ def weigh_tensors(
         cause = diagnose(pair, sums)
         if cause is None and sqnr < _UNRELATED_DB and searches < _MAX_TWIN_SEARCHES:
             searches += 1
-            return find_twin(pair, references)
+            return find_twin(pair, references())
         return cause
 
     remote = any(pair.reference.remote or pair.candidate.remote for pair in pairs)

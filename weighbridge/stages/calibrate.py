@@ -8,10 +8,11 @@ from weighbridge.errors import CheckpointError, RequestError
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import Role, module_of, role_of
 from weighbridge.formats.calibrated import attention_of, kv_key
-from weighbridge.planning import Conversion, cannot_calibrate
+from weighbridge.planning import cannot_calibrate
 from weighbridge.quality.diagnosis import kind_of
 from weighbridge.report import Document, Finding
 from weighbridge.stages import workspace
+from weighbridge.stages.parts import StoredParts, save_parts
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.state import CALIBRATE, JobState
 
@@ -26,15 +27,14 @@ def calibrate(state: JobState, index: int, results: Results, on_progress: OnProg
     from weighbridge.runner.faults import CannotRun
     from weighbridge.runner.session import torch_session
 
-    conversion, source = state.conversion, state.conversion.source
-    wanted = _wanted(conversion)
+    source, wanted = state.source, _wanted(state)
     try:
         with torch_session():
             _require_language_model(source)
             peaks, tokens = measure_peaks(
                 source,
-                conversion.documents("calibration.text_uri"),
-                conversion.request,
+                state.texts("calibration.text_uri"),
+                state.request,
                 any(role_of(source.tensors[n]) is Role.HEAD for n in wanted if n in source.tensors),
                 lambda share: on_progress(int(share * source.stored_bytes)),
             )
@@ -50,7 +50,9 @@ def calibrate(state: JobState, index: int, results: Results, on_progress: OnProg
     borrowed, findings = _borrow([name for name in wanted if name not in peaks], peaks)
     found = {name: peaks[name] for name in wanted if name in peaks}
     calibrated = Calibrated(peaks=found | borrowed, findings=[note, *findings])
-    return workspace.save(state.job, calibrated.model_dump(mode="json"))
+    table = save_parts(state.job, _peaks_by_file(state, calibrated.peaks), {})
+    by_file = {"by_file": workspace.save(state.job, table)}
+    return workspace.save(state.job, calibrated.model_dump(mode="json")) | by_file
 
 
 def _require_language_model(source: Checkpoint) -> None:
@@ -73,12 +75,33 @@ def load_calibration(state: JobState, results: Results) -> Calibrated:
     return Calibrated.model_validate(workspace.load(state.job, results[CALIBRATE][0]))
 
 
-def _wanted(conversion: Conversion) -> list[str]:
+def load_peaks(state: JobState, index: int, results: Results) -> dict[str, float]:
+    """Returns at least those peaks that the weight file of this number needs."""
+    saved = results[CALIBRATE][0].get("by_file") if CALIBRATE in results else None
+    if saved and (parts := StoredParts.open(state.job, workspace.load(state.job, saved), {})):
+        [peaks] = parts[str(index)]
+        return dict(peaks)
+    return load_calibration(state, results).peaks
+
+
+def _peaks_by_file(
+    state: JobState, peaks: Mapping[str, float]
+) -> dict[str, list[dict[str, float]]]:
+    """Gives each file the peaks of the layers that it holds, and those of the KV cache."""
+    of_cache = {key: peak for key, peak in peaks.items() if key not in state.source.tensors}
+    parts = {}
+    for index, file in enumerate(state.file_maps()):
+        weights = (f"{name.rpartition('.')[0]}.weight" for name in file.tensors if name)
+        parts[str(index)] = [of_cache | {name: peaks[name] for name in weights if name in peaks}]
+    return parts
+
+
+def _wanted(state: JobState) -> list[str]:
     wanted = []
-    if conversion.request.calibrates_inputs:
-        wanted += [fate.name for fate in conversion.blueprint.fates if fate.action == "quantize"]
-    if conversion.request.calibrates_kv_cache:
-        layers = filter(None, map(attention_of, conversion.source.tensors.values()))
+    if state.request.calibrates_inputs:
+        wanted += [name for name, action in state.actions().items() if action == "quantize"]
+    if state.request.calibrates_kv_cache:
+        layers = filter(None, map(attention_of, state.source.tensors.values()))
         wanted += [kv_key(layer, part) for _, layer in layers for part in "kv"]
     return wanted
 

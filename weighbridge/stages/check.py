@@ -1,20 +1,27 @@
 """Reads the output back. Each unit verifies one file's bytes and weighs a share of the tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
+from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import CheckpointError
 from weighbridge.quality.checks import Examination
 from weighbridge.quality.gates import TENSOR_GATES, worst_gates
 from weighbridge.quality.integrity import FileVerifier, verify_manifest
 from weighbridge.quality.moved_weights import Drift, excuse, find_drift
+from weighbridge.quality.pairing import Pair
 from weighbridge.quality.weights import Weighed, weigh_tensors
 from weighbridge.quality.whole_checkpoint import WholeCheckpoint
 from weighbridge.report import Document, Finding, GateResult, TensorQuality
 from weighbridge.stages import workspace
+from weighbridge.stages.dealing import load_shares
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
-from weighbridge.stages.state import CHECK, CONVERT, JobState, StoredOutput
-from weighbridge.storage.files import File, Watcher
+from weighbridge.stages.state import CHECK, CONVERT, JobState
+from weighbridge.storage.files import File
+from weighbridge.tensor import Tensor
 
 
 class Checked(Document):
@@ -30,69 +37,95 @@ class Checked(Document):
     """The checks of the whole checkpoint, which the first unit makes."""
 
 
+@dataclass
+class _Tally:
+    """Gathers a unit's results. It keeps few objects for each tensor, as there may be many."""
+
+    examinations: list[Examination] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    gates: list[GateResult] = field(default_factory=list)
+    tensors: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, weighed: Sequence[Weighed]) -> None:
+        self.findings += [tensor.finding for tensor in weighed if tensor.finding]
+        self.gates = worst_gates([*self.gates, *(gate for each in weighed for gate in each.gates)])
+        self.tensors += [each.quality.model_dump(mode="json") for each in weighed if each.quality]
+
+
 def check(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
-    conversion, weight_files = state.conversion, state.weight_files()
-    weigh = partial(_weigh, state, index, results, weight_files, on_progress)
-    versions = []
-    if conversion.request.target:
-        planned = conversion.blueprint.files[index]
-        stored = weight_files.get(planned.name)
-        verifier = FileVerifier(planned, stored)
-        examinations, findings, weighed = weigh({planned.name: verifier.see})
-        damage = verifier.finish(workspace.load(state.job, results[CONVERT][index])["digests"])
+    weight_files, tally, versions = state.weight_files(), _Tally(), []
+    batches: Iterable[list[Pair]] = ()
+    with _noting_unreadable(tally):
+        shares = load_shares(state, results, weight_files)
+        if index == 0:
+            [of_pairing] = shares["findings"]
+            tally.examinations = _check_whole(
+                state, state.candidate(results, weight_files), of_pairing
+            )
+        batches = shares[str(index)]
+    weigh = partial(_weigh, state, batches, tally, on_progress)
+    if state.request.target:
+        stored = weight_files.get(state.summary.files[index].name)
+        digests = workspace.load(state.job, results[CONVERT][index])["digests"]
+        damage = _verify(FileVerifier(state.file_map(index), stored, digests), stored, weigh)
         versions.append(stored.version if stored else None)
-        if stored:
-            stored.flush()  # A power cut must not undo what the ledger is told has been checked.
     else:
-        damage = verify_manifest(conversion.inputs["source"], index, conversion.check_units)
-        examinations, findings, weighed = weigh({})
-    findings += [each for examination in examinations for each in examination.findings]
+        damage = verify_manifest(state.inputs["source"], index, state.summary.check_units)
+        weigh()
+    of_whole = [each for examination in tally.examinations for each in examination.findings]
     checked = Checked(
         versions=versions,
-        examinations=examinations,
-        findings=damage + findings + [tensor.finding for tensor in weighed if tensor.finding],
-        gates=worst_gates(gate for tensor in weighed for gate in tensor.gates),
-        tensors=[tensor.quality for tensor in weighed if tensor.quality],
+        examinations=tally.examinations,
+        findings=damage + of_whole + tally.findings,
+        gates=tally.gates,
+        tensors=[],
     )
-    return workspace.save(state.job, checked.model_dump(mode="json"))
+    return workspace.save(state.job, checked.model_dump(mode="json") | {"tensors": tally.tensors})
+
+
+@contextmanager
+def _noting_unreadable(tally: _Tally) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:  # from its headers, or from rows that contradict each other
+        unreadable = Finding(severity="fail", code="unreadable_output", message=error.message)
+        tally.findings, tally.gates, tally.tensors = [unreadable], [], []
+
+
+def _verify(
+    verifier: FileVerifier, stored: File | None, weigh: Callable[[], None]
+) -> list[Finding]:
+    """Hashes the file from the reads that `weigh` makes, and returns the damage."""
+    if stored:
+        stored.watcher = verifier.see
+    weigh()
+    damage = verifier.finish()
+    if stored:
+        stored.watcher = None
+        stored.flush()  # A power cut must not undo what the ledger is told has been checked.
+    return damage
 
 
 def _weigh(
-    state: JobState,
-    index: int,
-    results: Results,
-    weight_files: dict[str, File],
-    on_progress: OnProgress,
-    watchers: Mapping[str, Watcher],
-) -> tuple[list[Examination], list[Finding], list[Weighed]]:
-    conversion, examinations = state.conversion, []
-    references = conversion.reference.tensors.values() if conversion.reference else ()
-    gates = conversion.request.validation.gates
-    watched: Mapping[str, File] = {}
-    try:
-        output = state.read_back(results, weight_files)
-        watched = output.weight_files
-        for name, file in watched.items():
-            file.watcher = watchers.get(name)
-        if index == 0:
-            examinations = _check_whole(state, output)
-        weighed = weigh_tensors(output.shares[index], references, gates, on_progress)
-        return examinations, [], list(weighed)
-    except CheckpointError as error:  # from its headers, or from rows that contradict each other
-        unreadable = Finding(severity="fail", code="unreadable_output", message=error.message)
-        return examinations, [unreadable], []
-    finally:
-        for file in watched.values():  # Generation reads the same files.
-            file.watcher = None
+    state: JobState, batches: Iterable[list[Pair]], tally: _Tally, on_progress: OnProgress
+) -> None:
+    def references() -> Iterable[Tensor]:
+        return state.reference.tensors.values() if state.reference else ()
+
+    with _noting_unreadable(tally):
+        for pairs in batches:
+            tally.add(
+                [*weigh_tensors(pairs, references, state.request.validation.gates, on_progress)]
+            )
 
 
-def _check_whole(state: JobState, output: StoredOutput) -> list[Examination]:
-    conversion = state.conversion
-    if not output.checkpoint.tensors:  # The plan has found that it cannot be read.
+def _check_whole(
+    state: JobState, candidate: Checkpoint, of_pairing: list[Finding]
+) -> list[Examination]:
+    if not candidate.tensors:  # The plan has found that it cannot be read.
         return []
-    other = conversion.reference if conversion.request.reference else None
-    is_ours = conversion.request.target is not None
-    return WholeCheckpoint(output.checkpoint, other, is_ours).examine(output.findings)
+    other = state.reference if state.request.reference else None
+    return WholeCheckpoint(candidate, other, state.request.target is not None).examine(of_pairing)
 
 
 def gather_checks(state: JobState, results: Results) -> tuple[Checked, Drift | None]:
@@ -102,7 +135,7 @@ def gather_checks(state: JobState, results: Results) -> tuple[Checked, Drift | N
     tensors = [tensor for checked in checks for tensor in checked.tensors]
     findings = [finding for checked in checks for finding in checked.findings]
     gates = worst_gates(gate for checked in checks for gate in checked.gates)
-    request = state.conversion.request
+    request = state.request
     limits = request.validation.gates
     # Our own rounding never moves weights, and a limit that the request sets is meant as it is.
     is_strict = any(getattr(limits, gate) is not None for gate in TENSOR_GATES)

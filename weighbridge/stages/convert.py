@@ -2,19 +2,21 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
 from weighbridge.engine import write_file
 from weighbridge.errors import StorageError, WeighbridgeError
+from weighbridge.inputs import inputs_to_json
 from weighbridge.parallel import Pool
 from weighbridge.stages import receipts, workspace
-from weighbridge.stages.calibrate import load_calibration
+from weighbridge.stages.calibrate import load_peaks
 from weighbridge.stages.claims import staged_name
+from weighbridge.stages.dealing import save_shares
 from weighbridge.stages.destination import Destination
-from weighbridge.stages.protocol import OnProgress, Results, UnitResult
-from weighbridge.stages.state import CONVERT, JobState
+from weighbridge.stages.protocol import PLAN, OnProgress, Results, UnitResult
+from weighbridge.stages.state import CALIBRATE, CONVERT, JobState
 from weighbridge.storage.files import UploadGoneError
 from weighbridge.storage.locations import is_local
 
@@ -22,27 +24,28 @@ from weighbridge.storage.locations import is_local
 def convert(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
     job = state.job
     Destination(job).require_held()
+    peaks = load_peaks(state, index, results)
     if job.receipts is None:
-        return workspace.save(job, _write(state, index, results, on_progress))
-    name = state.stored_name(state.conversion.blueprint.files[index].name)
-    recipe = state.once(_recipe, results)
+        return workspace.save(job, _write(state, index, peaks, on_progress))
+    name, recipe = state.stored_name(state.summary.files[index].name), _recipe(state, peaks)
     if job.retry_of and (written := _take_over(state, index, recipe)):
         return workspace.save(job, written) | {"reused": True}
-    written = _write(state, index, results, on_progress)
+    written = _write(state, index, peaks, on_progress)
     receipts.write(job, index, {"name": name, "recipe": recipe, "written": written})
     return workspace.save(job, written)
 
 
-def _recipe(state: JobState, results: Results) -> str:
-    """All that decides a shard's bytes: the pinned inputs, the plan, and any calibration."""
-    earlier = {stage: list(workspace.load_all(state.job, results[stage])) for stage in results}
+def _recipe(state: JobState, peaks: Mapping[str, float]) -> str:
+    """Hashes all that decides a shard's bytes: the pinned inputs, the plan, and any calibration."""
+    planned = {"inputs": inputs_to_json(state.inputs), "fingerprint": state.fingerprint}
+    earlier = {PLAN: [planned], **({CALIBRATE: peaks} if peaks else {})}
     text = json.dumps([version("weighbridge"), earlier], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _take_over(state: JobState, index: int, recipe: str) -> dict[str, Any] | None:
     """What an earlier job wrote, if it is the same shard and still there. Otherwise makes room."""
-    file = state.conversion.blueprint.files[index]
+    file = state.summary.files[index]
     name, receipt = state.stored_name(file.name), receipts.read(state.job, index)
     destination = Destination(state.job)
     if receipt.get("recipe") == recipe:
@@ -59,35 +62,39 @@ def _take_over(state: JobState, index: int, recipe: str) -> dict[str, Any] | Non
 
 
 def _write(
-    state: JobState, index: int, results: Results, on_progress: OnProgress
+    state: JobState, index: int, peaks: Mapping[str, float], on_progress: OnProgress
 ) -> dict[str, Any]:
-    conversion = state.conversion
-    file = conversion.blueprint.files[index]
-    remote = any(stored.remote for stored in conversion.inputs["source"].files.values())
-    source_bytes_per_byte = conversion.source.stored_bytes / conversion.output_bytes
-    peaks = state.once(load_calibration, results).peaks
+    summary, segments = state.summary, state.segments(index)
+    file = summary.files[index]
+    remote = any(stored.remote for stored in state.inputs["source"].files.values())
+    source_bytes_per_byte = summary.source_bytes / summary.output_bytes
     upload = Destination(state.job).folder.upload(state.stored_name(file.name), file.size)
     try:
         written = write_file(
-            file, upload, remote, lambda size: on_progress(int(size * source_bytes_per_byte)), peaks
+            segments(),
+            upload,
+            remote,
+            lambda size: on_progress(int(size * source_bytes_per_byte)),
+            peaks,
         )
-        if conversion.level == "none":  # Otherwise the check flushes, and the disk works meanwhile.
+        if summary.level == "none":  # Otherwise the check flushes, and the disk works meanwhile.
             upload.flush()
         ticket = upload.finish()
     except BaseException:
         upload.abort()
         raise
-    return {"ticket": ticket, **asdict(written)}
+    return {"ticket": ticket, **vars(written)}
 
 
 def store(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
     """Commits the uploads of the attempts that the ledger accepted, and drops all others.
 
-    A shard whose upload the store has dropped meanwhile is written again here.
+    A shard whose upload the store has dropped meanwhile is written again here. Last, the output
+    is read back, and its tensors are dealt out to the check.
     """
     destination = Destination(state.job)
     destination.require_held()
-    names = [state.stored_name(file.name) for file in state.conversion.blueprint.files]
+    names = [state.stored_name(file.name) for file in state.summary.files]
 
     def commit(numbered: tuple[int, dict[str, Any]]) -> tuple[int, str] | None:
         """Returns the number and the hash of a shard whose upload is gone."""
@@ -104,10 +111,10 @@ def store(state: JobState, index: int, results: Results, on_progress: OnProgress
         gone = list(filter(None, pool.map(commit, shards)))
     for number, sha256 in gone:
         destination.require_held()
-        written = _write(state, number, results, on_progress)
+        written = _write(state, number, load_peaks(state, number, results), on_progress)
         if written["sha256"] != sha256:
             message = f"{names[number]} came out differently when it was written again"
             raise WeighbridgeError("version_mismatch", f"{message}; run one version on all workers")
         destination.folder.commit(names[number], written["ticket"])
     destination.folder.abort_uploads(set(names))
-    return {}
+    return save_shares(state, results)

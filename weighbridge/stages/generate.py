@@ -42,7 +42,7 @@ def generate(state: JobState, index: int, results: Results, on_progress: OnProgr
 
 
 def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generated:
-    conversion, request = state.conversion, state.conversion.request
+    request = state.request
     earlier = gather_checks(state, results)[0].findings
     failures = {each.code for each in earlier if each.severity == "fail"}
     if failures and (request.validation.enforce or "unreadable_output" in failures):
@@ -55,18 +55,18 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
 
     output = state.read_back(results, state.weight_files())
     run = run_model(
-        conversion.reference,
+        state.reference,
         output.checkpoint,
-        conversion.documents("validation.text_uri"),
+        state.texts("validation.text_uri"),
         request,
         any(each.code in _OF_SETTINGS and each.severity == "warn" for each in earlier),
-        lambda share: on_progress(int(share * conversion.source.stored_bytes)),
+        lambda share: on_progress(int(share * state.summary.source_bytes)),
     )
     if run.measurement is None:
         return _gathered([run.loading, _unmeasured(run, request)])
     gates = _judge(run.measurement, output, request)
     findings = [*run.findings, *filter(None, (finding_of([gate]) for gate in gates))]
-    alone = "" if conversion.reference else " There is no reference to compare it with."
+    alone = "" if state.reference else " There is no reference to compare it with."
     model = Examination(name="model", account=run.measurement.account + alone, findings=findings)
     figures = {"generation": run.measurement.generation, "outputs": run.measurement.outputs}
     return _gathered([run.loading, model]).model_copy(update={"gates": gates, **figures})

@@ -43,25 +43,24 @@ class Manifest(Document):
 
 
 def make_manifest(state: "JobState", verdict: Verdict | None, files: list[OutputFile]) -> Manifest:
-    conversion = state.conversion
-    snapshot = conversion.inputs["source"]
+    summary, snapshot = state.summary, state.inputs["source"]
     read = [
         PinnedFile(name=name, size=file.size, version=file.version)
         for name, file in snapshot.files.items()
         # What else lies beside a file that was named alone is nobody's business.
-        if not snapshot.named or name == snapshot.named or name in conversion.side_files
+        if not snapshot.named or name == snapshot.named or name in state.side_files
     ]
-    libraries = ["weighbridge", *(["torch", "transformers"] * (conversion.level == "generation"))]
-    details = conversion.blueprint.details
+    libraries = ["weighbridge", *(["torch", "transformers"] * (summary.level == "generation"))]
+    details = state.details()
     return Manifest(
         job_id=state.job.id,
         created_at=datetime.now(UTC),
-        request=conversion.request.model_copy(update={"webhook": None}),  # Its URL may be secret.
-        source=PinnedSource(uri=snapshot.uri, format=conversion.source.format, files=read),
+        request=state.request.model_copy(update={"webhook": None}),  # Its URL may be secret.
+        source=PinnedSource(uri=snapshot.uri, format=summary.source_format, files=read),
         versions={library: version(library) for library in libraries},
         verdict=verdict,
-        source_bytes=conversion.source.stored_bytes,
-        output_bytes=conversion.output_bytes,
+        source_bytes=summary.source_bytes,
+        output_bytes=summary.output_bytes,
         layout=None if details is None else dict(details),
         files=files,
     )

@@ -1,24 +1,24 @@
-"""The first unit: pins the inputs, claims the destination and names the stages."""
+"""The first unit: pins the inputs, claims the destination, stores the plan and names the stages."""
 
-from weighbridge.inputs import inputs_to_json, pin_inputs, require_copyable
+from weighbridge.inputs import pin_inputs, require_copyable
 from weighbridge.planning import Conversion, plan_conversion
-from weighbridge.stages import workspace
 from weighbridge.stages.claims import staged_name
+from weighbridge.stages.dealing import save_shares
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.protocol import PUBLISH, JobContext, Schedule, Stage, UnitResult
 from weighbridge.stages.publish import is_uploaded
 from weighbridge.stages.state import CALIBRATE, CHECK, CONVERT, GENERATE, STORE, JobState
 
 
-def plan(job: JobContext) -> tuple[JobState, UnitResult]:
+def plan(job: JobContext) -> UnitResult:
     inputs = pin_inputs(job.request, job.allow, job.workspace)
     conversion = plan_conversion(job.request, inputs)
     if job.request.target:
         require_copyable(inputs["source"], conversion.side_files)
         Destination(job).claim(conversion.output_names(), conversion.seal, _uploads(conversion))
-    pinned = {"inputs": inputs_to_json(inputs), "fingerprint": conversion.fingerprint()}
-    schedule = Schedule(stages=_stages(conversion))
-    return JobState(job, conversion), workspace.save(job, pinned) | schedule.model_dump()
+    state = JobState.of(job, conversion)
+    shares = {} if job.request.target else save_shares(state, {})
+    return state.save() | shares | Schedule(stages=_stages(conversion)).model_dump()
 
 
 def _uploads(conversion: Conversion) -> list[str]:

@@ -38,9 +38,9 @@ def publish(state: JobState, index: int, results: Results, on_progress: OnProgre
         return _conclude(state, results)[1].model_dump(mode="json")
     if outcome := settle_published(state.job):  # An earlier attempt got to the end.
         return outcome.model_dump(mode="json")
-    conversion, destination = state.conversion, Destination(state.job)
-    weights = {file.name for file in conversion.blueprint.files}
-    destination.remove({*conversion.output_names()} - weights)
+    summary, destination = state.summary, Destination(state.job)
+    weights = {file.name for file in summary.files}
+    destination.remove({*summary.output_names} - weights)
     report, outcome = _conclude(state, results)
     report_file = _put(destination, REPORT_NAME, report.model_dump_json(indent=1).encode())
     if outcome.status == "rejected":
@@ -96,25 +96,23 @@ def _write_all(
     on_progress: OnProgress,
 ) -> bytes:
     """Returns the manifest."""
-    conversion, destination = state.conversion, Destination(state.job)
-    folder, documents = destination.folder, dict(state.documents(results))
+    summary, destination = state.summary, Destination(state.job)
+    folder, documents = destination.folder, state.documents(results)
     config = documents.pop(CONFIG_NAME, None)
-    weights = zip(
-        conversion.blueprint.files, workspace.load_all(state.job, results[CONVERT]), strict=True
-    )
+    weights = zip(summary.files, workspace.load_all(state.job, results[CONVERT]), strict=True)
     files = [OutputFile(name=f.name, size=f.size, sha256=done["sha256"]) for f, done in weights]
 
     def move(name: str) -> None:
         folder.move(state.stored_name(name), name, on_progress)
 
     with Pool(remote=not is_local(folder.uri)) as pool:
-        files += pool.map(partial(_copy, destination, on_progress), conversion.side_files.items())
+        files += pool.map(partial(_copy, destination, on_progress), state.side_files.items())
         files += [_put(destination, name, content) for name, content in documents.items()]
         files += [report_file, *([] if config is None else [describe(CONFIG_NAME, config)])]
-        if conversion.is_staged:
-            if stranger := folder.file(conversion.seal) or folder.file(MANIFEST_NAME):
+        if summary.is_staged:
+            if stranger := folder.file(summary.seal) or folder.file(MANIFEST_NAME):
                 raise taken(stranger.uri)  # Found later, it would leave loadable weights behind.
-            [*pool.map(move, [file.name for file in conversion.blueprint.files])]
+            [*pool.map(move, [file.name for file in summary.files])]
     manifest = make_manifest(state, report.verdict, files).model_dump_json(indent=1).encode()
     destination.require_held()  # The weights may have been deleted meanwhile, with the folder.
     destination.write(MANIFEST_NAME, manifest)

@@ -1,28 +1,30 @@
-"""What a unit rebuilds from the ledger's results: the plan, and the output as it is stored."""
+"""What a unit knows of its job: the parts of the plan that it asks for, and the stored output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from functools import cached_property
+from typing import Any, cast
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.engine import FileMap, Segments
 from weighbridge.errors import WeighbridgeError
-from weighbridge.formats.documents import json_bytes
+from weighbridge.formats.documents import fixed_json
 from weighbridge.formats.registry import read_checkpoint
-from weighbridge.inputs import inputs_from_json
-from weighbridge.planning import Conversion, plan_conversion
+from weighbridge.inputs import Inputs, inputs_from_json, inputs_to_json, pinned_files
+from weighbridge.parallel import Pool
+from weighbridge.planning import Conversion, Summary, plan_conversion
 from weighbridge.quality.pairing import Pair, pair_tensors
-from weighbridge.quality.shares import equal_shares, shares_by_file
+from weighbridge.quality.texts import Document, calibration_text, evaluation_text, read_documents
 from weighbridge.report import Finding
 from weighbridge.stages import workspace
 from weighbridge.stages.claims import staged_name
-from weighbridge.stages.protocol import PLAN, JobContext, Results
+from weighbridge.stages.parts import StoredParts, save_parts
+from weighbridge.stages.protocol import PLAN, JobContext, Results, UnitResult
 from weighbridge.storage.files import PRIVATE_FOLDER, File, MemoryFile
-from weighbridge.storage.locations import open_folder
+from weighbridge.storage.locations import is_local, open_folder
 from weighbridge.storage.snapshot import Snapshot
 
 CALIBRATE, CONVERT, STORE, CHECK, GENERATE = "calibrate", "convert", "store", "check", "generate"
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,87 +32,148 @@ class StoredOutput:
     checkpoint: Checkpoint
     pairs: list[Pair]
     findings: list[Finding]
-    weight_files: dict[str, File]
-    """Those that `checkpoint` reads."""
-
-    shares: list[list[Pair]]
-    """The pairs that each unit of the check weighs."""
 
 
+@dataclass
 class JobState:
-    """Kept from one unit to the next, so that a process reads each header of a job once."""
+    """Lives for one unit, and fetches each part of the plan only when the unit asks for it."""
 
-    def __init__(self, job: JobContext, conversion: Conversion) -> None:
-        self.job = job
-        self.conversion = conversion
-        self.folder = open_folder(job.destination)
-        self._output: tuple[Any, StoredOutput] | None = None
-        self._derived: dict[Callable[..., Any], Any] = {}
+    job: JobContext
+    inputs: Inputs
+    fingerprint: str
+    summary: Summary
+    _parts: Mapping[str, Iterable[Any]]
+
+    def __post_init__(self) -> None:
+        self.request = self.job.request
+        self.folder = open_folder(self.job.destination)
+
+    @classmethod
+    def of(cls, job: JobContext, conversion: Conversion) -> "JobState":
+        blueprint = conversion.blueprint
+        config = {} if blueprint.config is None else {CONFIG_NAME: fixed_json(blueprint.config)}
+        parts: dict[str, Any] = {
+            "source": conversion.source,
+            "actions": {fate.name: fate.action for fate in blueprint.fates},
+            "side files": conversion.side_files,
+            "documents": {**blueprint.documents, **config},
+            "findings": conversion.findings,
+            "details": blueprint.details,
+        }
+        if job.request.reference:
+            parts["reference"] = conversion.reference
+        for index, file in enumerate(blueprint.files):
+            parts |= {f"segments {index}": file.segments, f"map {index}": file.map}
+        series = {name: [value] for name, value in parts.items()}
+        return cls(job, conversion.inputs, conversion.fingerprint(), conversion.summary(), series)
+
+    def save(self) -> UnitResult:
+        # A GGUF's tokenizer files are in no snapshot.
+        side_files = (f for c in (self.source, self.reference) if c for f in c.side_files.values())
+        in_memory = dict.fromkeys(file for file in side_files if isinstance(file, MemoryFile))
+        rebuilt = {str(number): file for number, file in enumerate(in_memory)}
+        planned = {
+            "inputs": inputs_to_json(self.inputs),
+            "fingerprint": self.fingerprint,
+            "summary": self.summary.model_dump(mode="json"),
+            "parts": save_parts(self.job, self._parts, pinned_files(self.inputs) | rebuilt),
+        }
+        return workspace.save(self.job, planned)
 
     @classmethod
     def restore(cls, job: JobContext, results: Results) -> "JobState":
+        """Opens the stored plan or, if another version has stored it, plans the job again."""
         planned = workspace.load(job, results[PLAN][0])
-        conversion = plan_conversion(
-            job.request, inputs_from_json(planned["inputs"], job.workspace)
-        )
-        if conversion.fingerprint() != planned["fingerprint"]:
+        inputs = inputs_from_json(planned["inputs"], job.workspace)
+        if parts := StoredParts.open(job, planned.get("parts"), pinned_files(inputs)):
+            summary = Summary.model_validate(planned["summary"])
+            return cls(job, inputs, planned["fingerprint"], summary, parts)
+        state = cls.of(job, plan_conversion(job.request, inputs))
+        if state.fingerprint != planned["fingerprint"]:
             raise WeighbridgeError(
                 "version_mismatch",
                 "this worker plans the job differently from the one that began it; run one "
                 "version of Weighbridge on all workers, and submit the job again",
             )
-        return cls(job, conversion)
+        return state
 
-    def once(self, derive: Callable[["JobState", Results], T], results: Results) -> T:
-        """For what every unit of one stage derives from the earlier stages, which are settled."""
-        if derive not in self._derived:
-            self._derived[derive] = derive(self, results)
-        return cast(T, self._derived[derive])
+    def _part(self, name: str) -> Any:
+        [value] = self._parts[name]
+        return value
+
+    @cached_property
+    def source(self) -> Checkpoint:
+        return cast(Checkpoint, self._part("source"))
+
+    @cached_property
+    def reference(self) -> Checkpoint | None:
+        if self.request.reference:
+            return cast(Checkpoint | None, self._part("reference"))
+        return self.source if self.summary.has_reference else None
+
+    @cached_property
+    def side_files(self) -> dict[str, File]:
+        return cast(dict[str, File], self._part("side files"))
+
+    def actions(self) -> dict[str, str]:
+        """Returns what the job does to each of the source's tensors."""
+        return cast(dict[str, str], self._part("actions"))
+
+    def findings(self) -> Sequence[Finding]:
+        return cast(Sequence[Finding], self._part("findings"))
+
+    def details(self) -> Mapping[str, Any] | None:
+        return cast(Mapping[str, Any] | None, self._part("details"))
+
+    def segments(self, index: int) -> Segments:
+        return cast(Segments, self._part(f"segments {index}"))
+
+    def file_map(self, index: int) -> FileMap:
+        return cast(FileMap, self._part(f"map {index}"))
+
+    def file_maps(self) -> Iterator[FileMap]:
+        names = (f"map {index}" for index in range(len(self.summary.files)))
+        with Pool(remote=not is_local(self.job.workspace)) as pool:
+            for part in pool.map(self._parts.__getitem__, names):
+                yield from part
+
+    def texts(self, field: str) -> list[Document]:
+        """Returns the text that `field` names, or else our own."""
+        if field in self.inputs:
+            return read_documents(field, self.inputs[field])
+        return [evaluation_text() if field == "validation.text_uri" else calibration_text()]
 
     def stored_name(self, name: str) -> str:
-        return staged_name(name) if self.conversion.is_staged else name
+        return staged_name(name) if self.summary.is_staged else name
 
     def weight_files(self) -> dict[str, File]:
-        """Those that are in the destination now, by their final names."""
-        if not self.conversion.blueprint.files:
+        """Returns those that are in the destination now, by their final names."""
+        if not self.summary.files:
             return {}
-        listing = self.folder.list(PRIVATE_FOLDER if self.conversion.is_staged else "")
+        listing = self.folder.list(PRIVATE_FOLDER if self.summary.is_staged else "")
         entries = {entry.name: entry for entry in listing.files}
         return {
             file.name: self.folder.open(entries[self.stored_name(file.name)])
-            for file in self.conversion.blueprint.files
+            for file in self.summary.files
             if self.stored_name(file.name) in entries
         }
 
     def documents(self, results: Results) -> dict[str, bytes]:
-        """The index, the config and the like, which wait for the verdict."""
-        return self.once(JobState._make_documents, results)
-
-    def _make_documents(self, results: Results) -> dict[str, bytes]:
-        blueprint = self.conversion.blueprint
+        """Returns the index, the config and the like, which wait for the verdict."""
         notes: dict[str, Any] = {}
         for written in workspace.load_all(self.job, results[CONVERT]):
             notes |= written["notes"]
-        documents = {name: make(notes) for name, make in blueprint.documents.items()}
-        if blueprint.config is not None:
-            documents[CONFIG_NAME] = json_bytes(blueprint.config)
-        return documents
+        makers: Mapping[str, Callable[[Mapping[str, Any]], bytes]] = self._part("documents")
+        return {name: make(notes) for name, make in makers.items()}
+
+    def candidate(self, results: Results, weight_files: dict[str, File]) -> Checkpoint:
+        """Opens the output as its consumer will, with the pending files laid over it."""
+        if self.request.target is None:
+            return self.source
+        pending = {name: MemoryFile(name, data) for name, data in self.documents(results).items()}
+        return read_checkpoint(Snapshot(self.folder.uri, self.side_files | weight_files | pending))
 
     def read_back(self, results: Results, weight_files: dict[str, File]) -> StoredOutput:
-        """Opens the output as its consumer will, with the pending files laid over it."""
-        versions = [file.entry for file in weight_files.values()]
-        if self._output is None or self._output[0] != versions:
-            conversion, stored = self.conversion, self.conversion.source
-            if conversion.request.target:
-                pending = {n: MemoryFile(n, data) for n, data in self.documents(results).items()}
-                files = conversion.side_files | weight_files | pending
-                stored = read_checkpoint(Snapshot(self.folder.uri, files))
-            actions = {fate.name: fate.action for fate in conversion.blueprint.fates}
-            reference = conversion.reference or stored
-            pairs, findings = pair_tensors(reference, conversion.source, stored, actions)
-            if planned := conversion.blueprint.files:
-                shares = shares_by_file(pairs, planned)
-            else:
-                shares = equal_shares(pairs, conversion.check_units)
-            self._output = versions, StoredOutput(stored, pairs, findings, weight_files, shares)
-        return self._output[1]
+        stored = self.candidate(results, weight_files)
+        paired = pair_tensors(self.reference or stored, self.source, stored, self.actions())
+        return StoredOutput(stored, *paired)

@@ -31,8 +31,6 @@ _UNITS = {
     PUBLISH: publish,
 }
 
-_latest: tuple[JobContext, UnitResult, JobState] | None = None
-
 
 def run_unit(
     job: JobContext, stage: str, index: int, results: Results, on_progress: OnProgress
@@ -56,9 +54,7 @@ def run_unit(
 def _run(
     job: JobContext, stage: str, index: int, results: Results, on_progress: OnProgress
 ) -> UnitResult:
-    global _latest
     if stage == ABANDON:
-        _latest = None
         if outcome := settle_published(job):  # `publish` failed only after its last write.
             return outcome.model_dump(mode="json")
         if job.request.target:
@@ -72,17 +68,11 @@ def _run(
             "upgrade all workers",
         )
     if stage == PLAN:
-        state, result = plan(job)
-        _latest = job, result, state
-        return result
-    latest = _latest
-    # The plan's result is part of the key: another attempt may have pinned other versions.
-    if latest is None or latest[:2] != (job, results[PLAN][0]):
-        latest = job, results[PLAN][0], JobState.restore(job, results)
-    _latest = None if stage == PUBLISH else latest
+        return plan(job)
+    state = JobState.restore(job, results)
     if job.request.device == "gpu" and stage in (CONVERT, CHECK):
         from weighbridge.runner.devices import gpu_kernels
 
         with gpu_kernels():
-            return _UNITS[stage](latest[2], index, results, on_progress)
-    return _UNITS[stage](latest[2], index, results, on_progress)
+            return _UNITS[stage](state, index, results, on_progress)
+    return _UNITS[stage](state, index, results, on_progress)

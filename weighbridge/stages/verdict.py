@@ -23,12 +23,12 @@ _OF_SOURCES = (CONFIG_MISMATCH, "kv_scales_dropped")
 
 
 def make_report(state: JobState, results: Results) -> Report:
-    conversion, request = state.conversion, state.conversion.request
+    summary, request = state.summary, state.request
     checked, drift = gather_checks(state, results)
     generated = Generated()
     if GENERATE in results:
         generated = Generated.model_validate(workspace.load(state.job, results[GENERATE][0]))
-    planned = [f for f in conversion.findings if request.target or f.code not in _OF_SOURCES]
+    planned = [f for f in state.findings() if request.target or f.code not in _OF_SOURCES]
     examinations = _examinations(state, checked, generated, drift, planned)
     why_not_run = None if generated.was_run else examinations["model"].account
     findings = [
@@ -41,14 +41,14 @@ def make_report(state: JobState, results: Results) -> Report:
     if verdict_of(findings) != "fail" or not request.validation.enforce:
         findings += unmeasured_gates(request, gates, bool(checked.tensors), why_not_run)
     sqnrs = {t.name: t.sqnr_db for t in checked.tensors if t.sqnr_db is not None}
-    level, checks = conversion.level, [to_check(examinations[name]) for name in CHECK_NAMES]
+    level, checks = summary.level, [to_check(examinations[name]) for name in CHECK_NAMES]
     return Report(
         verdict=None if level == "none" else verdict_of(findings),
         level="weights" if level == "generation" and not generated.was_run else level,
         scope=scope_of(checks),
         checks=checks,
-        source_bytes=conversion.source.stored_bytes,
-        output_bytes=conversion.output_bytes if request.target else None,
+        source_bytes=summary.source_bytes,
+        output_bytes=summary.output_bytes if request.target else None,
         findings=gravest_first(findings, sqnrs),
         gates=gates,
         worst_tensors=heapq.nsmallest(_WORST_TENSORS, sqnrs, key=sqnrs.__getitem__),
@@ -66,8 +66,8 @@ def _examinations(
     planned: list[Finding],
 ) -> dict[CheckName, Examination]:
     """Returns every check, with the reason for each that no unit made."""
-    conversion = state.conversion
-    if conversion.level == "none":
+    summary = state.summary
+    if summary.level == "none":
         return {name: not_run(name, "The level is `none`.") for name in CHECK_NAMES}
     if refusals := [each for each in planned if each.severity == "fail"]:
         unread = {name: not_run(name, _UNREADABLE) for name in CHECK_NAMES}
@@ -87,7 +87,7 @@ def _examinations(
         # The class itself has now said that the names and shapes fit.
         confirmed = [each for each in made["structure"].findings if each.cause != UNCONFIRMED]
         made["structure"] = made["structure"].model_copy(update={"findings": confirmed})
-    if conversion.level == "weights":
+    if summary.level == "weights":
         skipped = (each.message for each in planned if each.code == "generation_skipped")
         reason = next(skipped, "The level is `weights`; `auto` also builds and runs the model.")
         made |= {name: not_run(name, reason) for name in ("loading", "model")}
@@ -97,14 +97,14 @@ def _examinations(
 
 
 def _weights(state: JobState, checked: Checked, drift: Drift | None, was_run: bool) -> Examination:
-    request = state.conversion.request
+    request = state.request
     of_others = {each for examination in checked.examinations for each in examination.findings}
     findings = [
         *_changed_since(state, checked.versions),
         *(each for each in checked.findings if each not in of_others),
         *([drift.finding(was_run, may_publish=bool(request.target))] if drift else []),
     ]
-    if state.conversion.reference is None:
+    if not state.summary.has_reference:
         account = "No weight is NaN or Inf. There is no reference to compare them with."
     elif checked.tensors or findings:
         whose = "reference" if request.reference else "source"
@@ -117,10 +117,10 @@ def _weights(state: JobState, checked: Checked, drift: Drift | None, was_run: bo
 def _changed_since(state: JobState, versions: list[str | None]) -> list[Finding]:
     stored = state.weight_files()
     findings = []
-    for planned, version in zip(state.conversion.blueprint.files, versions, strict=False):
+    for planned, version in zip(state.summary.files, versions, strict=False):
         file = stored.get(planned.name)
         # An earlier attempt to publish may have moved a staged file into place already.
-        moved = file is None and state.conversion.is_staged and state.folder.file(planned.name)
+        moved = file is None and state.summary.is_staged and state.folder.file(planned.name)
         if not moved and (file.version if file else None) != version:
             message = f"{planned.name} changed after it was checked"
             findings.append(Finding(severity="fail", code="damaged_in_storage", message=message))

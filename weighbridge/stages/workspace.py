@@ -9,6 +9,7 @@ from typing import Any
 from weighbridge.errors import StorageError
 from weighbridge.parallel import Pool
 from weighbridge.stages.protocol import JobContext, UnitResult
+from weighbridge.storage.files import File
 from weighbridge.storage.locations import is_local, open_folder
 
 _MAX_INLINE_BYTES = 8000
@@ -19,23 +20,11 @@ def save(job: JobContext, value: dict[str, Any]) -> UnitResult:
     content = json.dumps(value).encode()
     if len(content) <= _MAX_INLINE_BYTES:
         return {"json": content.decode()}
-    # A name of this attempt's own: a rival attempt cannot replace what the ledger committed.
-    name = f"{_FOLDER}/{secrets.token_hex(12)}.json"
-    open_folder(job.workspace).put(name, content)
-    return {"stored": name}
+    return {"stored": put(job, ".json", content)}
 
 
 def load(job: JobContext, result: UnitResult) -> dict[str, Any]:
-    content = result.get("json")
-    if content is None:
-        file = open_folder(job.workspace).file(result["stored"])
-        if file is None:
-            raise StorageError(
-                "not_found",
-                f"{job.workspace}/{result['stored']} is gone; every worker must reach the same "
-                "WEIGHBRIDGE_STORE",
-            )
-        content = file.read_all()
+    content = result.get("json") or find(job, result["stored"]).read_all()
     value: dict[str, Any] = json.loads(content)
     return value
 
@@ -47,3 +36,21 @@ def load_all(job: JobContext, results: Iterable[UnitResult]) -> Iterator[dict[st
         return
     with Pool(remote=True) as pool:
         yield from pool.map(partial(load, job), results)
+
+
+def put(job: JobContext, suffix: str, content: bytes) -> str:
+    """Writes a file, and returns its name."""
+    # A name of this attempt's own: a rival attempt cannot replace what the ledger committed.
+    name = f"{_FOLDER}/{secrets.token_hex(12)}{suffix}"
+    open_folder(job.workspace).put(name, content)
+    return name
+
+
+def find(job: JobContext, name: str) -> File:
+    file = open_folder(job.workspace).file(name)
+    if file is None:
+        raise StorageError(
+            "not_found",
+            f"{job.workspace}/{name} is gone; every worker must reach the same WEIGHBRIDGE_STORE",
+        )
+    return file

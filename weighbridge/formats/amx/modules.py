@@ -7,6 +7,7 @@ from weighbridge.checkpoint import Checkpoint
 from weighbridge.families.catalog import CONV1D_FAMILIES, family_of
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import Role, module_of, role_of
+from weighbridge.storable import storable
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import Transposed, matrices_of
 
@@ -15,6 +16,7 @@ _DOWN_NAMES = {"gate_up_proj": "down_proj", "w13_weight": "w2_weight"}
 _PACKED_ROLES = (Role.LINEAR, Role.HEAD, Role.ROUTER)
 
 
+@storable
 @dataclass(frozen=True)
 class Weight:
     tensor: Tensor

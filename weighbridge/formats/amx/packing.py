@@ -8,6 +8,7 @@ from weighbridge.engine import Stream
 from weighbridge.formats.banded import Slot, codes_and_scales
 from weighbridge.formats.fp8.quantizer import BLOCK, quantize_blocks
 from weighbridge.formats.stored import StoredTensor, require_finite
+from weighbridge.storable import storable
 from weighbridge.tensor import Band, Tensor
 from weighbridge_kernels import amx, fp8, int8
 from weighbridge_kernels.blocks import grid_shape
@@ -25,7 +26,10 @@ def scale_slot(name: str, shape: Shape, codes: DType) -> Slot:
     return Slot(f"{name}_scale", F32, (*shape[:-1], 1))
 
 
-def store_packed(name: str, shape: Shape, dtype: DType, matrices: Sequence[Tensor]) -> StoredTensor:
+@storable
+def store_packed(
+    name: str, shape: Shape, dtype: DType, matrices: Sequence[Tensor]
+) -> list[StoredTensor]:
     """For values or codes that need no more than packing."""
     packed_shape, packed_dtype = amx.packed_form(shape, dtype)
 
@@ -37,7 +41,7 @@ def store_packed(name: str, shape: Shape, dtype: DType, matrices: Sequence[Tenso
             for band in matrix.bands(amx.BLOCK_ROWS):
                 stream.submit(partial(pack, matrix, band))
 
-    return StoredTensor(name, packed_dtype, packed_shape, write)
+    return [StoredTensor(name, packed_dtype, packed_shape, write)]
 
 
 def store_quantized(

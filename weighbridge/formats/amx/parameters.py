@@ -9,6 +9,7 @@ from typing import Literal
 from weighbridge.formats.amx.architecture import Architecture
 from weighbridge.formats.amx.views import Size
 from weighbridge.formats.fp8.quantizer import BLOCK
+from weighbridge.storable import storable
 from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import BF16
 
@@ -17,6 +18,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _VOCABULARY_MULTIPLE = 64
 
 
+@storable
 class Kind(Enum):
     LINEAR = auto()
     UNQUANTIZED = auto()
@@ -28,6 +30,7 @@ class Kind(Enum):
     PLAIN = auto()
 
 
+@storable
 @dataclass(frozen=True)
 class Member:
     """A tensor of the model as transformers has it. A vector counts as one row."""
@@ -44,6 +47,7 @@ class Member:
         return rank * rows * (self.split == "rows"), rank * cols * (self.split == "cols")
 
 
+@storable
 @dataclass(frozen=True)
 class Parameter:
     """A tensor of SGLang's state, the same in shape on every rank."""

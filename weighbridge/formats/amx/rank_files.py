@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from weighbridge.engine import WeightFile
 from weighbridge.formats.amx.members import Spelling
 from weighbridge.formats.amx.unpacking import file_metadata
-from weighbridge.formats.documents import json_bytes
+from weighbridge.formats.documents import fixed_json
 from weighbridge.formats.safetensors.writer import Documents, Group, fill_shards, safetensors_file
 
 # The `sharded_state` loader never opens an index. The usual loaders of SGLang and transformers
@@ -17,7 +17,7 @@ _GUARD = {
     "metadata": {"note": "This index exists to stop loaders that would misread packed weights."},
     "weight_map": {"guard": "AMX-PACKED.launch-SGLang-with--load-format=sharded_state.safetensors"},
 }
-GUARD_DOCUMENTS: Documents = {"model.safetensors.index.json": lambda notes: json_bytes(_GUARD)}
+GUARD_DOCUMENTS: Documents = {"model.safetensors.index.json": fixed_json(_GUARD)}
 
 
 class RankRecord(BaseModel, frozen=True):

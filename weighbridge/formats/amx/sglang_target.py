@@ -1,11 +1,11 @@
 """The layout `sglang`: each rank's state, as SGLang's `sharded_state` loader copies it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from weighbridge.blueprint import Blueprint
+from weighbridge.blueprint import Blueprint, Fate
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.errors import RequestError
 from weighbridge.families.roles import module_of
@@ -36,11 +36,18 @@ from weighbridge.formats.amx.treatment import (
 from weighbridge.formats.amx.views import Finite, SideBySide, Window
 from weighbridge.formats.fp8.deepseek import block_config
 from weighbridge.formats.fp8.quantizer import BLOCK
-from weighbridge.formats.stored import StoredTensor, fate, plain_fate, store_plain
+from weighbridge.formats.stored import (
+    PlannedTensor,
+    StoredTensor,
+    fate,
+    plain_fate,
+    plan_tensors,
+    store_plain,
+)
 from weighbridge.formats.torch_target import with_dtype
-from weighbridge.job import TensorFate
 from weighbridge.report import Finding
 from weighbridge.request import AmxTarget
+from weighbridge.storable import storable
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import Concatenated, stacked
 from weighbridge_kernels import amx
@@ -60,10 +67,16 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
     require_fit(model, target.tp, quantized)
     parameters = rank_parameters(model, target.tp, is_fp8)
 
-    def groups_of(rank: int) -> list[list[StoredTensor]]:
-        state = _RankState(members.tensors, rank, dtype)
-        groups = [state.store(parameter, treatments[parameter.name]) for parameter in parameters]
-        return groups + [[_one(name)] for name in kv_scale_names(model) if is_fp8]
+    weights = [
+        [[members.tensors[m.name] for m in fused] for fused in p.matrices] for p in parameters
+    ]
+
+    def groups_of(rank: int) -> list[list[PlannedTensor]]:
+        groups = [
+            plan_tensors(_store, parameter, own, rank, treatments[parameter.name], dtype)
+            for parameter, own in zip(parameters, weights, strict=True)
+        ]
+        return groups + [plan_tensors(_store_one, name) for name in kv_scale_names(model) if is_fp8]
 
     record = RankRecord(
         sglang=SGLANG_VERSION,
@@ -133,47 +146,54 @@ def _layer_of(parameter: Parameter) -> str:
     return parameter.name.rpartition(".")[0]
 
 
-@dataclass(frozen=True)
-class _RankState:
-    tensors: Mapping[str, Tensor]
-    rank: int
-    dtype: DType
-
-    def store(self, parameter: Parameter, treatment: Treatment) -> list[StoredTensor]:
-        name, shape = parameter.name, parameter.shape
-        if treatment == "kept":
-            slot = packing.scale_slot(name, shape, E4M3)
-            scales = self._fuse(parameter, KeptScales, BLOCK)
-            return [
-                packing.store_packed(name, shape, E4M3, self._fuse(parameter, KeptCodes)),
-                store_plain(stacked(slot.name, slot.shape, scales), F32),
-            ]
-        if treatment != "floats":
-            exact = self._fuse(parameter, lambda weight: Finite(weight, weight.dtype))
-            return packing.store_quantized(name, shape, treatment, exact)
-        matrices = self._fuse(parameter, lambda weight: Finite(weight, self.dtype))
-        if parameter.obstacle is None:
-            return [packing.store_packed(name, shape, self.dtype, matrices)]
-        dtype = F32 if parameter.kind is Kind.BIAS else self.dtype
-        return [store_plain(stacked(name, shape, matrices), dtype)]
-
-    def _fuse(
-        self, parameter: Parameter, part_of: Callable[[Tensor], Tensor], unit: Block = (1, 1)
-    ) -> list[Tensor]:
-        """Pads, splits and joins. One element of a part stands for `unit` of its weight."""
-
-        def share(member: Member) -> Tensor:
-            origin, size = (grid_shape(x, unit) for x in (member.origin(self.rank), member.held))
-            return Window(part_of(self.tensors[member.name]), origin, size)
-
-        shares = [[share(member) for member in fused] for fused in parameter.matrices]
-        if len(parameter.shape) == 1:
-            return [SideBySide(shares[0])]
-        return [Concatenated(parameter.name, fused) for fused in shares]
+@storable
+def _store(
+    parameter: Parameter,
+    weights: Sequence[Sequence[Tensor]],
+    rank: int,
+    treatment: Treatment,
+    dtype: DType,
+) -> list[StoredTensor]:
+    """Returns one rank's part of a parameter. `weights` has a tensor for each of its members."""
+    name, shape = parameter.name, parameter.shape
+    fuse = partial(_fuse, parameter, weights, rank)
+    if treatment == "kept":
+        slot = packing.scale_slot(name, shape, E4M3)
+        scales = stacked(slot.name, slot.shape, fuse(KeptScales, BLOCK))
+        return packing.store_packed(name, shape, E4M3, fuse(KeptCodes)) + store_plain(scales, F32)
+    if treatment != "floats":
+        exact = fuse(lambda weight: Finite(weight, weight.dtype))
+        return packing.store_quantized(name, shape, treatment, exact)
+    matrices = fuse(lambda weight: Finite(weight, dtype))
+    if parameter.obstacle is None:
+        return packing.store_packed(name, shape, dtype, matrices)
+    return store_plain(
+        stacked(name, shape, matrices), F32 if parameter.kind is Kind.BIAS else dtype
+    )
 
 
-def _one(name: str) -> StoredTensor:
-    return StoredTensor(name, F32, (), lambda stream: stream.then(lambda: np.ones(1, F32)))
+def _fuse(
+    parameter: Parameter,
+    weights: Sequence[Sequence[Tensor]],
+    rank: int,
+    part_of: Callable[[Tensor], Tensor],
+    unit: Block = (1, 1),
+) -> list[Tensor]:
+    """Pads, splits and joins. One element of a part stands for `unit` of its weight."""
+
+    def share(member: Member, weight: Tensor) -> Tensor:
+        origin, size = (grid_shape(x, unit) for x in (member.origin(rank), member.held))
+        return Window(part_of(weight), origin, size)
+
+    shares = [list(map(share, *fused)) for fused in zip(parameter.matrices, weights, strict=True)]
+    if len(parameter.shape) == 1:
+        return [SideBySide(shares[0])]
+    return [Concatenated(parameter.name, fused) for fused in shares]
+
+
+@storable
+def _store_one(name: str) -> list[StoredTensor]:
+    return [StoredTensor(name, F32, (), lambda stream: stream.then(lambda: np.ones(1, F32)))]
 
 
 def _config(source: Checkpoint, model: Architecture, dtype: DType) -> Config:
@@ -206,7 +226,7 @@ def _fates(
     members: Members,
     treatments: Mapping[str, Treatment],
     dtype: DType,
-) -> list[TensorFate]:
+) -> list[Fate]:
     fates = {t.name: fate(t, "drop", "SGLang computes it") for t in members.dropped}
     for parameter in parameters:
         place = ".".join(parameter.name.split(".")[-2:])

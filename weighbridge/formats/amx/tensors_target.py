@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from weighbridge.blueprint import Blueprint
+from weighbridge.blueprint import Blueprint, Fate
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.errors import RequestError
 from weighbridge.families.roles import Role, has_tied_head, role_of, roles_of
@@ -25,10 +25,18 @@ from weighbridge.formats.amx.treatment import (
 from weighbridge.formats.amx.unpacking import file_metadata
 from weighbridge.formats.amx.views import Finite
 from weighbridge.formats.safetensors.writer import shard_checkpoint
-from weighbridge.formats.stored import StoredTensor, fate, plain_dtype, plain_fate, store_plain
-from weighbridge.job import TensorFate
+from weighbridge.formats.stored import (
+    PlannedTensor,
+    StoredTensor,
+    fate,
+    plain_dtype,
+    plain_fate,
+    plan_tensors,
+    store_plain,
+)
 from weighbridge.report import Finding
 from weighbridge.request import AmxTarget
+from weighbridge.storable import storable
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import matrices_of, stacked
 from weighbridge_kernels import amx
@@ -60,7 +68,7 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
         if tensor.name not in output.fates:
             output.add_plain(tensor, role_of(tensor).value)
 
-    def metadata(shard: Sequence[StoredTensor]) -> dict[str, str]:
+    def metadata(shard: Sequence[PlannedTensor]) -> dict[str, str]:
         records = {t.name: output.records[t.name] for t in shard if t.name in output.records}
         return file_metadata(FileRecord(tensors=records).model_dump())
 
@@ -86,8 +94,8 @@ class _Output:
         self.skipped = skipped_tensors(source, target.skip)
         self.roles = roles_of(source)
         self.treatments: set[Treatment] = set()
-        self.fates: dict[str, TensorFate] = {}
-        self.groups: dict[str, list[StoredTensor]] = {}
+        self.fates: dict[str, Fate] = {}
+        self.groups: dict[str, list[PlannedTensor]] = {}
         self.records: dict[str, TensorRecord] = {}
         self.modules: dict[str, dict[str, Any]] = {}
         self.cast: list[Tensor] = []
@@ -96,7 +104,7 @@ class _Output:
     def add_plain(self, tensor: Tensor, reason: str) -> None:
         dtype = plain_dtype(tensor, self.source)
         self.fates[tensor.name] = plain_fate(tensor, dtype, reason)
-        self.groups[tensor.name] = [store_plain(tensor, dtype)]
+        self.groups[tensor.name] = plan_tensors(store_plain, tensor, dtype)
 
     def add_module(self, module: Module) -> None:
         weights = module.weights
@@ -113,7 +121,7 @@ class _Output:
         for weight in weights:
             tensor = weight.tensor
             self.fates[tensor.name] = fate(tensor, action, reason)
-            self.groups[tensor.name] = _store(weight, treatment, dtype)
+            self.groups[tensor.name] = plan_tensors(_store, weight, treatment, dtype)
             self.records[tensor.name] = TensorRecord(
                 form="packed", shape=weight.shape, is_transposed=weight.is_transposed
             )
@@ -156,7 +164,7 @@ class _Output:
         if bias is None or not bias.is_float:
             return
         self.fates[bias.name] = plain_fate(bias, F32, "the bias of a packed module is float32")
-        self.groups[bias.name] = [store_plain(bias, F32)]
+        self.groups[bias.name] = plan_tensors(store_plain, bias, F32)
         self.records[bias.name] = TensorRecord(
             form="widened", shape=bias.shape, dtype=bias.dtype.name
         )
@@ -178,7 +186,8 @@ class _Output:
             reason = f"w_kc and w_vc are derived from kv_b_proj, and packed as {dtype}"
             self.modules[module] = {"packed": True, "reason": reason}
             for name, shape, heads in zip(names, shapes, halves, strict=True):
-                self.groups[kv_b_proj.name].append(packing.store_packed(name, shape, dtype, heads))
+                packed = plan_tensors(packing.store_packed, name, shape, dtype, heads)
+                self.groups[kv_b_proj.name] += packed
                 self.records[name] = TensorRecord(form="derived", shape=shape)
         own = self.fates[kv_b_proj.name]
         self.fates[own.name] = fate(kv_b_proj, own.action, f"{own.reason}; {reason}")
@@ -191,14 +200,15 @@ def _obstacle(weights: Sequence[Weight], dtype: DType) -> str | None:
     return None
 
 
+@storable
 def _store(weight: Weight, treatment: Treatment, dtype: DType) -> list[StoredTensor]:
     tensor, name, shape = weight.tensor, weight.tensor.name, weight.shape
     if treatment == "floats":
-        return [packing.store_packed(name, shape, dtype, weight.matrices(Finite(tensor, dtype)))]
+        return packing.store_packed(name, shape, dtype, weight.matrices(Finite(tensor, dtype)))
     if treatment != "kept":
         return packing.store_quantized(name, shape, treatment, weight.matrices(tensor))
     slot, matrices = packing.scale_slot(name, shape, E4M3), matrices_of(tensor)
     return [
-        packing.store_packed(name, shape, E4M3, [KeptCodes(matrix) for matrix in matrices]),
-        store_plain(stacked(slot.name, slot.shape, [KeptScales(m) for m in matrices]), F32),
+        *packing.store_packed(name, shape, E4M3, [KeptCodes(matrix) for matrix in matrices]),
+        *store_plain(stacked(slot.name, slot.shape, [KeptScales(m) for m in matrices]), F32),
     ]

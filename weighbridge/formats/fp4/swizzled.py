@@ -15,7 +15,8 @@ from weighbridge.formats.fp4.tensor import Nvfp4Tensor
 from weighbridge.formats.layouts import inconsistent
 from weighbridge.formats.safetensors.header import read_header
 from weighbridge.formats.safetensors.writer import fill_shards, safetensors_file
-from weighbridge.formats.stored import StoredTensor
+from weighbridge.formats.stored import StoredTensor, plan_tensors
+from weighbridge.storable import storable
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.tensor import Band, Tensor
 from weighbridge_kernels import fp4, swizzle
@@ -32,23 +33,12 @@ def swizzled_files(
     groups: Sequence[Sequence[Tensor]], prepare: Prepare, max_shard_size: int | None
 ) -> list[WeightFile]:
     """Each is a unit of work of its own, so it derives the scales from the weights again."""
-    sizes = {}
-
-    def store(weight: Tensor, group: Sequence[Tensor]) -> StoredTensor:
-        def tiles(quantize: QuantizeBand, band: Band) -> Array:
-            return swizzle.swizzle(quantize(band)[1])
-
-        def write(stream: Stream) -> None:
-            quantize = prepare(weight, group, stream)
-            for band in weight.bands(swizzle.TILE_ROWS):
-                stream.submit(partial(tiles, quantize, band))
-
-        name = module_of(weight.name) + _TENSOR_SUFFIX
-        sizes[name] = f"{weight.rows},{weight.cols}"
-        shape = swizzle.padded_shape(weight.rows, weight.cols // fp4.NVFP4_BLOCK)
-        return StoredTensor(name, E4M3, shape, write)
-
-    shards = fill_shards([[store(w, group) for w in group] for group in groups], max_shard_size)
+    planned = [
+        [tiles for weight in group for tiles in plan_tensors(_store_tiles, prepare, weight, group)]
+        for group in groups
+    ]
+    sizes = {_tiles_name(w): f"{w.rows},{w.cols}" for group in groups for w in group}
+    shards = fill_shards(planned, max_shard_size)
     return [
         safetensors_file(
             f"scales-{number:05}-of-{len(shards):05}{_SUFFIX}",
@@ -57,6 +47,25 @@ def swizzled_files(
         )
         for number, shard in enumerate(shards, 1)
     ]
+
+
+def _tiles_name(weight: Tensor) -> str:
+    return module_of(weight.name) + _TENSOR_SUFFIX
+
+
+def _tiles(quantize: QuantizeBand, band: Band) -> Array:
+    return swizzle.swizzle(quantize(band)[1])
+
+
+@storable
+def _store_tiles(prepare: Prepare, weight: Tensor, group: Sequence[Tensor]) -> list[StoredTensor]:
+    def write(stream: Stream) -> None:
+        quantize = prepare(weight, group, stream)
+        for band in weight.bands(swizzle.TILE_ROWS):
+            stream.submit(partial(_tiles, quantize, band))
+
+    shape = swizzle.padded_shape(weight.rows, weight.cols // fp4.NVFP4_BLOCK)
+    return [StoredTensor(_tiles_name(weight), E4M3, shape, write)]
 
 
 def attach_swizzled(checkpoint: Checkpoint, snapshot: Snapshot) -> None:

@@ -19,6 +19,7 @@ from weighbridge.formats.quantizing import Layout, design_quantized
 from weighbridge.formats.safetensors.writer import Documents
 from weighbridge.formats.stored import StoredTensor, non_finite
 from weighbridge.request import Mxfp4Target, Nvfp4Target
+from weighbridge.storable import storable
 from weighbridge.tensor import Band, Tensor
 from weighbridge_kernels import fp4
 from weighbridge_kernels.dtypes import E4M3, F32, U8, Array, DType
@@ -45,6 +46,14 @@ def _packed(
     return codes_and_scales(weight, codes, scales, prepare)
 
 
+@storable
+def _prepare_nvfp4(
+    search: bool, weight: Tensor, group: Sequence[Tensor], stream: Stream
+) -> QuantizeBand:
+    global_scale = fp4.global_scale_for(group_amax(stream, group))
+    return lambda band: fp4.quantize_nvfp4(weight.read(*band), global_scale, search)
+
+
 class _Nvfp4(Layout):
     encoding = "nvfp4"
     block = (1, fp4.NVFP4_BLOCK)
@@ -56,6 +65,7 @@ class _Nvfp4(Layout):
     def __init__(self, target: Nvfp4Target) -> None:
         self.target = target
         self.name = target.layout
+        self._prepare = partial(_prepare_nvfp4, target.scale_search)
 
     def global_value(self, amax: float) -> float:
         return fp4.global_scale_for(amax)
@@ -86,13 +96,6 @@ class _Nvfp4(Layout):
         if not self.target.swizzled_scales:
             return []
         return swizzled_files(groups, self._prepare, self.target.max_shard_size)
-
-    def _prepare(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> QuantizeBand:
-        global_scale, search = (
-            fp4.global_scale_for(group_amax(stream, group)),
-            self.target.scale_search,
-        )
-        return lambda band: fp4.quantize_nvfp4(weight.read(*band), global_scale, search)
 
 
 class _CompressedTensorsNvfp4(_Nvfp4):

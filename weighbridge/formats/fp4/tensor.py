@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from weighbridge.encoding import Encoding, InputQuantization, Limits, Tolerance
 from weighbridge.errors import CheckpointError
 from weighbridge.families.fusion import fused_groups
 from weighbridge.formats.parts import Parts
+from weighbridge.storable import storable
 from weighbridge.tensor import Tensor
 from weighbridge_kernels import fp4, swizzle
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
@@ -43,11 +44,13 @@ _MXFP4 = Tolerance(
 MXFP4_INPUTS = InputQuantization("group", group_size=fp4.MXFP4_BLOCK, codes="mxfp4")
 
 
-def nvfp4_inputs(global_scale: Callable[[], float], inverted: bool = False) -> InputQuantization:
-    def reciprocal() -> float:
-        return 1 / (global_scale() or np.nan)
+@storable
+def _reciprocal(scale: Callable[[], float]) -> float:
+    return 1 / (scale() or np.nan)
 
-    scale = reciprocal if inverted else global_scale
+
+def nvfp4_inputs(global_scale: Callable[[], float], inverted: bool = False) -> InputQuantization:
+    scale = partial(_reciprocal, global_scale) if inverted else global_scale
     return InputQuantization("group", group_size=fp4.NVFP4_BLOCK, codes="nvfp4", static_scale=scale)
 
 

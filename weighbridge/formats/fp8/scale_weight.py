@@ -15,6 +15,7 @@ from weighbridge.formats.layouts import inconsistent
 from weighbridge.formats.parts import Parts
 from weighbridge.formats.safetensors.writer import Documents, small_safetensors
 from weighbridge.formats.stored import StoredTensor
+from weighbridge.storable import storable
 from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import BF16, E4M3
 
@@ -32,6 +33,7 @@ def store(weight: Tensor, limit: float, power_of_two: bool) -> list[StoredTensor
     return per_tensor(weight, [weight], limit, name, BF16, (), note, power_of_two)
 
 
+@storable
 def _all_scales(notes: Mapping[str, Any]) -> bytes:
     return small_safetensors({name: np.array(notes[name], BF16) for name in sorted(notes)})
 

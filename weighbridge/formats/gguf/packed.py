@@ -13,6 +13,7 @@ from weighbridge.formats.gguf.types import TYPES
 from weighbridge.formats.layouts import inconsistent
 from weighbridge.formats.stored import StoredTensor, read_finite
 from weighbridge.parallel import Pool
+from weighbridge.storable import storable
 from weighbridge.tensor import Band, Tensor
 from weighbridge.tensor_views import View
 from weighbridge_kernels.dtypes import BF16, Array, DType
@@ -43,6 +44,7 @@ def packed_data(tensor: GgmlTensor) -> Tensor:
     return tensor.blocks if tensor.encoding.quantized else tensor
 
 
+@storable
 def store_packed(tensor: GgmlTensor) -> tuple[StoredTensor, StoredTensor]:
     data_name, type_name = packed_names(tensor.name)
     data, type_id = packed_data(tensor), np.array(tensor.type.id, np.int64)

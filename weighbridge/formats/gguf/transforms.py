@@ -6,6 +6,7 @@ import numpy as np
 
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.gguf.tensor import move_rows
+from weighbridge.storable import storable
 from weighbridge.tensor import Tensor, plain_encoding
 from weighbridge.tensor_views import (
     Concatenated,
@@ -65,18 +66,24 @@ class _Mapped(View):
 
 def subtract_one(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
     """Gemma's norms multiply by 1 + w, and llama.cpp stores the sum."""
-    return _Mapped(tensor, lambda values: values - np.float32(1))
+    return _Mapped(tensor, _minus_one)
+
+
+@storable
+def _minus_one(values: Array) -> Array:
+    return values - np.float32(1)
 
 
 def log_of_negative(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
     """Mamba's A is stored as -exp(A_log). A bfloat16 that explains it is taken as the original."""
+    return _Mapped(tensor, _log_of_negative)
 
-    def invert(values: Array) -> Array:
-        exact = np.log(-values.astype(np.float64))
-        short = floats.cast(floats.cast(exact.astype(F32), BF16), F32)
-        return np.where(np.abs(short - exact) < 2.0**-22, short, exact).astype(F32)
 
-    return _Mapped(tensor, invert)
+@storable
+def _log_of_negative(values: Array) -> Array:
+    exact = np.log(-values.astype(np.float64))
+    short = floats.cast(floats.cast(exact.astype(F32), BF16), F32)
+    return np.where(np.abs(short - exact) < 2.0**-22, short, exact).astype(F32)
 
 
 def transpose(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:

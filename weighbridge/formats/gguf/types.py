@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from weighbridge.storable import storable
 from weighbridge_kernels.dtypes import BF16, F16, F32, DType
 
 Field = tuple[int, int]
 """The offset and size of a number inside a block."""
 
 
+@storable
 @dataclass(frozen=True)
 class GgmlType:
     id: int

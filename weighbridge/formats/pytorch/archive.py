@@ -161,5 +161,6 @@ class _StridedTensor(PlainTensor):
 @lru_cache(maxsize=2)
 def _gather(tensor: _StridedTensor) -> Array:
     chunks = tensor.file.chunks(tensor.offset, tensor.offset + tensor.span * tensor.dtype.itemsize)
-    scattered: Array = np.ndarray(tensor.shape, tensor.dtype, b"".join(chunks), 0, tensor.strides)
+    values = np.frombuffer(b"".join(chunks), tensor.dtype)
+    scattered: Array = np.ndarray(tensor.shape, values.dtype, values, 0, tensor.strides)
     return np.ascontiguousarray(scattered).reshape(tensor.rows, tensor.cols)

@@ -15,7 +15,7 @@ _STORAGES = BY_STORAGE | {UNTYPED_STORAGE: np.dtype(np.uint8)}
 _TENSORS = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class View:
     """A tensor, as a window on a storage. Offset and strides count elements."""
 

@@ -2,6 +2,7 @@
 
 import pickletools
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import IO, Any
 
 
@@ -11,18 +12,20 @@ class Global:
     """With its module."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Call:
     function: Any
     arguments: Any
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Persistent:
     """How torch refers to a storage."""
 
     reference: Any
 
+
+_shared_global = lru_cache(maxsize=64)(Global)  # Each tensor may name the same few again.
 
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
@@ -104,7 +107,7 @@ class _Machine:
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 self._extend(self._pop(1) if opcode == "APPEND" else self._since_mark())
             case "GLOBAL":
-                self._push(Global(argument.replace(" ", ".")))
+                self._push(_shared_global(argument.replace(" ", ".")))
             case "STACK_GLOBAL":
                 self._push(Global(".".join(self._pop(2))))
             case "REDUCE" | "NEWOBJ":

@@ -4,13 +4,14 @@ import math
 import pickle
 import struct
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from weighbridge.engine import Segment, Stream, WeightFile
 from weighbridge.formats.pytorch.dtypes import BY_STORAGE, UNTYPED_STORAGE
-from weighbridge.formats.stored import StoredTensor
+from weighbridge.formats.stored import PlannedTensor
+from weighbridge.storable import storable
 
 _STORAGE_CLASSES = {dtype: name for name, dtype in BY_STORAGE.items()}
 _ALIGNMENT = 64  # as torch's own, for `mmap=True`
@@ -48,30 +49,35 @@ class _Member:
         stream.then(lambda: self.descriptor(stream.scratch.get(self, 0)))
 
 
-def pt_file(name: str, tensors: Sequence[StoredTensor]) -> WeightFile:
-    contents = {
-        "data.pkl": Segment.of(_pickle(tensors)),
-        "byteorder": Segment.of(b"little"),
-        **{f"data/{key}": tensor.segment() for key, tensor in enumerate(tensors)},
-        "version": Segment.of(b"3\n"),
-    }
-    members, segments, position = [], [], 0
-    for path, content in contents.items():
+def pt_file(name: str, tensors: Sequence[PlannedTensor]) -> WeightFile:
+    return WeightFile(name, partial(_segments, tensors))
+
+
+def _contents(tensors: Sequence[PlannedTensor]) -> Iterator[tuple[str, Segment]]:
+    yield "data.pkl", Segment.of(_pickle(tensors))
+    yield "byteorder", Segment.of(b"little")
+    yield from ((f"data/{key}", tensor.segment()) for key, tensor in enumerate(tensors))
+    yield "version", Segment.of(b"3\n")
+
+
+@storable
+def _segments(tensors: Sequence[PlannedTensor]) -> Iterator[Segment]:
+    members, position = [], 0
+    for path, content in _contents(tensors):
         member = _Member(f"archive/{path}".encode(), position, content.size)
         parts = [
             Segment.of(member.header()),
-            replace(content, observe=member.observe),
+            Segment(content.tensor, content.size, content.write, member.observe),
             Segment(None, len(member.descriptor(0)), member.write_descriptor),
         ]
         members.append(member)
-        segments += parts
         position += sum(part.size for part in parts)
+        yield from parts
 
     def write_directory(stream: Stream) -> None:
         stream.then(partial(_directory, members, position, stream.scratch))
 
-    directory = Segment(None, len(_directory(members, position, {})), write_directory)
-    return WeightFile(name, [*segments, directory])
+    yield Segment(None, len(_directory(members, position, {})), write_directory)
 
 
 def _directory(members: list[_Member], offset: int, crcs: dict[_Member, int]) -> bytes:
@@ -84,13 +90,13 @@ def _directory(members: list[_Member], offset: int, crcs: dict[_Member, int]) ->
 
 
 # Written instruction by instruction: Python's pickler would have to import torch to name it.
-def _pickle(tensors: Sequence[StoredTensor]) -> bytes:
+def _pickle(tensors: Sequence[PlannedTensor]) -> bytes:
     items = (_text(tensor.name) + _tensor(str(key), tensor) for key, tensor in enumerate(tensors))
     start = pickle.PROTO + b"\2" + pickle.EMPTY_DICT + pickle.MARK
     return start + b"".join(items) + pickle.SETITEMS + pickle.STOP
 
 
-def _tensor(key: str, tensor: StoredTensor) -> bytes:
+def _tensor(key: str, tensor: PlannedTensor) -> bytes:
     storage_class = _STORAGE_CLASSES.get(tensor.dtype)
     count = math.prod(tensor.shape) if storage_class else tensor.size
     storage = _tuple(

@@ -2,16 +2,17 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import ml_dtypes
 import numpy as np
 
 from weighbridge.errors import CheckpointError
 from weighbridge.formats.documents import MAX_DOCUMENT_BYTES, refuse_lfs_pointer
-from weighbridge.storage.files import File
-from weighbridge.tensor import PlainTensor
+from weighbridge.storage.files import File, MemoryFile
+from weighbridge.tensor import PlainTensor, shared_shape
 from weighbridge_kernels.dtypes import DType
 
 DTYPES: dict[str, DType] = {
@@ -56,31 +57,42 @@ def read_header(file: File) -> tuple[list[PlainTensor], dict[str, Any]]:
         )
     if data_start > file.size:
         raise _truncated(file, data_start)
-    text = beginning[8:data_start] if data_start <= len(beginning) else file.read(8, data_start)
+    head = MemoryFile(file.name, beginning) if data_start <= len(beginning) else file
     try:
-        header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+        header = json.loads(head.read(8, data_start).decode(), object_pairs_hook=_parse_object)
     except (ValueError, RecursionError) as error:
         raise _damaged(file, f"its header cannot be parsed ({error})") from None
     if not isinstance(header, dict):
         raise _damaged(file, "its header is not a JSON object")
     metadata = header.pop("__metadata__", None)
-    tensors = [_tensor(file, name, entry, data_start) for name, entry in header.items()]
+    tensors = [_tensor(file, name, header.pop(name), data_start) for name in list(header)]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.stored_bytes))
     _check_contiguous(file, tensors, data_start)
     return tensors, metadata if isinstance(metadata, dict) else {}
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+class _Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    size: int
+
+
+def _parse_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | _Entry:
+    """Returns a tensor's entry in a fraction of a dict's memory, and any other object as it is."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
         key.encode()  # a lone surrogate is valid JSON, but no name
         if key in fields:
             raise ValueError(f"{key!r} appears twice")
         fields[key] = value
+    dtype, shape, span = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+    if type(dtype) is str and are_sizes(shape) and are_sizes(span) and len(span) == 2:
+        return _Entry(sys.intern(dtype), shared_shape(tuple(shape)), span[0], span[1] - span[0])
     return fields
 
 
-def are_sizes(values: Any) -> bool:
+def are_sizes(values: Any) -> TypeGuard[list[int]]:
     return (
         isinstance(values, list)
         and len(values) <= _MAX_AXES
@@ -89,23 +101,18 @@ def are_sizes(values: Any) -> bool:
 
 
 def _tensor(file: File, name: str, entry: Any, data_start: int) -> PlainTensor:
-    match entry:
-        case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, stop]} if are_sizes(
-            shape
-        ) and are_sizes([start, stop]):
-            if dtype not in DTYPES:
-                raise CheckpointError(
-                    "unsupported_dtype",
-                    f"{file.uri}: {name} has the dtype {dtype!r}, which cannot be read; "
-                    "start from the model's unquantized weights",
-                )
-            size = math.prod(shape) * DTYPES[dtype].itemsize
-            if stop - start != size:
-                raise _damaged(
-                    file, f"{name} is {dtype} {shape}, so {size} bytes, but has {stop - start}"
-                )
-            return PlainTensor(name, tuple(shape), DTYPES[dtype], file, data_start + start)
-    raise _damaged(file, f"{name} lacks a valid dtype, shape or data_offsets")
+    if not isinstance(entry, _Entry):
+        raise _damaged(file, f"{name} lacks a valid dtype, shape or data_offsets")
+    dtype, shape, start, size = entry
+    if dtype not in DTYPES:
+        raise CheckpointError(
+            "unsupported_dtype",
+            f"{file.uri}: {name} has the dtype {dtype!r}, which cannot be read; "
+            "start from the model's unquantized weights",
+        )
+    if size != (needed := math.prod(shape) * DTYPES[dtype].itemsize):
+        raise _damaged(file, f"{name} is {dtype} {list(shape)}, so {needed} bytes, but has {size}")
+    return PlainTensor(name, shape, DTYPES[dtype], file, data_start + start)
 
 
 def _check_contiguous(file: File, tensors: list[PlainTensor], position: int) -> None:
@@ -124,16 +131,17 @@ def header_bytes(
     tensors: Iterable[tuple[str, DType, tuple[int, ...]]], metadata: Mapping[str, str]
 ) -> bytes:
     """For tensors that will be written in this order. Their data starts at a multiple of 8."""
-    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    # Entry by entry, as one document of all entries would take five times the memory.
+    text = bytearray(
+        json.dumps({"__metadata__": dict(metadata)}, separators=(",", ":"))[:-1].encode()
+    )
     position = 0
     for name, dtype, shape in tensors:
         stop = position + math.prod(shape) * dtype.itemsize
-        header[name] = {
-            "dtype": _DTYPE_NAMES[dtype],
-            "shape": shape,
-            "data_offsets": [position, stop],
-        }
+        text += (
+            f',{json.dumps(name)}:{{"dtype":"{_DTYPE_NAMES[dtype]}",'
+            f'"shape":[{",".join(map(str, shape))}],"data_offsets":[{position},{stop}]}}'
+        ).encode()
         position = stop
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b"}" + b" " * (-(len(text) + 1) % 8)
     return len(text).to_bytes(8, "little") + text

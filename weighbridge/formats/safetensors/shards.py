@@ -92,14 +92,15 @@ def read_index(snapshot: Snapshot, name: str) -> dict[str, str]:
         raise CheckpointError(
             "invalid_index", f"{file.uri} needs a `weight_map` from tensor names to file names"
         )
-    for shard in set(homes.values()):
+    plain = {shard: shard.removeprefix("./") for shard in set(homes.values())}
+    for shard in plain:
         if shard.startswith("/") or ".." in shard.split("/") or "://" in shard:
             raise CheckpointError(
                 "invalid_index",
                 f"{file.uri} names {shard!r}, which is outside its folder; put every shard "
                 "beside the index",
             )
-    return {tensor: shard.removeprefix("./") for tensor, shard in homes.items()}
+    return {tensor: plain[shard] for tensor, shard in homes.items()}
 
 
 def refuse_stale_index(snapshot: Snapshot, index: str, shards: Collection[str]) -> None:

@@ -1,7 +1,8 @@
 """Lays stored tensors out in safetensors shards, with their index."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint
@@ -11,7 +12,8 @@ from weighbridge.families.catalog import is_diffusers
 from weighbridge.formats.documents import json_bytes
 from weighbridge.formats.safetensors.header import header_bytes
 from weighbridge.formats.safetensors.shards import INDEX_SUFFIX, SUFFIX
-from weighbridge.formats.stored import StoredTensor
+from weighbridge.formats.stored import PlannedTensor
+from weighbridge.storable import storable
 from weighbridge_kernels.dtypes import Array
 
 DEFAULT_SHARD_BYTES = 1_000_000_000
@@ -19,20 +21,25 @@ _USUAL_MAX_SHARDS = 500
 _MAX_SHARDS = 2000
 _METADATA = {"format": "pt"}
 
-Group = Sequence[StoredTensor]
+Group = Sequence[PlannedTensor]
 """Tensors that must share a file."""
 
 Documents = dict[str, Callable[[Mapping[str, Any]], bytes]]
 
 
 def safetensors_file(
-    name: str, tensors: Sequence[StoredTensor], metadata: Mapping[str, str] = _METADATA
+    name: str, tensors: Sequence[PlannedTensor], metadata: Mapping[str, str] = _METADATA
 ) -> WeightFile:
     # Loaders map tensors in place, so each must start at a multiple of its item size. Moving odd
     # sizes to the end does that with no padding, which the format forbids.
     ordered = sorted(tensors, key=lambda tensor: -math.gcd(tensor.size, 8))
-    header = header_bytes(((t.name, t.dtype, t.shape) for t in ordered), metadata)
-    return WeightFile(name, [Segment.of(header), *(tensor.segment() for tensor in ordered)])
+    return WeightFile(name, partial(_segments, ordered, metadata))
+
+
+@storable
+def _segments(tensors: Sequence[PlannedTensor], metadata: Mapping[str, str]) -> Iterator[Segment]:
+    yield Segment.of(header_bytes(((t.name, t.dtype, t.shape) for t in tensors), metadata))
+    yield from (tensor.segment() for tensor in tensors)
 
 
 def small_safetensors(arrays: Mapping[str, Array]) -> bytes:
@@ -41,11 +48,11 @@ def small_safetensors(arrays: Mapping[str, Array]) -> bytes:
     return header + b"".join(array.tobytes() for array in arrays.values())
 
 
-def fill_shards(groups: Sequence[Group], max_shard_size: int | None) -> list[list[StoredTensor]]:
+def fill_shards(groups: Sequence[Group], max_shard_size: int | None) -> list[list[PlannedTensor]]:
     """In order. A group that is larger than the limit gets a shard of its own."""
     sizes = [sum(tensor.size for tensor in group) for group in groups]
     limit = max_shard_size or max(DEFAULT_SHARD_BYTES, sum(sizes) // _USUAL_MAX_SHARDS)
-    shards: list[list[StoredTensor]] = [[]]
+    shards: list[list[PlannedTensor]] = [[]]
     filled = 0
     for group, size in zip(groups, sizes, strict=True):
         if filled and filled + size > limit:
@@ -74,14 +81,16 @@ def shard_checkpoint(
     count = len(shards)
     names = [f"{stem}-{n + 1:05}-of-{count:05}{SUFFIX}" for n in range(count)]
     names = names if count > 1 else [stem + SUFFIX]
-
-    def index(notes: Mapping[str, Any]) -> bytes:
-        homes = {t.name: name for name, shard in zip(names, shards, strict=True) for t in shard}
-        total = sum(tensor.size for shard in shards for tensor in shard)
-        return json_bytes({"metadata": {"total_size": total}, "weight_map": homes})
-
+    contents = {name: [t.name for t in shard] for name, shard in zip(names, shards, strict=True)}
+    index = partial(_index, contents, sum(tensor.size for shard in shards for tensor in shard))
     files = [
         safetensors_file(n, shard, metadata(shard)) for n, shard in zip(names, shards, strict=True)
     ]
     # Written for a single file too: loaders that glob `*.safetensors` filter by it.
     return files, {stem + SUFFIX + INDEX_SUFFIX: index}
+
+
+@storable
+def _index(contents: Mapping[str, Sequence[str]], total: int, notes: Mapping[str, Any]) -> bytes:
+    homes = {tensor: file for file, tensors in contents.items() for tensor in tensors}
+    return json_bytes({"metadata": {"total_size": total}, "weight_map": homes})
