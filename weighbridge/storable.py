@@ -33,6 +33,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from weighbridge.described import Described
+from weighbridge.request import KEEP_UNKNOWN_FIELDS
 from weighbridge.storage.files import File
 from weighbridge_kernels.dtypes import DType
 
@@ -201,7 +202,7 @@ def _maker(kind: str, files: Mapping[str, File]) -> Callable[..., Any]:
         return makers[kind]
     found: type[Any] = _find(kind)
     if issubclass(found, Described):
-        return found.model_validate_json
+        return partial(found.model_validate_json, context=KEEP_UNKNOWN_FIELDS)
     if issubclass(found, Enum | tuple):
         return found
     raise ValueError(f"{kind} is stored without its fields")

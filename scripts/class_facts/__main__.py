@@ -5,6 +5,7 @@ Name some families to learn only those again.
 
 import dataclasses
 import json
+import resource
 import sys
 import warnings
 import zipfile
@@ -17,6 +18,7 @@ import weighbridge.families
 from scripts.class_facts.learning import learn, studied_classes
 
 TABLE = Path(weighbridge.families.__file__).with_name("class_facts.zip")
+_MAX_BYTES = 3 << 30
 
 
 def serialized(known):
@@ -27,6 +29,8 @@ def serialized(known):
 
 def learn_family(family):
     """Returns the family, its facts or None, and a line for the log."""
+    # Some constructors never stop allocating under a setting that nobody would use.
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     # transformers formats each config for its log, silent or not, which takes a fifth of the time.

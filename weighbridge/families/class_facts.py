@@ -1,6 +1,6 @@
 """What each model class needs of a checkpoint, as data that can be read without torch.
 
-`scripts/class_facts.py` learns the facts by building every class of transformers and diffusers
+`scripts/class_facts` learns the facts by building every class of transformers and diffusers
 under many configs, and stores them in `class_facts.zip`.
 """
 

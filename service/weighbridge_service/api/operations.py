@@ -38,8 +38,9 @@ _ENDINGS = (
 _FAILURES = (
     *("access_denied", "destination_busy", "destination_not_empty", "file_changed"),
     *("hub_unavailable", "internal_error", "invalid_setting", "ledger_lost", "no_gpu", "no_space"),
-    *("not_allowed", "not_found", "out_of_gpu_memory", "out_of_memory", "storage_error"),
-    *("storage_unavailable", "unit_crashed", "unit_stalled", "version_mismatch", "worker_lost"),
+    *("not_allowed", "not_found", "out_of_gpu_memory", "out_of_memory", "run_failed"),
+    *("storage_error", "storage_unavailable", "unit_crashed", "unit_stalled"),
+    *("version_mismatch", "worker_lost"),
 )
 # Prometheus sees no increase in a series whose first sample is already 1.
 _ZEROS = dict.fromkeys(
