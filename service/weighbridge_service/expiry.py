@@ -24,7 +24,7 @@ def expire_jobs(store: Store, archive: Archive, retention_seconds: float) -> Non
 
 
 def _remove(record: JobRecord, store: Store, archive: Archive) -> None:
-    if record.status in ("rejected", "failed"):
+    if record.status != "succeeded" and record.started_at and record.context.request.target:
         Destination(record.context).expire()
     if record.idempotency:
         archive.forget_key(record.idempotency)

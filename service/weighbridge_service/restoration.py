@@ -1,6 +1,7 @@
 """Saves what the API accepts to the result store, and restores what the ledger loses from there."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from weighbridge.errors import TransientError
@@ -22,7 +23,9 @@ class Restorer:
         self._store = ledger.store
         self._archive = stored_jobs
         self._unsaved: dict[tuple[str, str], Callable[[], None]] = {}
-        self._known_loss = self._store.last_loss()
+        self._known_loss: float | None = None
+        with suppress(TransientError):  # Only a running API can make room in a full ledger.
+            self._known_loss = self._store.last_loss()
         self._has_compared = False
 
     def submit(self, context: JobContext, key: Idempotency | None, limit: int) -> Job:

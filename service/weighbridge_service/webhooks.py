@@ -116,7 +116,9 @@ def _headers(message_id: str, body: bytes, keys: Sequence[bytes]) -> dict[str, s
 
 def send(job: Job, url: str, settings: Settings) -> Attempt:
     body = _body(job, settings.public_url or "")
-    headers = _headers(f"msg_{job.id}", body, settings.webhook_keys)
+    # A job that has failed may turn out to have published, and that is another message.
+    message_id = f"msg_{job.id}" + "_failed" * (job.status == "failed")
+    headers = _headers(message_id, body, settings.webhook_keys)
     try:
         require_allowed(url, settings.webhook_allow)  # The list may have changed since.
         return asyncio.run(_post(url, body, headers))

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -150,11 +151,31 @@ def test_a_json_file_past_a_limit_is_refused(llama, tmp_path, name, count, limit
     assert limit in error.message
 
 
+def test_a_config_that_is_nested_too_deep_is_refused(llama, tmp_path):
+    replace_in(llama / "config.json", b"{", b'{"deep": ' + b"[" * 300 + b"]" * 300 + b",")
+    error = refusal(llama, tmp_path)
+    assert (error.code, "config.json is nested" in error.message) == ("limit_exceeded", True)
+
+
+def test_a_local_side_file_that_may_not_be_read_fails_the_plan(llama, monkeypatch):
+    def deny_licence(path, *arguments, stock=os.open, **options):  # No mode stops root.
+        if str(path).endswith("LICENSE"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stock(path, *arguments, **options)
+
+    (llama / "LICENSE").write_text("for members")
+    monkeypatch.setattr(os, "open", deny_licence)
+    with pytest.raises(WeighbridgeError, match="LICENSE: Permission denied"):
+        weighbridge.plan(llama, "fp8")
+
+
 def test_an_index_and_a_tokenizer_of_tens_of_megabytes_are_taken(llama, tmp_path):
     names = {f"model.layers.0.mlp.experts.{n}.down_proj.weight": SHARD for n in range(300_000)}
     replace_in(llama / INDEX, b'"metadata": {}', f'"metadata": {json.dumps(names)}'.encode())
     shutil.copy(llama / INDEX, llama / "tokenizer.json")
-    weighbridge.convert(llama, "fp8", tmp_path / "out", validation={"level": "weights"})
+    waived = {"level": "weights", "enforce": False}  # It is as large as a tokenizer, but is none.
+    report = weighbridge.convert(llama, "fp8", tmp_path / "out", validation=waived).report
+    assert "limit_exceeded" not in {finding.code for finding in report.findings}
     assert (tmp_path / "out/tokenizer.json").stat().st_size > 25_000_000
 
 

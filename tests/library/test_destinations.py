@@ -135,9 +135,39 @@ def test_a_destination_around_another_or_behind_a_link_is_refused_too(start, tmp
     assert refusal(start(tmp_path / "link/deeper").finish).code == "destination_busy"
 
 
-@pytest.mark.parametrize(
-    "place", ["s3://b/a//c", "s3://b/a/./c", "s3://b//a", "out/.weighbridge/a"]
-)
+def test_a_store_may_lie_in_a_folder_with_our_private_name(start, tmp_path):
+    assert_publishes_alone(start(tmp_path / ".weighbridge/results/out"))
+
+
+@pytest.mark.parametrize("target", [None, PT], ids=["safetensors", "staged"])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_nothing_is_published_whose_weights_are_gone_or_a_stranger_s(
+    start, location, target, is_replaced
+):
+    job = start(location, target).run_until("publish")
+    folder = open_folder(location)
+    [(stored, content)] = [
+        (name, content)
+        for name, content in contents(location).items()
+        if name.endswith((".safetensors", ".staged"))
+    ]
+    name = "model.pt" if target else stored
+    folder.delete(stored)
+    if is_replaced:
+        folder.put(name, bytes(len(content)))
+    error = refusal(job.finish)
+    assert (error.code, name in error.message) == ("file_changed", True)
+    job.unit("abandon")
+    assert contents(location) == ({name: bytes(len(content))} if is_replaced else {})
+
+
+def test_weights_without_a_mark_are_published_if_they_are_the_job_s_bytes(start, location):
+    job = start(location).run_until("publish")
+    open_folder(location).put("model.safetensors", contents(location)["model.safetensors"])
+    assert_publishes_alone(job)
+
+
+@pytest.mark.parametrize("place", ["s3://b/a//c", "s3://b/a/./c", "s3://b//a"])
 def test_a_destination_that_stores_read_differently_is_refused(llama, place):
     error = refusal(weighbridge.convert, llama, "fp8", place)
     assert (error.code, "destination" in error.message) == ("invalid_request", True)

@@ -80,6 +80,17 @@ def test_nothing_is_ready_while_the_ledger_is_full(cluster):
     cluster.wait_until_ready()
 
 
+def test_an_api_starts_on_a_full_ledger(cluster, tmp_path):
+    cluster.redis.primary.client.config_set("maxmemory", 1)
+    try:
+        with servers.service(tmp_path, cluster.environment) as (_, api):
+            assert api.get("/jobs").is_success
+            assert problem(api.get("/readyz")) == (503, "not_ready")
+    finally:
+        cluster.redis.primary.client.config_set("maxmemory", 0)
+    cluster.wait_until_ready()
+
+
 def test_a_cancel_waits_for_no_other_job_and_a_terminated_worker_finishes_its_unit(cluster):
     api, worker = cluster.api, cluster.worker.handle
     cancelled, frozen = cluster.start_stuck_job()

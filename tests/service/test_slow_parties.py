@@ -176,6 +176,12 @@ def test_stalled_clients_are_dropped_but_not_idle_or_waiting_ones(api, published
         servers.wait_until(lambda: not is_served(idle), "the second request to be dropped")
 
 
+def test_an_idle_connection_outlasts_a_load_balancer_s(tmp_path):
+    with open_backend(read_settings(tmp_path)) as backend:
+        # Google's keep theirs for 600 s, and answer 502 if the server closes first.
+        assert server.Server(backend).config.timeout_keep_alive > 600
+
+
 def test_a_download_lets_go_of_what_a_stalled_client_has_not_taken(monkeypatch):
     monkeypatch.setattr(downloads, "_HOLD_SECONDS", 0.05)
     content = bytes(range(251)) * 50_000

@@ -46,8 +46,9 @@ def test_the_setting_ends_the_wait(store, monkeypatch, seconds):
     assert f"WEIGHBRIDGE_OUTAGE_SECONDS allows {seconds} s" in yard.job.error.message
 
 
-def test_neither_work_nor_waiting_for_a_worker_counts_as_an_outage(yard):
-    yard.run_until("generate")
+@pytest.mark.parametrize("stage", ["generate", "publish"])
+def test_neither_work_nor_waiting_for_a_worker_counts_as_an_outage(yard, stage):
+    yard.run_until(stage)
     for _ in range(5):
         yard.reap_after(3600)
         claim = yard.claim()
@@ -55,7 +56,8 @@ def test_neither_work_nor_waiting_for_a_worker_counts_as_an_outage(yard):
         yard.now += 3600
         yard.ledger.renew(claim, 1)
         yard.ledger.fail(claim, OUTAGE, "later")
-    assert yard.job.progress.stage == "generate"
+    assert (yard.job.progress.stage, yard.job.waiting_for.code) == (stage, "next_attempt")
+    assert not yard.ledger.store.get(yard.id).abort
 
 
 def test_an_outage_uses_up_no_attempt_that_is_meant_for_crashes(yard):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from functools import partial
 from io import BytesIO
+from itertools import chain
 from typing import Any
 
 from weighbridge.checkpoint import CONFIG_NAME
@@ -13,6 +14,7 @@ from weighbridge.storage.files import File
 
 MAX_DOCUMENT_BYTES = 100_000_000
 _MAX_CONFIG_BYTES = 16_000_000
+_MAX_CONFIG_DEPTH = 64
 _MAX_VALUES = 3_000_000
 """Each takes about 60 bytes of memory once it is parsed, however few it takes in the file."""
 
@@ -43,7 +45,17 @@ def read_json_object(file: File) -> dict[str, Any]:
         ) from None
     if not isinstance(document, dict):
         raise CheckpointError("invalid_json", f"{file.uri} must hold a JSON object")
+    if file.name == CONFIG_NAME and _is_too_deep(document):
+        raise _too_large(file, f"is nested over {_MAX_CONFIG_DEPTH} levels deep")
     return document
+
+
+def _is_too_deep(document: dict[str, Any]) -> bool:
+    level: list[Any] = [document]
+    for _ in range(_MAX_CONFIG_DEPTH):
+        values = chain.from_iterable(e.values() if isinstance(e, dict) else e for e in level)
+        level = [value for value in values if isinstance(value, dict | list)]
+    return bool(level)
 
 
 def _too_large(file: File, excess: str) -> CheckpointError:

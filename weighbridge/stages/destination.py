@@ -9,6 +9,7 @@ from functools import partial
 from itertools import compress
 
 from weighbridge.errors import RequestError, StorageError
+from weighbridge.job import OutputFile
 from weighbridge.stages import receipts
 from weighbridge.stages.claims import (
     Claim,
@@ -22,7 +23,7 @@ from weighbridge.stages.claims import (
     staged_name,
 )
 from weighbridge.stages.nesting import refuse_nesting
-from weighbridge.stages.protocol import JobContext
+from weighbridge.stages.protocol import JobContext, OnProgress
 from weighbridge.stages.published import published_outcome
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.files import PRIVATE_FOLDER, Folder, taken
@@ -114,6 +115,25 @@ class Destination:
         if held.claim.job_id != self._job.id:
             raise self._busy(f"job {held.claim.job_id}")
         return held.claim
+
+    def require_intact(self, written: OutputFile, on_progress: OnProgress) -> None:
+        """Raises unless this weight file, staged or in its place, is the one that the job wrote."""
+        file = self.folder.file(staged_name(written.name)) or self.folder.file(written.name)
+        if file and file.size == written.size:
+            name = file.entry.name
+            if is_private(name) or self.folder.is_marked(name, [self._writer]):
+                return
+            digest = hashlib.sha256()  # The first release's workers mark nothing.
+            for chunk in file.chunks():
+                digest.update(chunk)
+                on_progress(len(chunk))
+            if digest.hexdigest() == written.sha256:
+                return
+        raise StorageError(
+            "file_changed",
+            f"destination: {self.folder.uri}/{written.name} was deleted or replaced while the job "
+            "ran; submit the job again",
+        )
 
     def write(self, name: str, content: bytes) -> None:
         """Writes a small file, unless it is there already. It never replaces other bytes."""

@@ -106,6 +106,7 @@ def _write_all(
         folder.move(state.stored_name(name), name, on_progress)
 
     with Pool(remote=not is_local(folder.uri)) as pool:
+        [*pool.map(partial(destination.require_intact, on_progress=on_progress), files)]
         files += pool.map(partial(_copy, destination, on_progress), state.side_files.items())
         files += [_put(destination, name, content) for name, content in documents.items()]
         files += [report_file, *([] if config is None else [describe(CONFIG_NAME, config)])]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from weighbridge.errors import RequestError
 from weighbridge.request import JobRequest
-from weighbridge.storage.files import PRIVATE_FOLDER, Folder, ReadableFolder
+from weighbridge.storage.files import Folder, ReadableFolder
 from weighbridge.storage.local import LocalFolder
 
 HUB_TYPE = "(models|datasets|spaces|kernels|buckets)"
@@ -51,13 +51,9 @@ def require_text(field: str, location: str) -> None:
 
 def require_plain_destination(location: str) -> None:
     names = location.removeprefix("s3://").rstrip("/").split("/")
-    if PRIVATE_FOLDER in names:
-        problem = f"lies in {PRIVATE_FOLDER}, which is kept for unfinished files; choose another"
-    elif not is_local(location) and {"", ".", ".."} & {*names[1:]}:
+    if not is_local(location) and {"", ".", ".."} & {*names[1:]}:
         problem = "has `//`, `.` or `..` in it, which some stores fold away; leave that out"
-    else:
-        return
-    raise RequestError("invalid_request", f"destination: {location} {problem}")
+        raise RequestError("invalid_request", f"destination: {location} {problem}")
 
 
 def with_absolute_paths(request: JobRequest) -> JobRequest:

@@ -198,6 +198,7 @@ class JobRecord(_Stored):
 
     def to_job(self, served_queues: Collection[str] = QUEUES) -> Job:
         ending = (self.outcome or self.abort) if self.finished_at is not None else None
+        under_way = sum(min(u.done_bytes, self.stage.unit_bytes[n]) for n, u in self.units.items())
         return Job(
             id=self.context.id,
             status=self.status,
@@ -206,7 +207,7 @@ class JobRecord(_Stored):
             retry_of=self.context.retry_of,
             progress=Progress(
                 stage=ending.stage if isinstance(ending, Abort) else self.stage.name,
-                done_bytes=self.committed_bytes + sum(u.done_bytes for u in self.units.values()),
+                done_bytes=self.committed_bytes + under_way,
                 total_bytes=self.total_bytes,
             ),
             waiting_for=self._waiting_for(served_queues) if self.is_waiting else None,

@@ -86,7 +86,7 @@ def renew(change: Change, name: UnitName, token: str, done_bytes: int) -> bool:
     if unit is None or _is_draining(record):
         return False
     unit.due = change.now + LEASE_SECONDS
-    unit.done_bytes = min(done_bytes, record.stage.unit_bytes[name.number])
+    unit.done_bytes = done_bytes
     return True
 
 

@@ -58,7 +58,7 @@ def main(arguments: argparse.Namespace) -> int:
         # Only now, so that the unit processes load meanwhile, and are ready for the first job.
         from weighbridge_service.api.server import Server
 
-        backend.probe()
+        backend.store_probe.check()
         _log.info(
             "serving http://%s:%d in %s mode, with results in %s",
             f"[{arguments.host}]" if ":" in arguments.host else arguments.host or "*",
