@@ -65,6 +65,12 @@ def learn(model_class):
             more = study(model_class, second, deep)
             facts = [fact for fact in more.facts if path in paths_in(fact.formula)]
             known = replace(known, facts=[*known.facts, *facts])
+    # Fewer layers may have changed other sizes too, as in a backbone with several outputs.
+    with suppress(Exception):
+        whole = build(model_class, deep)
+        whole.namings = [whole.loaded_shapes()]
+        wrong = refuted_by(known, known.facts, whole)
+        known = replace(known, facts=[f for n, f in enumerate(known.facts) if n not in wrong])
     return trimmed(known)
 
 

@@ -81,6 +81,17 @@ def test_a_tensor_that_the_class_cannot_load_is_named(model, damage, code):
     assert statuses(report)["structure"] == "fail"
 
 
+def test_the_class_itself_overrules_a_fact_that_does_not_hold(tmp_path):
+    odd = {"hidden_size": 32, "num_attention_heads": 3, "intermediate_size": 48, "vocab_size": 320}
+    folder = write_family(tmp_path, "llama")
+    config = transformers.Olmo2Config(num_hidden_layers=1, eos_token_id=[2, 4], **odd)
+    transformers.Olmo2ForCausalLM(config).save_pretrained(folder)
+    assert {each.cause for each in alone(folder).findings} == {"class_facts"}
+    report = weighbridge.validate(folder, validation=QUICK)
+    assert statuses(report)["structure"] == statuses(report)["loading"] == "pass"
+    assert report.verdict != "fail"
+
+
 def test_our_own_output_is_held_to_its_class_too(tmp_path):
     source = write_family(tmp_path / "source", "qwen2_5_vl")
     edit_tensors(source, lambda tensors: {n: t for n, t in tensors.items() if "visual" not in n})

@@ -24,6 +24,9 @@ from weighbridge.report import Finding
 UNCONFIRMED = "unconfirmed"
 """The cause of a finding that only building the model's class can confirm."""
 
+CLASS_FACTS = "class_facts"
+"""The cause of a failure that stands unless the model's class is built, and the tensors fill it."""
+
 UNUSED_IN_INFERENCE = re.compile(r"\b(mask_token|masked_spec_embed|num_batches_tracked|pooler)\b")
 MAX_FINDINGS = 30
 
@@ -104,6 +107,10 @@ def _unconfirmed(found: Finding) -> Finding:
     return found.model_copy(update={"severity": "warn", "cause": UNCONFIRMED})
 
 
+def _of_class(found: Finding) -> Finding:
+    return found.model_copy(update={"cause": CLASS_FACTS})
+
+
 def _wrappers(checkpoint: Checkpoint, facts: ClassFacts | None) -> Iterator[Finding]:
     for name in checkpoint.tensors:
         if (wrapper := _WRAPPER.search(name)) and not (facts and facts.knows(name)):
@@ -170,19 +177,21 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
     basis = f" ({basis})" if basis else ""
     if fact.kind == "needed":
         message = f"{CONFIG_NAME} calls for {name}, and {uri} lacks it"
-        return finding("fail", "missing_tensor", message, name)
+        return _of_class(finding("fail", "missing_tensor", message, name))
     if fact.kind == "count":
         message = (
             f"{CONFIG_NAME} calls for {name}.0 to {name}.{misfit.expected - 1}{basis}, and {uri} "
             f"holds {misfit.found if misfit.found != misfit.expected else 'other numbers'}"
         )
         found = finding("fail", "config_mismatch", message)
+        if misfit.found < misfit.expected:  # A class that drops whole layers loads all the same.
+            found = _of_class(found)
     else:
         message = (
             f"{CONFIG_NAME} calls for a size of {misfit.expected} on axis {fact.axis} of {name}"
             f"{basis}, and it is {list(checkpoint.tensors[name].shape)}"
         )
-        found = finding("fail", "wrong_shape", message, name)
+        found = _of_class(finding("fail", "wrong_shape", message, name))
     # The class may know a setting that was left out by an older name.
     is_assumed = any(settings.is_assumed(path) for path in paths)
     return _unconfirmed(found) if is_assumed else found

@@ -7,6 +7,7 @@ from weighbridge.families.roles import Role, roles_of
 from weighbridge.planning import skip_generation
 from weighbridge.quality.checks import Examination, finding, not_run
 from weighbridge.quality.gates import finding_of, judge
+from weighbridge.quality.names_and_shapes import CLASS_FACTS
 from weighbridge.quality.pairing import model_tolerance
 from weighbridge.report import Document, Finding, GateResult, Generation, Outputs
 from weighbridge.request import JobRequest
@@ -44,7 +45,9 @@ def generate(state: JobState, index: int, results: Results, on_progress: OnProgr
 def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generated:
     request = state.request
     earlier = gather_checks(state, results)[0].findings
-    failures = {each.code for each in earlier if each.severity == "fail"}
+    failures = {
+        each.code for each in earlier if each.severity == "fail" and each.cause != CLASS_FACTS
+    }
     if failures and (request.validation.enforce or "unreadable_output" in failures):
         skipped = finding("info", "generation_skipped", _ALREADY_FAILED)
         return _gathered(

@@ -6,7 +6,7 @@ from weighbridge.formats.layouts import CONFIG_MISMATCH
 from weighbridge.quality.checks import CHECK_NAMES, Examination, not_run, scope_of, to_check
 from weighbridge.quality.gates import gravest_first, verdict_of
 from weighbridge.quality.moved_weights import Drift
-from weighbridge.quality.names_and_shapes import UNCONFIRMED
+from weighbridge.quality.names_and_shapes import CLASS_FACTS, UNCONFIRMED
 from weighbridge.quality.unmeasured_gates import unmeasured_gates
 from weighbridge.report import CheckName, Finding, Report
 from weighbridge.stages import workspace
@@ -85,7 +85,8 @@ def _examinations(
         and to_check(made["loading"]).status in ("pass", "warn")
     ):
         # The class itself has now said that the names and shapes fit.
-        confirmed = [each for each in made["structure"].findings if each.cause != UNCONFIRMED]
+        overruled = (UNCONFIRMED, CLASS_FACTS)
+        confirmed = [each for each in made["structure"].findings if each.cause not in overruled]
         made["structure"] = made["structure"].model_copy(update={"findings": confirmed})
     if summary.level == "weights":
         skipped = (each.message for each in planned if each.code == "generation_skipped")
