@@ -29,10 +29,13 @@ from scripts.class_facts.tracing import (
 from weighbridge.families.catalog import DIFFUSION
 from weighbridge.families.class_facts import (
     INDEX,
+    LABELS,
     UNKNOWN,
     ClassFacts,
     Fact,
     Settings,
+    part_of,
+    path_of,
     paths_in,
     unnumbered,
 )
@@ -48,15 +51,19 @@ _COUNTED = re.compile(r"(_dim|_size|_rank|_window|_heads|_experts|_channels)$")
 _HEADS = {"head_dim": 96, "num_key_value_heads": 8}
 _MAX_TENSORS = 700
 _MIXED_BUILDS = 12
+_LABELS = 37
 
 
 def learn(model_class):
     deep = with_tying(default_settings(model_class), False)
+    if "backbone_config" in deep:
+        raise ValueError("its sizes follow its backbone's outputs, which are not studied")
     # Some classes cannot be built from their own defaults, which leave these out.
     unset = {key: value for key, value in _HEADS.items() if deep.get(key, value) is None}
     first = build_or_none(model_class, shrunk(deep), notes_readers=True)
     first = first or build_or_none(model_class, shrunk(deep | unset), notes_readers=True)
     first = first or build(model_class, deep, notes_readers=True)
+    first.namings = [first.loaded_shapes(), first.saved_shapes()]
     known = study(model_class, first, deep)
     # Many classes take a `head_dim` that their configs do not declare, and real configs set one.
     for path in [p for p, v in known.studied.items() if p.endswith("head_dim") and v is None]:
@@ -65,20 +72,20 @@ def learn(model_class):
             more = study(model_class, second, deep)
             facts = [fact for fact in more.facts if path in paths_in(fact.formula)]
             known = replace(known, facts=[*known.facts, *facts])
-    # Fewer layers may have changed other sizes too, as in a backbone with several outputs.
-    with suppress(Exception):
-        whole = build(model_class, deep)
-        whole.namings = [whole.loaded_shapes()]
-        wrong = refuted_by(known, known.facts, whole)
-        known = replace(known, facts=[f for n, f in enumerate(known.facts) if n not in wrong])
-    return trimmed(known)
+    return trimmed(replace(known, relatives=dict(relatives(known, model_class, first))))
 
 
 def study(model_class, first, deep):
     known = describe(model_class, first)
     guesses = guess(known, first)
-    guards = {number: set() for number in range(len(guesses))}
+    first_names, trials = set(known.names), list(vary(known, model_class, first, deep))
     variations = defaultdict(list)
+    for path, other, built in trials:
+        variations[path].append(other)
+        known.names.update(map(unnumbered, built.namings[0]))
+    guesses += [*companions(guesses, [first, *(built for _, _, built in trials)])]
+    guesses += [Fact("unused", name) for name in sorted(known.names - first_names)]
+    guards = {number: set() for number in range(len(guesses))}
 
     def guard_parts(guard, modules):
         prefixes = prefixes_of(modules, first.model)
@@ -88,25 +95,25 @@ def study(model_class, first, deep):
 
     for number in refuted_by(known, guesses, first):
         del guards[number]
+    for path, _, built in trials:
+        for number in refuted_by(known, guesses, built) & guards.keys():
+            guards[number].add(path)
     for path, value in known.studied.items():
         if path.endswith("model_type"):
             continue
-        for other in other_values(path, value, Settings(known, deep).value(path)):
-            settings = changed(first.settings, path, other)
-            if built := build_or_none(model_class, settings, (path, other)):
-                variations[path].append(other)
-                known.names.update(map(unnumbered, built.loaded_shapes()))
-                for number in refuted_by(known, guesses, built) & guards.keys():
-                    guards[number].add(path)
         if isinstance(value, list) and {type(entry) for entry in value} == {str}:
             guard_parts(f"{path}[]", first.readers[path])
         elif not variations.get(path) or is_stuck(value, variations[path]):
             guard_parts(path, first.readers[path])
-        elif isinstance(value, list):  # Its length may be that of a list of modules.
-            for number in guards:
-                fact = guesses[number]
-                if fact.kind == "needed" and any(map(str.isdigit, fact.name.split("."))):
-                    guards[number].add(path)
+        elif isinstance(value, list) and [] not in variations[path]:
+            # Its length may be that of a list of modules.
+            lists = lists_of_length(len(value), first.readers[path])
+            for prefix in prefixes_of(lists, first.model):
+                for number in guards:
+                    fact = guesses[number]
+                    entry = "".join(fact.name.split(".")[len(prefix) :][:1])
+                    if fact.kind == "needed" and entry.isdigit() and is_inside(fact.name, [prefix]):
+                        guards[number].add(path)
     for prefix, part in interchangeable_parts(first):
         holders = [m for m in first.model.modules() if getattr(m, "config", None) is part]
         guard_parts(f"{prefix}model_type", holders or [first.model])
@@ -114,6 +121,9 @@ def study(model_class, first, deep):
     # A formula may match a size by chance, unless it went on matching as its settings changed.
     tried = [n for n in guards if all(variations.get(p) for p in paths_in(guesses[n].formula))]
     facts = best([replace(guesses[number], guards=sorted(guards[number])) for number in tried])
+    for path, other, built in trials:
+        if type(other) is bool and known.studied[path] is (not other):
+            facts += needed_under_flag(known, facts, path, built, first_names)
     chance = random.Random(0)
     for _ in range(_MIXED_BUILDS):
         settings = first.settings
@@ -123,6 +133,68 @@ def study(model_class, first, deep):
             wrong = refuted_by(known, facts, built)
             facts = [fact for number, fact in enumerate(facts) if number not in wrong]
     return replace(known, facts=facts)
+
+
+def vary(known, model_class, first, deep):
+    """Yields each setting's path with another value, and the build that has that value."""
+    for path, value in known.studied.items():
+        others = other_values(path, value, Settings(known, deep).value(path))
+        for other in () if path.endswith("model_type") else others:
+            settings = changed(first.settings, path, other)
+            built = build_or_none(model_class, settings, (path, other))
+            # A list may have had the length of the layers by chance.
+            if not built and (alone := changed(first.settings, path, other, False)) != settings:
+                built = build_or_none(model_class, alone, (path, other))
+            if built:
+                built.model = None
+                yield path, other, built
+
+
+def lists_of_length(length, holders):
+    modules = (module for holder in holders for module in holder.modules())
+    return [m for m in modules if isinstance(m, torch.nn.ModuleList) and abs(len(m) - length) < 2]
+
+
+def needed_under_flag(known, facts, path, built, first_names):
+    """Returns the biases that the flag's other value adds, each under its weight's guards."""
+    added = set(map(unnumbered, built.namings[0])) - first_names
+    guesses = [
+        replace(fact, name=bias, guards=[*fact.guards, f"!{path}"])
+        for fact in facts
+        if fact.kind == "needed" and fact.name.endswith(".weight") and path not in fact.guards
+        if unnumbered(bias := fact.name.removesuffix("weight") + "bias") in added
+    ]
+    wrong = refuted_by(known, guesses, built)
+    return [fact for number, fact in enumerate(guesses) if number not in wrong]
+
+
+def relatives(known, model_class, first):
+    """Yields each other class of the family, with how it differs from the studied one."""
+    labels = {"id2label": {str(number): str(number) for number in range(_LABELS)}, "label2id": {}}
+    for name in sorted(classes_of(first.settings.get("model_type")) - {model_class.__name__}):
+        built = None
+        with suppress(Exception):
+            built = build_or_none(getattr(transformers, name), first.settings | labels)
+        if built is None:
+            continue
+        state = built.model.state_dict()
+        shapes = {known.loaded_name(each): tuple(value.shape) for each, value in state.items()}
+        refuted = {part_of(known.facts[n].name) for n in refuted_by(known, known.facts, built)}
+        lacks = refuted | {*map(part_of, known.names)} - {*map(part_of, shapes)}
+        adds = {n for n in map(unnumbered, shapes) if n not in known.names or part_of(n) in lacks}
+        # Only a head's last layer is sure to be there, whatever the settings.
+        path, size = (
+            ("vocab_size", first.settings.get("vocab_size")) if "CTC" in name else (LABELS, _LABELS)
+        )
+        heads = [n for n in sorted(adds) if shapes.get(n, ())[:1] == (size,)]
+        facts = [fact for n in heads for fact in (["needed", n, path], ["size", n, path])]
+        yield name, {"lacks": sorted(lacks), "adds": sorted(adds), "facts": facts}
+
+
+def classes_of(family):
+    mappings = vars(transformers.models.auto.modeling_auto)
+    named = (each.get(family, ()) for key, each in mappings.items() if key.endswith("_NAMES"))
+    return {name for each in named for name in ([each] if type(each) is str else each)}
 
 
 def is_stuck(value, others):
@@ -154,8 +226,7 @@ def build_or_none(*arguments, **options):
 
 def refuted_by(known, facts, built):
     settings = Settings(known, built.settings)
-    namings = getattr(built, "namings", None) or [built.loaded_shapes(), built.saved_shapes()]
-    views = [LoadedNames(known, shapes, is_tied=False) for shapes in namings]
+    views = [LoadedNames(known, shapes, is_tied=False) for shapes in built.namings]
     return {
         number
         for number, fact in enumerate(facts)
@@ -183,13 +254,13 @@ def shrunk(settings):
     return settings
 
 
-def changed(settings, path, value):
+def changed(settings, path, value, lists_follow=True):
     """A list with an entry for each layer follows a change in the number of layers."""
     key, _, rest = path.partition(".")
     if rest:
-        return settings | {key: changed(settings[key], rest, value)}
+        return settings | {key: changed(settings[key], rest, value, lists_follow)}
     settings, old = dict(settings), settings.get(key)
-    if _DEPTH.fullmatch(key) and type(old) is type(value) is int and old:
+    if lists_follow and _DEPTH.fullmatch(key) and type(old) is type(value) is int and old:
         for name, entries in settings.items():
             if isinstance(entries, list) and len(entries) == old:
                 settings[name] = [entries[place % old] for place in range(value)]
@@ -206,7 +277,7 @@ def other_values(path, value, default):
     if isinstance(value, float):
         return [0.0 if value else 0.5, None]
     if isinstance(value, list) and all(type(entry) is int for entry in value):
-        others = [2 * entry + 2 for entry in value] or [0], value[:-1], value[:1], [0, *value]
+        others = [2 * entry + 2 for entry in value] or [0], value[:-1], value[:1], [0, *value], []
         return [other for other in others if other != value]
     if isinstance(value, list) and all(type(entry) is str for entry in value):
         return [other for other in (value[::-1], value[:-1]) if other != value]
@@ -276,6 +347,27 @@ def guess(known, built):
     return list({repr(fact): fact for fact in facts}.values())
 
 
+def companions(guesses, builds):
+    """Yields a fact for each tensor that only some layers have, beside one that goes with it."""
+    needed = {unnumbered(f.name): f.name for f in guesses if f.kind == "needed" and INDEX in f.name}
+    layers_of, layers_in = defaultdict(set), defaultdict(set)
+    for number, built in enumerate(builds):
+        for name in built.namings[0]:
+            if general := needed.get(unnumbered(name)):
+                outer = general.rpartition(INDEX)[0]
+                layer = number, *name.split(".")[: outer.count(".") + 1]
+                layers_of[outer, general].add(layer)
+                layers_in[outer].add(layer)
+    groups = defaultdict(list)
+    for (outer, general), layers in sorted(layers_of.items()):
+        if layers != layers_in[outer]:
+            groups[frozenset(layers)].append(general)
+    for group in groups.values():
+        for name, beside in zip(group, [*group[1:], group[0]], strict=True):
+            if name != beside:
+                yield Fact("needed", name, beside=beside)
+
+
 def is_count(path):
     key = path.rpartition(".")[2]
     return bool(_DEPTH.fullmatch(key) or _EXPERTS.fullmatch(key))
@@ -288,7 +380,7 @@ def best(facts):
         facts, key=lambda f: (len(f.guards), type(f.formula) is not int, len(str(f.formula)))
     ):
         if not set(paths_in(fact.formula)) & set(fact.guards):
-            chosen.setdefault((fact.kind, fact.name, fact.axis), fact)
+            chosen.setdefault((fact.kind, fact.name, fact.axis, fact.beside), fact)
     return [chosen[key] for key in sorted(chosen)]
 
 
@@ -397,7 +489,7 @@ def naming(built):
 
 def trimmed(known):
     """Drops the settings that no fact mentions, but for the defaults of diffusers' classes."""
-    guards = {guard.removesuffix("[]") for fact in known.facts for guard in fact.guards}
+    guards = {path_of(guard) for fact in known.facts for guard in fact.guards}
     formulas = [*(fact.formula for fact in known.facts), *known.derived.values()]
     used = guards | {path for formula in formulas for path in paths_in(formula)}
     return replace(

@@ -86,7 +86,7 @@ def test_the_class_itself_overrules_a_fact_that_does_not_hold(tmp_path):
     folder = write_family(tmp_path, "llama")
     config = transformers.Olmo2Config(num_hidden_layers=1, eos_token_id=[2, 4], **odd)
     transformers.Olmo2ForCausalLM(config).save_pretrained(folder)
-    assert {each.cause for each in alone(folder).findings} == {"class_facts"}
+    assert complaints(alone(folder)) == {("fail", "wrong_shape")}
     report = weighbridge.validate(folder, validation=QUICK)
     assert statuses(report)["structure"] == statuses(report)["loading"] == "pass"
     assert report.verdict != "fail"

@@ -9,7 +9,7 @@ import operator
 import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from importlib.resources import files
 from typing import Any, Literal
@@ -19,6 +19,9 @@ from weighbridge.families.catalog import family_of
 
 INDEX = "#"
 """In a fact's name, stands for each number of a list of layers or experts."""
+
+LABELS = "num_labels"
+"""transformers counts `id2label` for this setting, and takes 2 if both are left out."""
 
 UNKNOWN = object()
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
@@ -37,14 +40,20 @@ Formula = int | str | list[Any]
 
 @dataclass(frozen=True)
 class Fact:
-    kind: Literal["needed", "size", "count"]
-    """A tensor must be stored; an axis of it has a size; or a list of modules has a length."""
+    kind: Literal["needed", "unused", "size", "count"]
+    """A tensor must be stored, or is not loaded; an axis has a size; or a list has a length."""
 
     name: str
     formula: Formula = 0
     axis: int = 0
     guards: Sequence[str] = ()
-    """The fact is known to hold only while these settings have their studied values."""
+    """The fact is known to hold only while these settings have their studied values.
+
+    A flag that follows `!` must have its other value.
+    """
+
+    beside: str = ""
+    """A tensor that only some layers have is needed in those that have this one."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,18 @@ class ClassFacts:
     derived: Mapping[str, Formula] = field(default_factory=dict)
     studied: Mapping[str, Any] = field(default_factory=dict)
     facts: Sequence[Fact] = ()
+    relatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """How each other class of the family differs: what it `lacks`, what it `adds`, its `facts`."""
+
+    def of_relative(self, name: str) -> "ClassFacts":
+        lacked, added, own = (self.relatives[name][key] for key in ("lacks", "adds", "facts"))
+        facts = [fact for fact in self.facts if part_of(fact.name) not in lacked]
+        return replace(
+            self,
+            name=name,
+            names={*(each for each in self.names if part_of(each) not in lacked), *added},
+            facts=[*facts, *(Fact(*fact) for fact in own)],
+        )
 
     def renamed(self, name: str) -> str:
         for pattern, replacement in self.renamings:
@@ -110,13 +131,22 @@ class ClassFacts:
     def may_be_linear(self, name: str) -> bool:
         return unnumbered(self.loaded_name(name)) not in self.not_linear
 
-    def has_no_use_for(self, name: str) -> bool:
-        """Returns whether the loader drops the tensor by rule, or has no module for it at all."""
+    def ignores(self, name: str) -> bool:
         loaded = self.loaded_name(name)
-        if any(re.search(pattern, loaded) for pattern in self.ignored):
-            return True
+        return any(re.search(pattern, loaded) for pattern in self.ignored)
+
+    def lacks_part_of(self, name: str) -> bool:
+        """Returns whether the class has no module for the tensor, which is none of a layer's."""
+        loaded = self.loaded_name(name)
         top = loaded.partition(".")[0]
-        return not any(top in known.split(".")[:2] for known in self.names)
+        if not any(top in known.split(".")[:2] for known in self.names):
+            return True
+        return not self.knows(name) and not _NUMBER.search(loaded)
+
+
+def part_of(name: str) -> str:
+    """Returns the part of a model that holds the tensor, such as `bert.pooler`."""
+    return ".".join(unnumbered(name).split(".")[:2])
 
 
 @lru_cache(maxsize=1024)
@@ -170,7 +200,11 @@ class Settings:
 
     def value(self, path: str) -> Any:
         """Returns the value that takes effect, or UNKNOWN if the facts do not tell."""
+        if path == LABELS and isinstance(labels := self.written("id2label"), dict):
+            return len(labels) if self.written(LABELS) in (UNKNOWN, len(labels)) else UNKNOWN
         value = self.written(path)
+        if path == LABELS and value is UNKNOWN:
+            return 2
         if value in (None, UNKNOWN) and path in self._facts.derived:
             return self.evaluate(self._facts.derived[path])
         if value is UNKNOWN and self._part(path.split(".")[:-1]) is not None:
@@ -179,7 +213,7 @@ class Settings:
 
     def is_assumed(self, path: str) -> bool:
         """Returns whether a setting is left out, so that a fixed default stands in for it."""
-        return self.written(path) is UNKNOWN and path not in self._facts.derived
+        return self.written(path) is UNKNOWN and path not in (*self._facts.derived, LABELS)
 
     def _part(self, parents: Sequence[str]) -> Config | None:
         part: Any = self._config
@@ -209,13 +243,19 @@ class Settings:
 
     def _is_as_studied(self, guard: str) -> bool:
         """A guard that ends in `[]` is on the kinds of layer in a list, and not on their order."""
-        path = guard.removesuffix("[]")
+        path = path_of(guard)
         value, studied = self.value(path), self._facts.studied[path]
+        if guard.startswith("!"):
+            return value is (not studied)
         if path == guard:
             return bool(value == studied)
         if value in (None, UNKNOWN):
             return True
         return isinstance(value, list) and all(kind in studied for kind in value)
+
+
+def path_of(guard: str) -> str:
+    return guard.removeprefix("!").removesuffix("[]")
 
 
 def paths_in(formula: Formula) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from weighbridge.families.class_facts import INDEX, UNKNOWN, ClassFacts, Fact, Settings
+from weighbridge.families.class_facts import INDEX, LABELS, UNKNOWN, ClassFacts, Fact, Settings
 
 Shape = tuple[int, ...]
 
@@ -47,12 +47,16 @@ class LoadedNames:
 
     def misfits(self, fact: Fact, settings: Settings) -> Iterator[Misfit]:
         expected = settings.evaluate(fact.formula)
-        if expected is UNKNOWN:
-            return
+        if expected is UNKNOWN or (fact.formula == LABELS and not expected):
+            return  # With no labels, some classes have no head.
         for name in self.instances(fact.name):
             if fact.kind == "needed":
-                if name not in self._filled and not self._has_other_form(name):
+                is_needed = not fact.beside or _in_layer_of(name, fact.beside) in self._filled
+                if is_needed and name not in self._filled and not self._has_other_form(name):
                     yield Misfit(fact, name)
+            elif fact.kind == "unused":
+                if stored := self._stored_names.get(name):
+                    yield Misfit(fact, stored)
             elif fact.kind == "count":
                 numbers = self._numbers.get(name, ())
                 is_whole = len(numbers) == expected and max(numbers, default=-1) < expected
@@ -78,3 +82,10 @@ class LoadedNames:
             return
         for number in sorted(self._numbers.get(before, ())):
             yield from self.instances(f"{before}.{number}{after}")
+
+
+def _in_layer_of(name: str, general: str) -> str:
+    """Returns the general name with the numbers that `name` has in those places."""
+    own = dict(enumerate(name.split(".")))
+    words = enumerate(general.split("."))
+    return ".".join(own.get(place, word) if word == INDEX else word for place, word in words)

@@ -120,6 +120,9 @@ def _fill_quantized(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
     unfilled = [name for name in fit.missing if not UNUSED_IN_INFERENCE.search(name)]
     unfilled = [name for name in unfilled if not name.endswith("zero_point")]
     dropped = [name for name in fit.unused if ".weight_" in name and "zero_point" not in name]
+    unused = set(fit.unused)
+    # A module that the class lacks loses its weight too, and does no harm.
+    dropped = [name for name in dropped if f"{name.rpartition('.')[0]}.weight" not in unused]
     if fit.misshapen:
         name, found, needed = fit.misshapen[0]
         message = (

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from packaging.version import InvalidVersion, Version
 
@@ -15,6 +15,7 @@ from weighbridge.families.class_facts import (
     Settings,
     facts_of,
     paths_in,
+    unnumbered,
 )
 from weighbridge.families.class_fit import LoadedNames, Misfit
 from weighbridge.formats.embedder import MODULES_NAME
@@ -29,6 +30,10 @@ CLASS_FACTS = "class_facts"
 
 UNUSED_IN_INFERENCE = re.compile(r"\b(mask_token|masked_spec_embed|num_batches_tracked|pooler)\b")
 MAX_FINDINGS = 30
+REBUILT = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.attn\.bias|\.masked_bias)")
+"""Models rebuild these tensors, so exporters keep or drop them as they like."""
+
+_OF_PRETRAINING = re.compile(r"\b(pooler|seq_relationship)\b")
 
 # Training tools put these into names, and no loader takes them out.
 _WRAPPER = re.compile(
@@ -41,10 +46,12 @@ _PREDICTION_LAYERS = re.compile(r"nextn|mtp")
 _DECODER_LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,6})\.")
 _COUNT = re.compile(r"(\w+_)?(layers?|depth|blocks|labels|experts)")
 _MAX_COUNT = 100_000
+# Runtimes take experts under several names, and scales that are no part of the class.
+_MAY_BE_SURPLUS = re.compile(r"\.experts\.|_scale|scale_|inv_freq|num_batches_tracked")
 
 
 def check_names_and_shapes(checkpoint: Checkpoint) -> list[Finding]:
-    facts = facts_of(checkpoint)
+    facts = facts_of_architecture(checkpoint)
     # A checkpoint's own code, or a newer library, may want other tensors than the studied class.
     is_sure = (
         facts is not None and not has_own_code(checkpoint) and not _is_newer(checkpoint, facts)
@@ -52,6 +59,7 @@ def check_names_and_shapes(checkpoint: Checkpoint) -> list[Finding]:
     findings = list(_wrappers(checkpoint, facts))
     if facts and not findings:
         findings = _misfits(checkpoint, facts)
+        findings += _surplus(checkpoint, facts) if is_sure and not findings else []
     if not is_sure:
         findings = list(map(_unconfirmed, findings))
     named = {each.tensor for each in findings}
@@ -63,15 +71,24 @@ def has_own_code(checkpoint: Checkpoint) -> bool:
     return bool((checkpoint.config or {}).get("auto_map"))
 
 
-def is_unused(checkpoint: Checkpoint, facts: ClassFacts, name: str) -> bool:
-    """Returns whether the checkpoint's class is known to run without this stored tensor."""
+def facts_of_architecture(checkpoint: Checkpoint) -> ClassFacts | None:
+    """Returns the facts of the class that the config names, or else those of its family's."""
+    facts, architecture = facts_of(checkpoint), architecture_of(checkpoint) or ""
+    return facts.of_relative(architecture) if facts and architecture in facts.relatives else facts
+
+
+def use_of(checkpoint: Checkpoint, facts: ClassFacts, name: str) -> Literal["none", "side", "main"]:
+    """Returns whether a stored tensor serves nothing, perhaps a runtime, or perhaps the model."""
     if architecture_of(checkpoint) != facts.name or has_own_code(checkpoint):
-        return bool(UNUSED_IN_INFERENCE.search(name)) and "pooler" not in name
+        return "side" if UNUSED_IN_INFERENCE.search(name) and "pooler" not in name else "main"
     layer = _DECODER_LAYER.match(name)
     count = checkpoint.setting("num_hidden_layers")
-    is_draft = bool(layer and type(count) is int and int(layer[1]) >= count)
-    is_draft = is_draft and bool(_PREDICTION_LAYERS.search(str(checkpoint.config)))
-    return is_draft or facts.has_no_use_for(name)
+    is_past_last = bool(layer and type(count) is int and int(layer[1]) >= count)
+    if _PREDICTION_LAYERS.search(str(checkpoint.config) if is_past_last else name):
+        return "main" if not is_past_last and facts.knows(name) else "side"
+    if facts.ignores(name) or (_OF_PRETRAINING.search(name) and not facts.knows(name)):
+        return "none"
+    return "side" if facts.lacks_part_of(name) else "main"
 
 
 def absurd_counts(checkpoint: Checkpoint) -> list[Finding]:
@@ -144,7 +161,8 @@ def _misfits(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
             continue
         for misfit in loaded.misfits(fact, settings):
             if len(findings) < MAX_FINDINGS and not _is_harmless(checkpoint, misfit):
-                findings.setdefault(misfit.name, _explain(checkpoint, settings, misfit))
+                key = "unused" if fact.kind == "unused" else misfit.name  # One says it all.
+                findings.setdefault(key, _explain(checkpoint, settings, misfit))
     if findings and (prefixed := _stray_prefix(checkpoint, facts)):
         return [prefixed, *findings.values()]
     return list(findings.values())
@@ -153,7 +171,7 @@ def _misfits(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
 def _facts_for_architecture(checkpoint: Checkpoint, facts: ClassFacts) -> list[Fact]:
     """Another class of the family has another head, and may have only a part of the body."""
     architecture = architecture_of(checkpoint) or ""
-    is_embedder = MODULES_NAME in checkpoint.side_files
+    is_embedder = MODULES_NAME in checkpoint.side_files and "Classification" not in architecture
     if architecture == facts.name and not is_embedder:
         return list(facts.facts)
     body = [fact for fact in facts.facts if fact.name.startswith(f"{facts.body}.")]
@@ -165,6 +183,8 @@ def _facts_for_architecture(checkpoint: Checkpoint, facts: ClassFacts) -> list[F
 def _is_harmless(checkpoint: Checkpoint, misfit: Misfit) -> bool:
     if misfit.fact.kind == "needed":
         return bool(UNUSED_IN_INFERENCE.search(misfit.name))
+    if misfit.fact.kind == "unused":
+        return bool(_MAY_BE_SURPLUS.search(misfit.name)) or misfit.name == unnumbered(misfit.name)
     is_surplus = misfit.fact.kind == "count" and misfit.found > misfit.expected
     is_decoder = misfit.name.endswith(("model.layers", "transformer.h"))
     return is_surplus and is_decoder and bool(_PREDICTION_LAYERS.search(str(checkpoint.config)))
@@ -178,6 +198,8 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
     if fact.kind == "needed":
         message = f"{CONFIG_NAME} calls for {name}, and {uri} lacks it"
         return _of_class(finding("fail", "missing_tensor", message, name))
+    if fact.kind == "unused":
+        return _not_loaded(name)
     if fact.kind == "count":
         message = (
             f"{CONFIG_NAME} calls for {name}.0 to {name}.{misfit.expected - 1}{basis}, and {uri} "
@@ -195,6 +217,26 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
     # The class may know a setting that was left out by an older name.
     is_assumed = any(settings.is_assumed(path) for path in paths)
     return _unconfirmed(found) if is_assumed else found
+
+
+def _surplus(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
+    """Finds a layer's tensor that the class has no place for, as when the config is another's."""
+    if architecture_of(checkpoint) != facts.name:
+        return []
+    for name in {unnumbered(name): name for name in reversed([*checkpoint.tensors])}.values():
+        is_of_layer = name != unnumbered(name) and not _MAY_BE_SURPLUS.search(name)
+        is_known = facts.knows(name) or facts.joined(facts.loaded_name(name)) or REBUILT.match(name)
+        if is_of_layer and not is_known and use_of(checkpoint, facts, name) == "main":
+            return [_not_loaded(name)]
+    return []
+
+
+def _not_loaded(name: str) -> Finding:
+    message = (
+        f"The model that {CONFIG_NAME} describes has no place for {name}, so it runs without it; "
+        "check that the config is this model's, and has lost no setting"
+    )
+    return _unconfirmed(finding("warn", "unused_tensors", message, name))
 
 
 def _stray_prefix(checkpoint: Checkpoint, facts: ClassFacts) -> Finding | None:

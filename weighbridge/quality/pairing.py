@@ -1,6 +1,5 @@
 """Pairs a checkpoint's tensors with the reference's, and says what each may cost."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
@@ -10,16 +9,14 @@ from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import stacked_alike
 from weighbridge.families.precision import precision_rule
 from weighbridge.families.tying import may_tie, tied_groups
+from weighbridge.quality.checks import finding
 from weighbridge.quality.matching import match_tensors
-from weighbridge.quality.names_and_shapes import is_unused
+from weighbridge.quality.names_and_shapes import REBUILT, facts_of_architecture, use_of
 from weighbridge.quality.padding import shared_rows
 from weighbridge.report import Finding
 from weighbridge.storable import storable
 from weighbridge.tensor import Tensor
 from weighbridge.tensor_views import ColumnRange, RowRange
-
-# Models rebuild these, so exporters keep or drop them as they like.
-_REBUILT = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.attn\.bias|\.masked_bias)")
 
 Match = tuple[Tensor, Tensor]
 
@@ -117,19 +114,22 @@ def _without_padding(
 def _unmatched(
     tensors: list[Tensor], owner: Checkpoint, is_own: bool, code: str, here: str, there: str
 ) -> list[Finding]:
-    facts, findings, unused = facts_of(owner), [], []
+    facts, findings = facts_of_architecture(owner), []
+    idle: dict[str, list[str]] = {"side": [], "none": []}
     for tensor in tensors:
-        if is_own or not _REBUILT.fullmatch(tensor.name):
-            if facts and not is_own and is_unused(owner, facts, tensor.name):
-                unused.append(tensor.name)
+        if is_own or not REBUILT.fullmatch(tensor.name):
+            if facts and not is_own and (use := use_of(owner, facts, tensor.name)) != "main":
+                idle[use].append(tensor.name)
             else:
                 findings.append(_failure(code, tensor, f"is in the {here}, but not in the {there}"))
-    if unused:
-        message = (
-            f"{len(unused)} tensors, such as {unused[0]}, are in the {here}, but not in the "
-            f"{there}. The model runs without them, but a runtime may use them, as for drafts."
-        )
-        findings.append(Finding(severity="warn", code=code, tensor=unused[0], message=message))
+    for use, names in idle.items():
+        if names:
+            but = ", but a runtime may use them, as for drafts" * (use == "side")
+            message = (
+                f"{len(names)} tensors, such as {names[0]}, are in the {here}, but not in the "
+                f"{there}. The model runs without them{but}."
+            )
+            findings.append(finding("warn" if but else "info", code, message, names[0]))
     return findings
 
 

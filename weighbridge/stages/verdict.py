@@ -88,6 +88,12 @@ def _examinations(
         overruled = (UNCONFIRMED, CLASS_FACTS)
         confirmed = [each for each in made["structure"].findings if each.cause not in overruled]
         made["structure"] = made["structure"].model_copy(update={"findings": confirmed})
+    elif "structure" in made:
+        standing = [
+            each.model_copy(update={"cause": None}) if each.cause == CLASS_FACTS else each
+            for each in made["structure"].findings
+        ]
+        made["structure"] = made["structure"].model_copy(update={"findings": standing})
     if summary.level == "weights":
         skipped = (each.message for each in planned if each.code == "generation_skipped")
         reason = next(skipped, "The level is `weights`; `auto` also builds and runs the model.")
