@@ -82,6 +82,8 @@ def test_a_gate_needs_a_reference_but_exact_weights_meet_it(tmp_path):
     "fault",
     [
         RuntimeError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("Invalid buffer size: 12.00 GB"),
+        RuntimeError("Error loading shared library libgomp.so.1"),
         RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED for a matrix of size 4"),
         RuntimeError("can't start new thread"),
         OSError(5, "Input/output error"),

@@ -211,3 +211,79 @@ def test_every_family_of_the_mutation_test_has_facts():
     for family in FAMILIES:
         key = "_class_name" if family[0].isupper() else "model_type"
         assert facts_of(headers({}, {key: family})), family
+
+
+def without(word):
+    return lambda tensors: {name: t for name, t in tensors.items() if word not in name}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "lost"),
+    [
+        ("roberta", {}, "classifier"),
+        ("vit", {}, "classifier"),
+        ("qwen3_moe", {}, "layers.0.mlp.experts"),
+        ("deepseek_v3", {}, "shared_experts"),
+        ("deepseek_v3", {}, "correction_bias"),
+        ("granite", {"mlp_bias": True}, "proj.bias"),
+        ("wav2vec2", {}, "layers.1.feed_forward"),
+        ("FluxTransformer2DModel", {}, "ff.net.2"),
+    ],
+)
+def test_a_loss_in_a_head_or_in_a_part_that_few_layers_have_is_named(
+    tmp_path, family, settings, lost
+):
+    folder = write_family(tmp_path, family, **settings)
+    assert complaints(alone(folder)) == set()
+    edit_tensors(folder, without(lost))
+    report = alone(folder)
+    assert complaints(report) == {("fail", "missing_tensor")}
+    assert lost in report.findings[0].tensor
+
+
+def test_a_head_is_held_to_the_number_of_labels(tmp_path):
+    folder = write_family(tmp_path, "roberta", num_labels=4)
+    edit_json(folder / "config.json", id2label={"0": "no", "1": "maybe", "2": "yes"}, label2id={})
+    assert complaints(alone(folder)) == {("fail", "wrong_shape")}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "said"),
+    [
+        ("granite", {"mlp_bias": True}, {"mlp_bias": False}),
+        ("qwen3", {}, {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}),
+    ],
+)
+def test_a_tensor_that_the_config_leaves_no_place_for_is_warned_of(
+    tmp_path, family, settings, said
+):
+    folder = write_family(tmp_path, family, **settings)
+    edit_json(folder / "config.json", **said)
+    _, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    report = alone(folder)
+    assert complaints(report) == {("warn", "unused_tensors")}
+    assert report.findings[0].tensor in loading["unexpected_keys"]
+
+
+def test_the_heads_of_pretraining_may_be_dropped(tmp_path):
+    sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 50}
+    original, copy = tmp_path / "original", tmp_path / "copy"
+    transformers.BertForPreTraining(transformers.BertConfig(**sizes)).save_pretrained(original)
+    edit_json(original / "config.json", architectures=["BertForMaskedLM"])
+    transformers.AutoModelForMaskedLM.from_pretrained(original).save_pretrained(copy)
+    report = weighbridge.validate(copy, original, validation=WEIGHTS)
+    assert report.verdict == "pass" and "pooler" in report.findings[0].message
+
+
+@pytest.mark.parametrize(("family", "head"), [("gemma2", "lm_head"), ("whisper", "proj_out")])
+def test_a_head_that_is_tied_by_default_must_not_differ(tmp_path, family, head):
+    folder = write_family(tmp_path, family)
+    edit_json(folder / "config.json", lambda config: config.pop("tie_word_embeddings"))
+    edit_tensors(folder, lambda tensors: tensors | {f"{head}.weight": torch.ones(320, 32)})
+    assert complaints(alone(folder)) == {("warn", "head_not_tied")}
+
+
+def test_a_t5_whose_head_is_its_own_must_store_it(tmp_path):
+    folder = write_family(tmp_path, "t5")
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    assert complaints(alone(folder)) == {("fail", "missing_tensor")}

@@ -151,3 +151,26 @@ def test_fp8_moves_between_ranges_without_growing_or_shrinking(tmp_path, granula
         ).report
         source = tmp_path / str(step)
     assert max(abs((tensor.gain or 1) - 1) for tensor in report.tensors) < 0.001
+
+
+def test_a_tied_head_must_be_ignored(tmp_path):
+    original, output = quantized(tmp_path, "llama")
+    declare(output, ignore=[])
+    for validation in (WEIGHTS, QUICK):
+        found = complaints(weighbridge.validate(output, original, validation=validation))
+        assert ("warn", "transformers_misreads") in found
+
+
+def test_the_tied_head_of_a_joined_decoder_is_left_out_of_our_own_config(tmp_path):
+    eyes = transformers.ViTConfig(hidden_size=32, num_attention_heads=2, num_hidden_layers=1)
+    words = transformers.TrOCRConfig(vocab_size=64, d_model=32, decoder_layers=1)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(eyes, words)
+    transformers.VisionEncoderDecoderModel(config).save_pretrained(tmp_path / "in")
+    report = weighbridge.convert(
+        tmp_path / "in", "fp8", tmp_path / "out", validation=WEIGHTS
+    ).report
+    assert complaints(report) == {("warn", "unknown_family")}
+    _, loading = transformers.VisionEncoderDecoderModel.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not loading["missing_keys"]

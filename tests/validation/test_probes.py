@@ -150,3 +150,25 @@ def test_a_float16_result_is_run_in_float16s_range(tmp_path, weight, overflows):
     assert stock(torch.arange(9, 60)[None]).logits.isfinite().all() != overflows
     report = report_of(source, {"format": "torch", "dtype": "float16"}, QUICK)
     assert complaints(report) == ({("fail", "float16_overflow")} if overflows else set())
+
+
+def test_an_overflow_inside_stacked_experts_is_seen(tmp_path):
+    source = write_family(tmp_path / "source", "mixtral")
+    factors = {"w1": 700, "w3": 700, "w2": 1e-3}
+    edit_tensors(
+        source, lambda ts: {n: t * factors.get(n.split(".")[-2], 1) for n, t in ts.items()}
+    )
+    stock = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16)
+    assert not stock(torch.arange(9, 60)[None]).logits.isfinite().all()
+    report = report_of(source, {"format": "torch", "dtype": "float16"}, QUICK)
+    assert ("fail", "float16_overflow") in complaints(report)
+
+
+def test_a_stream_that_the_class_clips_is_no_overflow(tmp_path):
+    def widen(tensors):
+        tensors["single_transformer_blocks.1.proj_out.bias"][0] = 50_000
+        tensors["single_transformer_blocks.1.norm.linear.bias"][64] = 4
+
+    source = write_family(tmp_path / "source", "FluxTransformer2DModel")
+    edit_tensors(source, widen)
+    assert complaints(report_of(source, {"format": "torch", "dtype": "float16"}, QUICK)) == set()

@@ -206,3 +206,68 @@ def test_a_language_model_alone_is_compared_with_that_part_of_the_reference(orig
     report = compared(tmp_path / "alone", original, QUICK)
     assert complaints(report) == {("warn", "language_model_only")}
     assert report.generation.kl_mean == 0
+
+
+@pytest.mark.parametrize("original", ["qwen2"], indirect=True)
+def test_stop_tokens_that_fall_back_to_none_are_rejected(original, copy):
+    (copy / "generation_config.json").unlink()
+    edit_json(copy / "config.json", lambda config: config.pop("eos_token_id"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(copy)
+    assert model.generation_config.eos_token_id is None
+    assert ("fail", "stop_tokens_differ") in complaints(compared(copy, original))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["additional_chat_templates/rag.jinja", "qformer_tokenizer/vocab.txt", "spk_dict.pt", "x.spm"],
+)
+def test_a_further_file_that_loaders_look_for_must_not_be_lost(original, copy, name):
+    (original / name).parent.mkdir(exist_ok=True)
+    (original / name).write_text("content")
+    (original / "notes.md").write_text("Nothing reads this.")
+    [found] = compared(copy, original).findings
+    assert (found.severity, found.code, name in found.message) == (
+        "warn",
+        "missing_side_file",
+        True,
+    )
+    report_of(original, "torch")
+    assert (original.with_name("out") / name).exists()
+
+
+@pytest.mark.parametrize("lost", ["own_model.py", "own_layers.py", "own_words.py"])
+def test_code_that_is_named_or_imported_must_be_there(original, lost):
+    edit_json(original / "config.json", model_type="own", auto_map={"AutoModel": "own_model.Own"})
+    edit_json(original / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "own_words.T"]})
+    (original / "own_model.py").write_text("from .own_layers import Layer\n")
+    (original / "own_layers.py").write_text("from .own_model import Own\n")
+    (original / "own_words.py").write_text("")
+    assert complaints(compared(original, None)) == set()
+    (original / lost).unlink()
+    [found] = compared(original, None).findings
+    assert (found.severity, lost in found.message) == ("fail", True)
+
+
+@pytest.mark.parametrize("original", ["bert"], indirect=True)
+def test_an_embedder_that_is_saved_again_is_the_same_until_it_gains_a_prompt(original, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    settings = "config_sentence_transformers.json"
+    (original / settings).write_text(json.dumps({"prompts": {"query": "q: "}}))
+    saved = tmp_path / "saved"
+    SentenceTransformer(str(original)).save(str(saved), create_model_card=False)
+    assert complaints(compared(saved, original)) == set()
+    edit_json(saved / settings, default_prompt_name="query")
+    assert complaints(compared(saved, original)) == {("warn", "side_file_differs")}
+
+
+def test_an_end_token_at_which_a_model_pools_takes_effect(tmp_path):
+    original = write_family(tmp_path / "original", "bert")
+    for name in ("modules.json", "model.safetensors"):
+        (original / name).unlink()
+    sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.CLIPTextConfig(vocab_size=VOCABULARY, eos_token_id=40, **sizes)
+    transformers.CLIPTextModel(config).save_pretrained(original)
+    copy = copy_of(original)
+    edit_json(copy / "config.json", eos_token_id=2)
+    assert ("fail", "settings_change_outputs") in complaints(compared(copy, original, QUICK))

@@ -241,6 +241,15 @@ class Settings:
     def applies(self, fact: Fact) -> bool:
         return all(map(self._is_as_studied, fact.guards))
 
+    def has_studied_kinds(self) -> bool:
+        """Returns whether each setting that picks a kind of part, as a name does, is as studied."""
+        guards = {guard for fact in self._facts.facts for guard in fact.guards}
+        return all(
+            self._is_as_studied(guard)
+            for guard in guards
+            if isinstance(self.value(path_of(guard)), str | dict) or guard.endswith("[]")
+        )
+
     def _is_as_studied(self, guard: str) -> bool:
         """A guard that ends in `[]` is on the kinds of layer in a list, and not on their order."""
         path = path_of(guard)

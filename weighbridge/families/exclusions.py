@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.families.catalog import KNOWN, family_of, is_diffusers
@@ -89,6 +89,10 @@ def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
 
 
 def _tied_head(source: Checkpoint) -> str:
+    if family_of(source).endswith("encoder-decoder"):  # Its halves may be of any family.
+        half = source.setting("decoder")
+        if isinstance(half, dict):
+            return f"decoder.{_tied_head(replace(source, config=half))}"
     facts = facts_of(source)
     tied = [name for name in facts.tied if facts.may_be_linear(name)] if facts else []
     of_class = next((module_of(name) for name in tied if name.endswith(".weight")), "lm_head")

@@ -10,6 +10,10 @@ from weighbridge.families.class_facts import facts_of
 _ROUTING_BIAS = r"correction_bias|expert_bias|(^|\.)(gate|router)\.\w*bias$"
 
 
+def is_routing_bias(name: str) -> bool:
+    return "bias" in name and bool(re.search(_ROUTING_BIAS, name))
+
+
 def precision_rule(checkpoint: Checkpoint) -> Callable[[str], bool]:
     """Returns a test of a tensor's name: routing biases, and what the class holds in float32."""
     facts = facts_of(checkpoint)

@@ -5,7 +5,7 @@ from weighbridge.families.class_facts import Settings, facts_of
 from weighbridge.families.roles import Role, from_tower_on, role_of
 from weighbridge.tensor import Tensor
 
-_HEAD = "lm_head.weight"
+HEAD = "lm_head.weight"
 
 
 def may_tie(checkpoint: Checkpoint) -> bool:
@@ -14,6 +14,14 @@ def may_tie(checkpoint: Checkpoint) -> bool:
     # The T5 family ties its encoder's and decoder's embeddings, whatever the config says.
     is_shared = "shared.weight" in facts.tied.values()
     return is_shared or Settings(facts, checkpoint.config or {}).may_tie()
+
+
+def is_said_to_tie(checkpoint: Checkpoint) -> bool:
+    """Returns whether the config, or else its class's default, calls the head tied."""
+    written, facts = checkpoint.setting("tie_word_embeddings"), facts_of(checkpoint)
+    if written is None and facts:
+        return Settings(facts, checkpoint.config or {}).value("tie_word_embeddings") is True
+    return written is True
 
 
 def tied_groups(checkpoint: Checkpoint) -> list[dict[str, Tensor | None]]:
@@ -25,7 +33,7 @@ def tied_groups(checkpoint: Checkpoint) -> list[dict[str, Tensor | None]]:
         tensors = [t for t in checkpoint.tensors.values() if not from_tower_on(t.name)]
         embeddings = [tensor for tensor in tensors if role_of(tensor) is Role.EMBEDDING]
         largest = max(embeddings, key=lambda tensor: tensor.rows, default=None)
-        return [{"embedding": largest, _HEAD: checkpoint.tensors.get(_HEAD)}]
+        return [{"embedding": largest, HEAD: checkpoint.tensors.get(HEAD)}]
     groups: dict[str, dict[str, Tensor | None]] = {}
     for copy, original in facts.tied.items():
         groups.setdefault(original, {original: None})[copy] = None

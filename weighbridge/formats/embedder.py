@@ -10,6 +10,14 @@ from weighbridge.formats.documents import read_json_object
 from weighbridge.storage.files import File
 
 MODULES_NAME = "modules.json"
+EMBEDDER_SETTINGS_NAME = "sentence_bert_config.json"
+_DENSE_DEFAULTS = {
+    "bias": True,
+    "activation_function": "torch.nn.modules.activation.Tanh",
+    "module_input_name": "sentence_embedding",
+    "module_output_name": "sentence_embedding",
+    "use_residual": False,
+}
 _MAX_MODULES_BYTES = 1 << 20
 _POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -61,6 +69,8 @@ def _module(side_files: Mapping[str, File], kind: str, folder: str) -> EmbedderM
             "modes": _pooling_modes(settings),
             "prompt": settings.get("include_prompt", True),
         }
+    elif kind == "Dense":
+        settings = _DENSE_DEFAULTS | settings
     return EmbedderModule(kind, settings, weights)
 
 

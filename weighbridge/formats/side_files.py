@@ -15,8 +15,11 @@ _WEIGHTS = re.compile(
     r"(?i).*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|tflite|npz|nemo|pkl"
     r"|distcp|swizzled)(\.index(\.\w+)?\.json)?|consolidated\..*"
 )
-# Their weights are no copies: sentence-transformers' last layers, and speech models' codecs.
-_OTHER_PARTS = re.compile(r"(\d_(Dense|LayerNorm|WeightedLayerPooling)|(speech|audio)_tokenizer)/")
+# Their weights are no copies: embedders' last layers, and speech models' codecs and voices.
+_OTHER_PARTS = re.compile(
+    r"(\d_(Dense|LayerNorm|WeightedLayerPooling)|(speech|audio)_tokenizer)/"
+    r"|(sparse_linear|colbert_linear|spk_dict)\.pt$"
+)
 # They describe the stored weights, which change.
 _OUTDATED = {
     CONFIG_NAME,
@@ -32,6 +35,7 @@ _NATIVE_CONFIG = "params.json"
 _TOKENIZER = re.compile(
     r"tokenizer.*\.(json|model(\.v\d+)?)|tekken\.json|vocab\.(json|txt)|merges\.txt|.*\.tiktoken"
     r"|(special_tokens_map|added_tokens)\.json|chat_template\.(jinja|json)|s[\w.]*piece[\w.]*\.model"
+    r"|\w+\.spm"
 )
 _DESCRIBES_MODEL = re.compile(r"(?i)\w+_config\.json|(licen[cs]e|notice).*")
 _VOCABULARIES = re.compile(r"tokenizer\.(json|model)|tekken\.json|vocab\.\w+|.*piece.*\.model")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.formats.embedder import EMBEDDER_SETTINGS_NAME
 from weighbridge.formats.side_files import is_tokenizer_file
 
 GENERATION_FILES = ("generation_config.json",)
@@ -32,7 +33,7 @@ def small_files_folder(checkpoint: Checkpoint, with_tokenizer: bool = False) -> 
         if checkpoint.config is not None:
             Path(folder, CONFIG_NAME).write_text(json.dumps(stock_settings(checkpoint.config)))
         for name, file in checkpoint.side_files.items():
-            is_settings = name in (*GENERATION_FILES, *PROCESSOR_FILES)
+            is_settings = name in (*GENERATION_FILES, *PROCESSOR_FILES, EMBEDDER_SETTINGS_NAME)
             if is_settings or (with_tokenizer and is_tokenizer_file(name)):
                 Path(folder, name).write_bytes(file.read_all().removeprefix(b"\xef\xbb\xbf"))
         yield Path(folder)

@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from jinja2 import Template, TemplateSyntaxError
+from jinja2 import Template, TemplateSyntaxError, UndefinedError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from weighbridge.quality.checks import finding
@@ -13,6 +14,7 @@ from weighbridge.quality.vocabulary import Vocabulary
 from weighbridge.report import Finding
 
 _TURNS = (("user", "First question"), ("assistant", "The answer"), ("user", "Second question"))
+_MARK = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
 # transformers' own tag, which only marks the model's turns.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 
@@ -30,32 +32,54 @@ def check_chat_template(candidate: Vocabulary, reference: Vocabulary | None) -> 
     if theirs and ours != theirs:
         message = "The chat template differs from the reference's; check that this is meant."
         return [finding("warn", "chat_template_differs", message)]
+    if ours and (problem := _unknown_tokens(candidate)):
+        is_inherited = reference is not None and _unknown_tokens(reference) == problem
+        message = f"The chat template {problem}; use the template that belongs to this model."
+        return [finding("info" if is_inherited else "warn", "chat_template_broken", message)]
     return []
 
 
+def _unknown_tokens(vocabulary: Vocabulary) -> str | None:
+    """Returns a clause if the template was written for another tokenizer."""
+    try:
+        _render(vocabulary, _TURNS, as_parts=False)
+    except UndefinedError as error:
+        role = re.match(r"'(\w+_token)' is undefined", str(error))
+        return role and f"needs a `{role[1]}`, and the tokenizer's settings name none"
+    except Exception:  # A template may raise anything, and may be meant for other roles.
+        return None
+    if vocabulary.tokenizer and not turn_enders(vocabulary):
+        for mark in _MARK.findall("".join(_after_answers(vocabulary))):
+            if vocabulary.id_of(mark) is None:
+                return f"ends a turn with {mark!r}, which is no token of this tokenizer"
+    return None
+
+
 def turn_enders(vocabulary: Vocabulary) -> dict[str, int]:
-    """Returns the added tokens that the template puts between an answer and the next question."""
-    for as_parts in (False, True):
-        with suppress(Exception):  # A template may raise anything, and then it shows nothing.
-            _, answer, rest = _render(vocabulary, as_parts).partition(_TURNS[1][1])
-            if answer:
-                between = rest.partition(_TURNS[2][1])[0]
-                found = [token for token in vocabulary.added if token.strip() and token in between]
-                return {
-                    token: vocabulary.added[token] for token in sorted(found, key=between.index)
-                }
-    return {}
+    """Returns the added tokens that the template puts after an answer."""
+    after = "".join(_after_answers(vocabulary))
+    found = [token for token in vocabulary.added if token.strip() and token in after]
+    return {token: vocabulary.added[token] for token in sorted(found, key=after.index)}
 
 
-def _render(vocabulary: Vocabulary, as_parts: bool) -> str:
+def _after_answers(vocabulary: Vocabulary) -> Iterator[str]:
+    """The last answer may end otherwise than one that is followed by a question."""
+    for turns in (_TURNS[:2], _TURNS):
+        for as_parts in (False, True):
+            with suppress(Exception):  # A template may raise anything, and then it shows nothing.
+                _, answer, rest = _render(vocabulary, turns, as_parts).partition(_TURNS[1][1])
+                if answer:
+                    yield rest.partition(_TURNS[2][1])[0]
+                    break
+
+
+def _render(vocabulary: Vocabulary, turns: Sequence[tuple[str, str]], as_parts: bool) -> str:
     messages = [
         {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text}
-        for role, text in _TURNS
+        for role, text in turns
     ]
-    roles = ("bos_token", "eos_token", "pad_token", "unk_token")
-    tokens = {role: token for role in roles if (token := vocabulary.named_token(role))}
     template = _compile(vocabulary.chat_template or "")
-    return template.render(messages=messages, strftime_now=str, **tokens)
+    return template.render(messages=messages, strftime_now=str, **vocabulary.named_tokens)
 
 
 def _compile(text: str) -> Template:

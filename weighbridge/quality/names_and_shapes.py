@@ -52,10 +52,7 @@ _MAY_BE_SURPLUS = re.compile(r"\.experts\.|_scale|scale_|inv_freq|num_batches_tr
 
 def check_names_and_shapes(checkpoint: Checkpoint) -> list[Finding]:
     facts = facts_of_architecture(checkpoint)
-    # A checkpoint's own code, or a newer library, may want other tensors than the studied class.
-    is_sure = (
-        facts is not None and not has_own_code(checkpoint) and not _is_newer(checkpoint, facts)
-    )
+    is_sure = is_of_studied_class(checkpoint)
     findings = list(_wrappers(checkpoint, facts))
     if facts and not findings:
         findings = _misfits(checkpoint, facts)
@@ -65,6 +62,12 @@ def check_names_and_shapes(checkpoint: Checkpoint) -> list[Finding]:
     named = {each.tensor for each in findings}
     emptied = [each for each in _emptied(checkpoint) if each.tensor not in named]
     return [*absurd_counts(checkpoint), *findings, *emptied][:MAX_FINDINGS]
+
+
+def is_of_studied_class(checkpoint: Checkpoint) -> bool:
+    """A checkpoint's own code, or a newer library, may want other tensors and settings."""
+    facts = facts_of(checkpoint)
+    return facts is not None and not has_own_code(checkpoint) and not _is_newer(checkpoint, facts)
 
 
 def has_own_code(checkpoint: Checkpoint) -> bool:
@@ -221,7 +224,8 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
 
 def _surplus(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
     """Finds a layer's tensor that the class has no place for, as when the config is another's."""
-    if architecture_of(checkpoint) != facts.name:
+    has_studied_kinds = Settings(facts, checkpoint.config or {}).has_studied_kinds()
+    if architecture_of(checkpoint) != facts.name or not has_studied_kinds:
         return []
     for name in {unnumbered(name): name for name in reversed([*checkpoint.tensors])}.values():
         is_of_layer = name != unnumbered(name) and not _MAY_BE_SURPLUS.search(name)

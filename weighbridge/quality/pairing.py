@@ -122,9 +122,9 @@ def _unmatched(
                 idle[use].append(tensor.name)
             else:
                 findings.append(_failure(code, tensor, f"is in the {here}, but not in the {there}"))
-    for use, names in idle.items():
+    for kind, names in idle.items():
         if names:
-            but = ", but a runtime may use them, as for drafts" * (use == "side")
+            but = ", but a runtime may use them, as for drafts" * (kind == "side")
             message = (
                 f"{len(names)} tensors, such as {names[0]}, are in the {here}, but not in the "
                 f"{there}. The model runs without them{but}."

@@ -1,23 +1,32 @@
 """Checks the files beside the weights that a loader needs, other than the tokenizer's."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.class_facts import facts_of
 from weighbridge.formats.documents import read_json_object
-from weighbridge.formats.embedder import MODULES_NAME, read_embedder
+from weighbridge.formats.embedder import EMBEDDER_SETTINGS_NAME, MODULES_NAME, read_embedder
 from weighbridge.quality.checks import finding
 from weighbridge.quality.differences import describe, differences
+from weighbridge.quality.own_code import check_own_code
+from weighbridge.quality.vocabulary import Vocabulary
 from weighbridge.report import Finding
 
+_PROMPTS_NAME = "config_sentence_transformers.json"
 # Each file's settings may also stand in processor_config.json, under this key.
 _SETTINGS_FILES = {
-    "sentence_bert_config.json": None,
-    "config_sentence_transformers.json": None,
+    EMBEDDER_SETTINGS_NAME: None,
+    _PROMPTS_NAME: None,
     "processor_config.json": None,
     "video_preprocessor_config.json": "video_processor",
 }
+# Loaders look for these by themselves, and do without them or fail only when they are used.
+_FOUND_BY_NAME = re.compile(
+    r"additional_chat_templates/.*\.jinja|\w+_tokenizer/.*\.(json|txt|model|safetensors)"
+    r"|\w+\.(spm|pt|tiktoken)|tiktoken\.model"
+)
+_PROCESSOR_TEMPLATES = {"chat_template.json", "chat_template.jinja"}
 _NO_EFFECT = ("__version__", "processor_class", "model_type", "auto_map")
 _COMPARED_ELSEWHERE = ("image_processor", "video_processor", "feature_extractor", "audio_processor")
 
@@ -25,26 +34,36 @@ _COMPARED_ELSEWHERE = ("image_processor", "video_processor", "feature_extractor"
 def check_side_files(candidate: Checkpoint, reference: Checkpoint | None) -> list[Finding]:
     """Raises a `CheckpointError` if a file cannot be read, or names another that is missing."""
     read_embedder(candidate.side_files)
-    findings = list(_missing_code(candidate))
+    findings = [*check_own_code(candidate, reference), *_left_over_adapter(candidate)]
     if reference:
         findings += [
+            *_lost_files(reference, candidate),
             *_compare_embedders(reference, candidate),
             *_compare_files(reference, candidate),
         ]
     return findings
 
 
-def _missing_code(checkpoint: Checkpoint) -> Iterator[Finding]:
-    classes = (checkpoint.config or {}).get("auto_map")
-    named = map(str, classes.values()) if isinstance(classes, dict) else ()
-    # A class after `repository--` lives elsewhere.
-    files = {f"{name.partition('.')[0]}.py" for name in named if "--" not in name}
-    for name in sorted(files - checkpoint.side_files.keys()):
+def _left_over_adapter(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if "adapter_config.json" in checkpoint.side_files:
         message = (
-            f"config.json's `auto_map` calls for {name}, which is missing, so loading with "
-            "`trust_remote_code` fails; copy it over."
+            "adapter_config.json lies beside whole weights, so where PEFT is installed, "
+            "transformers takes the folder for an adapter; delete that file."
         )
-        yield finding("warn" if facts_of(checkpoint) else "fail", "missing_side_file", message)
+        yield finding("warn", "transformers_misreads", message)
+
+
+def _lost_files(reference: Checkpoint, candidate: Checkpoint) -> Iterator[Finding]:
+    lost = reference.side_files.keys() - candidate.side_files.keys()
+    needed = sorted(filter(_FOUND_BY_NAME.fullmatch, lost))
+    # A processor does not read the template in the tokenizer's settings.
+    if "chat_template.json" in lost and _PROCESSOR_TEMPLATES.isdisjoint(candidate.side_files):
+        needed.append("chat_template.json")
+    if needed:
+        others = f", and {len(needed) - 1} more such files" * (len(needed) > 1)
+        message = f"The reference has {needed[0]}{others}, which its loaders read; copy it over."
+        is_noted = candidate.format.startswith("gguf")  # It has no place for them.
+        yield finding("info" if is_noted else "warn", "missing_side_file", message)
 
 
 def _compare_embedders(reference: Checkpoint, candidate: Checkpoint) -> Iterator[Finding]:
@@ -94,4 +113,9 @@ def _settings(checkpoint: Checkpoint, name: str) -> dict[str, Any] | None:
         settings = read_json_object(files["processor_config.json"]).get(key, settings)
     if not isinstance(settings, dict):
         return None
+    if name == EMBEDDER_SETTINGS_NAME:  # Newer versions keep these in the tokenizer's files.
+        length = Vocabulary(checkpoint).settings.get("model_max_length")
+        settings = {"max_seq_length": length, "do_lower_case": False} | settings
+    elif name == _PROMPTS_NAME:
+        settings["default_prompt_name"] = settings.get("default_prompt_name") or ""
     return {k: v for k, v in settings.items() if k not in (*_NO_EFFECT, *_COMPARED_ELSEWHERE)}

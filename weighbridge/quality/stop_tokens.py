@@ -2,6 +2,7 @@
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.families.catalog import generates_tokens
+from weighbridge.formats.embedder import MODULES_NAME
 from weighbridge.quality.chat_templates import turn_enders
 from weighbridge.quality.checks import finding
 from weighbridge.quality.vocabulary import GENERATION_NAME, Vocabulary, as_ids
@@ -12,29 +13,34 @@ def check_stop_tokens(
     checkpoint: Checkpoint, candidate: Vocabulary, reference: Vocabulary | None
 ) -> list[Finding]:
     """`reference` is None unless it is another checkpoint than the job's source."""
-    if not generates_tokens(checkpoint) or candidate.stop_ids is None:
+    is_embedder = MODULES_NAME in checkpoint.side_files
+    if is_embedder or not generates_tokens(checkpoint) or candidate.stop_ids is None:
         return []
     home = GENERATION_NAME if GENERATION_NAME in checkpoint.side_files else CONFIG_NAME
     problem = _disagreement(checkpoint, candidate)
     theirs, ours = reference.stop_ids if reference else None, candidate.stop_ids
     if theirs is not None and theirs != ours:
-        message = (
-            f"The model stops at the tokens {sorted(ours)}, and the reference at {sorted(theirs)}; "
-            f"copy `eos_token_id` into {home}."
-        )
         # A GGUF has room for only some of a model's stop tokens.
         never_stops = (
             theirs - ours and (problem or not theirs & ours) and checkpoint.format != "gguf"
         )
-        return [finding("fail" if never_stops else "warn", "stop_tokens_differ", message)]
+        return [stop_tokens_differ(theirs, ours, home, bool(never_stops))]
     if problem is None:
         return []
     message = (
         f"The model stops at the tokens {sorted(ours)}, but {problem}; "
-        f"mend `eos_token_id` in {home}."
+        f"mend `eos_token_id` in {home}, unless this is a base model that is not meant to chat."
     )
     is_inherited = reference is not None and turn_enders(reference) == turn_enders(candidate)
     return [finding("info" if is_inherited else "warn", "stop_tokens_disagree", message)]
+
+
+def stop_tokens_differ(theirs: set[int], ours: set[int], home: str, never_stops: bool) -> Finding:
+    message = (
+        f"The model stops at the tokens {sorted(ours)}, and the reference at {sorted(theirs)}; "
+        f"copy `eos_token_id` into {home}."
+    )
+    return finding("fail" if never_stops else "warn", "stop_tokens_differ", message)
 
 
 def _disagreement(checkpoint: Checkpoint, vocabulary: Vocabulary) -> str | None:

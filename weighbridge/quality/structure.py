@@ -2,21 +2,28 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.catalog import CONV1D_FAMILIES
+from weighbridge.families.catalog import (
+    CONV1D_FAMILIES,
+)
 from weighbridge.families.fusion import fused_groups
+from weighbridge.families.precision import is_routing_bias
 from weighbridge.families.roles import Role, role_of
-from weighbridge.families.tying import tied_groups
 from weighbridge.formats.fp8.tensor import Fp8Tensor
 from weighbridge.formats.layouts import CONFIG_MISMATCH
 from weighbridge.formats.side_files import split_quantization
+from weighbridge.quality.tied_heads import check_tied_heads
 from weighbridge.report import Finding
 from weighbridge.tensor import Tensor
+from weighbridge_kernels.dtypes import F32
 
 _FOR_LINEAR_LAYERS = ("compressed-tensors", "modelopt", "fp8", "scale-weight")
+_MAX_BIASES = 64
+_VALUES_PER_STEP = 4
 _CONV1D = (".attn.c_attn.weight", ".attn.c_proj.weight", ".mlp.c_fc.weight", ".mlp.c_proj.weight")
 
 
@@ -31,7 +38,9 @@ def check_structure(checkpoint: Checkpoint, is_ours: bool) -> list[Finding]:
     if checkpoint.format in _FOR_LINEAR_LAYERS and not is_ours:
         quantized = [tensor for tensor in checkpoint.tensors.values() if tensor.encoding.quantized]
         findings += [*_unloadable(checkpoint, quantized), *_unequal_scales(checkpoint, quantized)]
-    findings += [*_uncompressed_status(checkpoint), *_untied_heads(checkpoint)]
+    findings += [*_uncompressed_status(checkpoint), *check_tied_heads(checkpoint, is_ours)]
+    if not is_ours:
+        findings += _collapsed_routing_bias(checkpoint)
     return [*findings, *_unusable_kv_scales(checkpoint)]
 
 
@@ -47,37 +56,21 @@ def _uncompressed_status(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield Finding(severity="warn", code="transformers_misreads", message=message)
 
 
-def _untied_heads(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """transformers keeps a stored head that differs from the embedding, and vLLM drops it."""
-    if checkpoint.setting("tie_word_embeddings") is not True or checkpoint.setting(
-        "is_encoder_decoder"
-    ):
-        return
-    for group in tied_groups(checkpoint):
-        stored = [tensor for tensor in group.values() if tensor]
-        if (
-            len(stored) > 1
-            and stored[0].shape == stored[-1].shape
-            and not _is_copy(stored[0], stored[-1])
-        ):
+def _collapsed_routing_bias(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """With no reference, narrowing shows only where it left the biases hardly any steps apart."""
+    biases = (t for name, t in checkpoint.tensors.items() if is_routing_bias(name) and t.is_float)
+    for bias in islice(biases, _MAX_BIASES):
+        if bias.dtype.itemsize > 2 or bias.rows * bias.cols <= _VALUES_PER_STEP:
+            continue
+        values = bias.read(dtype=F32)
+        steps = len(np.unique(values))
+        if np.abs(values).min() > 1 and steps * _VALUES_PER_STEP <= values.size:
             message = (
-                f"config.json says that {stored[-1].name} is tied to {stored[0].name}, but they "
-                "differ, and runtimes that go by the config drop it; set `tie_word_embeddings` to "
-                "false."
+                f"{bias.name} is stored as {bias.dtype}, in which its {values.size} values have "
+                f"become {steps}, so tokens go to other experts; keep it in float32"
             )
-            yield Finding(
-                severity="warn", code="head_not_tied", tensor=stored[-1].name, message=message
-            )
-
-
-def _is_copy(first: Tensor, second: Tensor) -> bool:
-    """Returns whether every row of one is the other's, but for rounding."""
-    floor = min(t.encoding.tolerance.min_row_sqnr_db.fail or 0 for t in (first, second)) - 3
-    for band in first.bands(second.row_block):
-        energy, error, _ = second.row_errors(first.read(*band), *band).T
-        if (error > np.maximum(energy, energy.mean()) * 10 ** (-floor / 10)).any():
-            return False
-    return True
+            yield Finding(severity="warn", code="precision_lost", tensor=bias.name, message=message)
+            return
 
 
 def _unusable_kv_scales(checkpoint: Checkpoint) -> Iterator[Finding]:

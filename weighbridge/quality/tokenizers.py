@@ -2,17 +2,42 @@
 
 import re
 
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.formats.documents import refuse_lfs_pointer
+from weighbridge.formats.side_files import is_tokenizer_file
 from weighbridge.quality.checks import finding
 from weighbridge.quality.vocabulary import Vocabulary
 from weighbridge.report import Finding
 
+_MAX_POINTER_BYTES = 200
+_NEEDS_NO_VOCABULARY = re.compile(r"ByT5|Canine|Perceiver|DiaTokenizer|MyT5")
 # Text-only models share a tokenizer with their multimodal kin, and have no rows for these.
 _OF_OTHER_MEDIA = re.compile(r"(image|audio|video)_token")
 
 
-def check_tokenizer(candidate: Vocabulary, reference: Vocabulary | None) -> list[Finding]:
+def check_tokenizer(
+    checkpoint: Checkpoint, candidate: Vocabulary, reference: Vocabulary | None
+) -> list[Finding]:
     """`reference` is None unless it is another checkpoint than the job's source."""
-    return [*_ids_past_embedding(candidate, reference), *_truncation(candidate, reference)]
+    for name, file in checkpoint.side_files.items():
+        if is_tokenizer_file(name) and file.size < _MAX_POINTER_BYTES:
+            refuse_lfs_pointer(file, file.read_all())
+    return [
+        *_ids_past_embedding(candidate, reference),
+        *_truncation(candidate, reference),
+        *_fixed_padding(candidate, reference),
+        *_image_token(checkpoint, candidate),
+    ]
+
+
+def check_lone_settings(vocabulary: Vocabulary) -> list[Finding]:
+    """For a checkpoint with no vocabulary, whose tokenizer would load and encode to nothing."""
+    settings = vocabulary.settings
+    kind = str(settings.get("tokenizer_class", ""))
+    if not kind or "auto_map" in settings or _NEEDS_NO_VOCABULARY.search(kind):
+        return []
+    message = f"tokenizer_config.json names a {kind}, but its vocabulary is missing; copy it over."
+    return [finding("warn", "tokenizer_missing", message)]
 
 
 def _past_embedding(vocabulary: Vocabulary) -> dict[str, int]:
@@ -50,8 +75,39 @@ def _truncation(candidate: Vocabulary, reference: Vocabulary | None) -> list[Fin
     theirs = reference and reference.tokenizer and reference.tokenizer.truncation
     if not ours or (reference is None and not candidate.chat_template) or ours == theirs:
         return []
+    limit = candidate.settings.get("model_max_length")
+    if type(limit) is int and ours["max_length"] >= limit and not candidate.chat_template:
+        return []
     message = (
         f"tokenizer.json cuts every text at {ours['max_length']} tokens, in any runtime that reads "
         "it directly; set its `truncation` to null."
     )
     return [finding("warn", "tokenizer_truncates", message)]
+
+
+def _fixed_padding(candidate: Vocabulary, reference: Vocabulary | None) -> list[Finding]:
+    ours = candidate.tokenizer and candidate.tokenizer.padding
+    theirs = reference and reference.tokenizer and reference.tokenizer.padding
+    if not ours or not ours["length"] or ours == theirs:
+        return []
+    if reference is None and not candidate.chat_template:
+        return []
+    message = (
+        f"tokenizer.json pads every text to {ours['length']} tokens, in any runtime that reads it "
+        "directly; set its `padding` to null."
+    )
+    return [finding("warn", "tokenizer_differs", message)]
+
+
+def _image_token(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[Finding]:
+    """The processor marks a picture's place with a token, which the model finds by its id."""
+    named = vocabulary.named_tokens.get("image_token")
+    token = named or vocabulary.document("processor_config.json").get("image_token")
+    ours = checkpoint.setting("image_token_id", checkpoint.setting("image_token_index"))
+    if type(ours) is not int or type(token) is not str or vocabulary.id_of(token) in (None, ours):
+        return []
+    message = (
+        f"Pictures are marked with {token!r} ({vocabulary.id_of(token)}), and config.json looks "
+        f"for the id {ours}, so the model finds no picture; mend `image_token_id`."
+    )
+    return [finding("warn", "config_mismatch", message)]

@@ -2,6 +2,7 @@
 
 import json
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint
@@ -55,6 +56,10 @@ class Vocabulary:
         if self.tokenizer:
             tokens = self.tokenizer.get_added_tokens_decoder().items()
             added |= {token.content: number for number, token in tokens}
+            # transformers appends a token that the settings name and the vocabulary lacks.
+            named = dict.fromkeys(self.named_tokens.values())
+            new = [t for t in named if t not in added and self.tokenizer.token_to_id(t) is None]
+            added |= dict(zip(new, count(self.tokenizer.get_vocab_size()), strict=False))
         return {token: number for token, number in added.items() if type(number) is int}
 
     @cached_property
@@ -82,6 +87,17 @@ class Vocabulary:
         token = self.settings.get(role)
         token = token.get("content") if isinstance(token, dict) else token
         return token if isinstance(token, str) else None
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """The token of each role."""
+        extra = [
+            self.settings.get(f"{kind}_special_tokens") for kind in ("extra", "model_specific")
+        ]
+        named = {role: self.named_token(role) for role in self.settings if role.endswith("_token")}
+        for more in (each for each in extra if isinstance(each, dict)):
+            named = more | named
+        return {role: token for role, token in named.items() if token and isinstance(token, str)}
 
     def id_of(self, token: str) -> int | None:
         if token in self.added or self.tokenizer is None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from weighbridge.errors import CheckpointError
 from weighbridge.families.experts import expert_stack_of
+from weighbridge.families.roles import Role, role_of
 from weighbridge.formats.stored import is_sound
 from weighbridge.parallel import Pool
 from weighbridge.quality.diagnosis import Cause, diagnose, find_twin
@@ -170,6 +171,14 @@ def _figures(pair: Pair, sums: Array) -> tuple[float, float, float]:
     return _decibels(total, error.sum(axis=1)), _decibels(row_signal, error), gain
 
 
+def _zeroed_head(tensor: Tensor, bands: list[_Compared]) -> Finding | None:
+    """Tensors that were offloaded while a model was saved come out as zeros."""
+    if role_of(tensor) is not Role.HEAD or any(tensor.read(*each.band).any() for each in bands):
+        return None
+    message = f"{tensor.name} holds only zeros, so the model says nothing; save it again"
+    return Finding(severity="warn", code="zeroed_head", tensor=tensor.name, message=message)
+
+
 def _judge(
     pair: Pair,
     bands: list[_Compared],
@@ -180,7 +189,7 @@ def _judge(
     faults = [band.fault for band in bands if band.fault]
     finding = min(faults, key=lambda fault: fault.cause is None, default=None)
     if stored is pair.reference:
-        return Weighed(None, [], finding)
+        return Weighed(None, [], finding or _zeroed_head(stored, bands))
     quality = TensorQuality(
         name=name, shape=stored.shape, encoding=stored.encoding.name, exact=not faults
     )

@@ -5,18 +5,23 @@ from dataclasses import replace
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import CheckpointError
-from weighbridge.families.catalog import family_of
+from weighbridge.families.catalog import family_of, is_diffusers
 from weighbridge.families.class_facts import facts_of
 from weighbridge.formats.side_files import has_tokenizer
 from weighbridge.quality.chat_templates import check_chat_template
 from weighbridge.quality.checks import Examination, finding, not_run
-from weighbridge.quality.names_and_shapes import absurd_counts, check_names_and_shapes
+from weighbridge.quality.class_settings import check_class_settings
+from weighbridge.quality.names_and_shapes import (
+    absurd_counts,
+    check_names_and_shapes,
+    is_of_studied_class,
+)
 from weighbridge.quality.padding import shared_rows
 from weighbridge.quality.side_files import check_side_files
-from weighbridge.quality.stock import Part, compare_as_loaded
+from weighbridge.quality.stock import Part, check_config_loads, compare_as_loaded
 from weighbridge.quality.stop_tokens import check_stop_tokens
 from weighbridge.quality.structure import check_structure
-from weighbridge.quality.tokenizers import check_tokenizer
+from weighbridge.quality.tokenizers import check_lone_settings, check_tokenizer
 from weighbridge.quality.vocabulary import Vocabulary
 from weighbridge.report import Finding
 
@@ -71,7 +76,14 @@ class WholeCheckpoint:
             lost = finding("warn" if self._is_ours else "fail", "missing_config", message)
             return Examination(name="config", account="", findings=[lost])
         findings = [*self._compared.get("config", ()), *self._of_files_in_gguf("generation")]
-        findings += self._reading(lambda: check_stop_tokens(candidate, self._ours, self._theirs))
+        findings += self._reading(
+            lambda: [
+                *check_stop_tokens(candidate, self._ours, self._theirs),
+                *check_class_settings(candidate),
+            ]
+        )
+        if not reference and not self._is_ours and _is_for_transformers(candidate):
+            findings += check_config_loads(candidate)
         basis = self._basis or " There is no reference to compare them with."
         if reference and reference.config is None:
             basis = f" The reference has no {CONFIG_NAME} to compare them with."
@@ -83,6 +95,10 @@ class WholeCheckpoint:
         theirs = self._theirs if reference and has_tokenizer(reference.side_files) else None
         if not has_tokenizer(self._candidate.side_files):
             if theirs is None:
+                if not reference and (
+                    lone := self._reading(lambda: check_lone_settings(self._ours))
+                ):
+                    return Examination(name="tokenizer", account="", findings=lone)
                 return not_run("tokenizer", "There is no tokenizer.")
             message = (
                 "The reference has a tokenizer, and the candidate has none; copy its files over."
@@ -90,7 +106,10 @@ class WholeCheckpoint:
             lost = finding("warn", "tokenizer_missing", message)
             return Examination(name="tokenizer", account="", findings=[lost])
         findings = self._reading(
-            lambda: check_tokenizer(self._ours, theirs) + check_chat_template(self._ours, theirs)
+            lambda: [
+                *check_tokenizer(self._candidate, self._ours, theirs),
+                *check_chat_template(self._ours, theirs),
+            ]
         )
         findings += self._compared.get("tokenizer", ())
         if any(each.code == "tokenizer_not_compared" for each in findings):
@@ -121,6 +140,11 @@ class WholeCheckpoint:
         except CheckpointError as error:
             is_theirs = self._reference is not None and self._reference.uri + "/" in error.message
             return [finding("warn" if is_theirs else "fail", error.code, error.message)]
+
+
+def _is_for_transformers(checkpoint: Checkpoint) -> bool:
+    is_readable = not is_diffusers(checkpoint) and not absurd_counts(checkpoint)
+    return is_readable and is_of_studied_class(checkpoint)
 
 
 def _why_no_class(checkpoint: Checkpoint) -> str:

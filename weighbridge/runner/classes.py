@@ -11,7 +11,7 @@ from weighbridge.checkpoint import Checkpoint
 from weighbridge.families.catalog import architecture_of, family_of, is_diffusers
 from weighbridge.formats.embedder import MODULES_NAME
 from weighbridge.formats.small_files import small_files_folder, stock_settings
-from weighbridge.runner.faults import CannotRun, attempt
+from weighbridge.runner.faults import CannotRun, attempt, lacks_library
 
 _NEVER_OWN_CODE = "and a checkpoint's own code is never run"
 
@@ -95,7 +95,7 @@ def build(
                 return _build_in_transformers(model_class, checkpoint, state, on_meta)
             return _build_in_diffusers(model_class, checkpoint, state, on_meta)
     except CannotRun as obstacle:
-        if isinstance(obstacle.__cause__, ImportError):
+        if lacks_library(obstacle):
             raise UnknownClassError(str(obstacle)) from obstacle
         raise
 

@@ -21,9 +21,12 @@ _MODEL_LIBRARIES = (
 )
 # torch has one class for most errors, so only their words tell those that the model's sizes cause.
 _OF_SIZES = re.compile(
-    r"(?i)size|shape|stride|dimension|length|channels|out of (range|bounds)|loading|conversion"
+    r"(?i)size|shape|stride|dimension|length|channels|out of (range|bounds)|state_dict|conversion"
 )
-_OF_DEVICES = re.compile(r"(?i)cuda|cublas|cudnn|nccl|triton|\bhip\b|device-side|driver")
+_OF_MACHINE = re.compile(
+    r"(?i)cuda|cublas|dnn|nccl|triton|\b(hip|mps|xpu|mkl)\b|device|driver|memory|alloc|buffer size"
+    r"|workspace|primitive|thread|shared (library|object)|\bdisk\b"
+)
 
 
 class CannotRun(Exception):
@@ -52,6 +55,11 @@ def attempt(clause: str) -> Iterator[None]:
         raise CannotRun(f"{clause} ({error})") from error
 
 
+def lacks_library(error: BaseException | None) -> bool:
+    """Returns whether the first cause of the error is a library that is not installed."""
+    return error is not None and (isinstance(error, ImportError) or lacks_library(error.__cause__))
+
+
 def is_out_of_gpu_memory(error: Exception) -> bool:
     return type(error).__name__ == "OutOfMemoryError" or bool(_OUT_OF_GPU_MEMORY.search(str(error)))
 
@@ -63,7 +71,7 @@ def _is_of_model(error: Exception) -> bool:
     if type(error) is Exception:  # Only `tokenizers` raises these, from its native code.
         return True
     if type(error) is RuntimeError or type(error).__module__.startswith("torch"):
-        return bool(_OF_SIZES.search(str(error))) and not _OF_DEVICES.search(str(error))
+        return bool(_OF_SIZES.search(str(error))) and not _OF_MACHINE.search(str(error))
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package in _MODEL_LIBRARIES:

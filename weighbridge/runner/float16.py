@@ -1,12 +1,14 @@
 """Watches a model that runs in float32 for activations that float16 could not hold."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 _LARGEST = torch.finfo(torch.float16).max
 
@@ -37,13 +39,40 @@ def watching_float16_range(model: Any) -> Iterator[dict[str, float]]:
             note(name, inputs)
         note(name, output)
 
-    blocks = {
-        id(block) for each in model.modules() if isinstance(each, nn.ModuleList) for block in each
-    }
+    lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+    blocks = {id(block) for each in lists for block in each if not _clips(block)}
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             has_weights = next(module.parameters(recurse=False), None) is not None
             is_narrow = has_weights or (id(module) in blocks and not has_wide_stream)
             if is_narrow and wide.isdisjoint(name.split(".")):
                 hooks.enter_context(module.register_forward_hook(partial(watch, name)))
+                if name.endswith(".experts"):
+                    _watch_products(module, partial(note, name), hooks)
         yield peaks
+
+
+def _clips(block: nn.Module) -> bool:
+    """Returns whether the block holds its output to float16's range, as Flux's do."""
+    return 65504 in inspect.unwrap(type(block).forward).__code__.co_consts
+
+
+def _watch_products(module: nn.Module, note: Callable[[Any], None], hooks: ExitStack) -> None:
+    """Stacked experts have no linear layers on which to set a hook."""
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **(kwargs or {}))
+            if func in (nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.bmm):
+                note(args)
+                note(result)
+            return result
+
+    def watched(*arguments: Any, forward: Any = module.forward, **options: Any) -> Any:
+        with Watcher():
+            return forward(*arguments, **options)
+
+    module.forward = watched
+    hooks.callback(delattr, module, "forward")

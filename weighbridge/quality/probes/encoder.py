@@ -110,12 +110,12 @@ def _outputs(batch: Batch, model: Model) -> dict[str, torch.Tensor]:
     inputs, found = batch(model), {}
     if model.takes("decoder_input_ids") and "input_ids" in inputs:
         inputs["decoder_input_ids"] = inputs["input_ids"]
+    # A pooler with weights is often not stored, and then gives random values.
+    kept = _OUTPUTS if hasattr(model.module.base_model, "pooler") else (*_OUTPUTS, "pooler_output")
 
     def keep(module: Any, arguments: Any, output: Any) -> None:
         if isinstance(output, Mapping):
-            found.update(
-                {name: output[name] for name in _OUTPUTS if torch.is_tensor(output.get(name))}
-            )
+            found.update({name: output[name] for name in kept if torch.is_tensor(output.get(name))})
 
     with model.module.base_model.register_forward_hook(keep):
         keep(None, None, model.module(**inputs, return_dict=True))

@@ -12,7 +12,7 @@ from weighbridge.quality.probes.predictions import measurement_of
 from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of
 from weighbridge.quality.scoring import mean_cosine
 from weighbridge.runner.classes import UnknownClassError
-from weighbridge.runner.faults import CannotRun
+from weighbridge.runner.faults import CannotRun, lacks_library
 from weighbridge.runner.forward import Tokens
 from weighbridge.runner.models import Model
 
@@ -33,9 +33,9 @@ class VisionLanguageProbe(CausalProbe):
         except CannotRun as obstacle:
             reason = f"No picture went through the tower, as {obstacle}."
             measured = measurement_of(trial, scores, samples, f"{on_text}. {reason}")
-            return replace(
-                measured, findings=[*measured.findings, finding("info", "tower_not_run", reason)]
-            )
+            is_beyond_us = isinstance(obstacle, UnknownClassError) or lacks_library(obstacle)
+            not_run = finding("info" if is_beyond_us else "warn", "tower_not_run", reason)
+            return replace(measured, findings=[*measured.findings, not_run])
         scores.add(torch.tensor(caption[1:]), ours[1], theirs[1] if theirs else None)
         measured = measurement_of(
             trial, scores, samples, f"{on_text}, and on a picture with its caption."

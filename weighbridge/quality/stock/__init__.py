@@ -1,8 +1,8 @@
 """Compares two checkpoints' small files as transformers' own classes read them.
 
 Only those classes know which defaults apply, and which old spellings mean the same. They are
-asked only about files that differ. They import torch if they can, so unless torch is loaded
-already they run in a process that cannot.
+asked only about files that differ, or that have no reference. They import torch if they can, so
+unless torch is loaded already they run in a process that cannot.
 """
 
 import json
@@ -19,7 +19,7 @@ from weighbridge.formats.small_files import GENERATION_FILES, PROCESSOR_FILES, s
 from weighbridge.quality.differences import differences
 from weighbridge.report import Finding
 
-Part = Literal["config", "generation", "tokenizer", "processor"]
+Part = Literal["config", "generation", "tokenizer", "processor", "config alone"]
 
 _WITHOUT_TORCH = """
 import sys
@@ -31,8 +31,17 @@ _ONLY_DESCRIBE_STORAGE = ("dtype", "torch_dtype", "transformers_version", "_name
 
 
 def compare_as_loaded(reference: Checkpoint, candidate: Checkpoint) -> dict[Part, list[Finding]]:
-    if not (parts := _differing_parts(reference, candidate)):
-        return {}
+    parts = _differing_parts(reference, candidate)
+    return _ask(reference, candidate, parts) if parts else {}
+
+
+def check_config_loads(checkpoint: Checkpoint) -> list[Finding]:
+    return _ask(checkpoint, checkpoint, ["config alone"])["config alone"]
+
+
+def _ask(
+    reference: Checkpoint, candidate: Checkpoint, parts: list[Part]
+) -> dict[Part, list[Finding]]:
     with (
         small_files_folder(reference, "tokenizer" in parts) as theirs,
         small_files_folder(candidate, "tokenizer" in parts) as ours,
@@ -64,7 +73,11 @@ def _differing_parts(reference: Checkpoint, candidate: Checkpoint) -> list[Part]
         if parts or files_differ(GENERATION_FILES.__contains__):
             parts.append("generation")
     have_tokenizers = has_tokenizer(reference.side_files) and has_tokenizer(candidate.side_files)
-    if have_tokenizers and files_differ(is_tokenizer_file):
+    # The config chooses the tokenizer's class, unless the tokenizer's own settings do.
+    choices = [
+        (c.setting("tokenizer_class"), c.setting("model_type")) for c in (reference, candidate)
+    ]
+    if have_tokenizers and (files_differ(is_tokenizer_file) or choices[0] != choices[1]):
         parts.append("tokenizer")
     if files_differ(PROCESSOR_FILES.__contains__):
         parts.append("processor")

@@ -1,20 +1,25 @@
 """Runs the comparison of each part. Importing this loads transformers."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from weighbridge.quality.stock import Part
-from weighbridge.quality.stock.configs import compare_configs, compare_generation_configs
+from weighbridge.quality.stock.configs import (
+    check_config,
+    compare_configs,
+    compare_generation_configs,
+)
 from weighbridge.quality.stock.processors import compare_processors
 from weighbridge.quality.stock.tokenizers import compare_tokenizers
 from weighbridge.report import Finding
 
-_COMPARISONS = {
+_COMPARISONS: dict[Part, Callable[[Path, Path], list[Finding]]] = {
     "config": compare_configs,
     "generation": compare_generation_configs,
     "tokenizer": compare_tokenizers,
     "processor": compare_processors,
+    "config alone": lambda _, candidate: check_config(candidate),
 }
 
 

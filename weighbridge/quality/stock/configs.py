@@ -12,9 +12,10 @@ from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.families.class_facts import facts_of
 from weighbridge.quality.checks import finding
 from weighbridge.quality.differences import Difference, describe, differences
-from weighbridge.quality.vocabulary import GENERATION_NAME
+from weighbridge.quality.stop_tokens import stop_tokens_differ
+from weighbridge.quality.vocabulary import GENERATION_NAME, as_ids
 from weighbridge.report import Finding
-from weighbridge.runner.faults import CannotRun, attempt
+from weighbridge.runner.faults import CannotRun, attempt, lacks_library
 
 # These are for training, for what a call returns, or about the files. Stop tokens and tied
 # heads have checks of their own.
@@ -23,6 +24,10 @@ _NO_EFFECT = re.compile(
     r"|^output_(attentions|hidden_states|router_logits)$|^return_dict$|use_cache|checkpointing"
     r"|^mask_(time|feature)_|^(eos|bos)_token_id$|^pretraining_tp$|^label2id$|^auto_map$"
     r"|^tie_word_embeddings$"
+)
+_READ_ELSEWHERE = (
+    *("model_type", "architectures", "id2label"),
+    *("sbert_ce_default_activation_function", "sentence_transformers", "activation_fn"),
 )
 # Besides a family's own files, these read its config.
 _SHARED_SOURCES = ("modeling_rope_utils.py", "masking_utils.py", "cache_utils.py")
@@ -41,12 +46,24 @@ def compare_configs(reference: Path, candidate: Path) -> list[Finding]:
         return [finding("fail", "invalid_config", message)]
     words = _words_in_source(theirs) | _words_in_source(ours)
     changed = [
-        d for d in differences(_values(theirs), _values(ours)) if not _NO_EFFECT.search(d.key)
+        each
+        for each in differences(_values(theirs), _values(ours))
+        # CLIP and BART's classifier pool at the end token.
+        if not _NO_EFFECT.search(each.key) or f"config.{each.key}" in words
     ]
     return _findings(
         [each for each in changed if _takes_effect(each, words)],
         [each for each in changed if not _takes_effect(each, words)],
     )
+
+
+def check_config(folder: Path) -> list[Finding]:
+    try:
+        _stock_config(folder)
+    except CannotRun as obstacle:
+        if not lacks_library(obstacle):
+            return [finding("fail", "invalid_config", f"{CONFIG_NAME} fails, as {obstacle}.")]
+    return []
 
 
 def _stock_config(folder: Path) -> Any:
@@ -79,7 +96,11 @@ def _words_in_source(config: Any) -> set[str]:
     files = [*folder.glob("modeling_*.py"), *folder.glob("configuration_*.py")]
     text = " ".join(file.read_text() for file in [*files, *map(library.joinpath, _SHARED_SOURCES)])
     parts = [v for v in vars(config).values() if isinstance(v, transformers.PreTrainedConfig)]
-    known = {*re.findall(r"\w+", text), "model_type", "architectures", "id2label"}
+    known = {
+        *re.findall(r"\w+", text),
+        *re.findall(r"config\.eos_token_id", text),
+        *_READ_ELSEWHERE,
+    }
     return known.union(*map(_words_in_source, parts))
 
 
@@ -122,12 +143,39 @@ def compare_generation_configs(reference: Path, candidate: Path) -> list[Finding
         if not _NO_EFFECT.search(each.key) and each.key != "pad_token_id"
     ]
     if not changed:
-        return []
+        return _compare_default_stops(reference, candidate)
     message = (
         f"The model generates with other settings than the reference ({describe(changed)}); copy "
         f"{GENERATION_NAME} over."
     )
-    return [finding("warn", "generation_config_differs", message)]
+    differs = finding("warn", "generation_config_differs", message)
+    return [differs, *_compare_default_stops(reference, candidate)]
+
+
+def _compare_default_stops(reference: Path, candidate: Path) -> list[Finding]:
+    """Stop tokens that are written out are compared without transformers."""
+    if all(_names_stop_tokens(folder) for folder in (reference, candidate)):
+        return []
+    try:
+        theirs, ours = _stops(reference), _stops(candidate)
+    except CannotRun:
+        return []
+    if theirs == ours:
+        return []
+    return [stop_tokens_differ(theirs, ours, GENERATION_NAME, bool(theirs) and not theirs & ours)]
+
+
+def _names_stop_tokens(folder: Path) -> bool:
+    written = Checkpoint("", "", _written(folder), {}, {})
+    return (folder / GENERATION_NAME).exists() or bool(as_ids(written.setting("eos_token_id")))
+
+
+def _stops(folder: Path) -> set[int]:
+    if (folder / GENERATION_NAME).exists():
+        return as_ids(_generation_values(folder).get("eos_token_id"))
+    with attempt("transformers refuses it"):
+        config = transformers.GenerationConfig.from_model_config(_stock_config(folder))
+    return as_ids(config.eos_token_id)
 
 
 def _generation_values(folder: Path) -> dict[str, Any]:
@@ -138,4 +186,6 @@ def _generation_values(folder: Path) -> dict[str, Any]:
         else:
             config = stock.from_model_config(json.loads((folder / CONFIG_NAME).read_text()))
     chosen = {key: value for key, value in config.to_dict().items() if value is not None}
+    if _written(folder).get("is_encoder_decoder"):
+        chosen.setdefault("decoder_start_token_id", config.bos_token_id)
     return {**stock._get_default_generation_params(), **chosen}

@@ -1,5 +1,6 @@
 """Compares two tokenizers as pipelines: what goes in as text, and what comes back out."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, Literal
 
 import tokenizers
 
+from weighbridge.formats.embedder import EMBEDDER_SETTINGS_NAME
 from weighbridge.quality.checks import finding
 from weighbridge.quality.differences import describe, differences
 from weighbridge.quality.texts import evaluation_text
@@ -45,6 +47,8 @@ def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
         try:
             ours = load_tokenizer_from(candidate)
             with attempt("its tokenizer fails"):
+                for tokenizer, folder in ((theirs, reference), (ours, candidate)):
+                    tokenizer.model_max_length = _longest_text(tokenizer, folder)
                 problems = list(_compare_loaded(theirs, ours))
         except CannotRun as obstacle:
             message = f"The reference's tokenizer works, but the candidate fails, as {obstacle}."
@@ -57,6 +61,13 @@ def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
         for severity, problem in first_of_each.items()
         if severity == "fail" or "fail" not in first_of_each
     ]
+
+
+def _longest_text(tokenizer: Any, folder: Path) -> Any:
+    """An embedder's own limit goes before the tokenizer's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return int(json.loads((folder / EMBEDDER_SETTINGS_NAME).read_text())["max_seq_length"])
+    return tokenizer.model_max_length
 
 
 def _compare_loaded(theirs: Any, ours: Any) -> Iterator[Problem]:

@@ -1,0 +1,39 @@
+"""Checks the settings by which loaders choose a model's class, build it and sample from it."""
+
+import re
+from collections.abc import Iterator
+
+from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.families.catalog import architecture_of, family_of
+from weighbridge.families.class_facts import facts_of
+from weighbridge.quality.checks import finding
+from weighbridge.quality.names_and_shapes import has_own_code
+from weighbridge.quality.vocabulary import GENERATION_NAME, Vocabulary
+from weighbridge.report import Finding
+
+_ONLY_FOR_STORAGE = re.compile(r"float[48]_\w+|u?int\d+")
+
+
+def check_class_settings(checkpoint: Checkpoint) -> list[Finding]:
+    problems = [f"{CONFIG_NAME} {problem}." for problem in _problems(checkpoint)]
+    sampling = Vocabulary(checkpoint).document(GENERATION_NAME)
+    if sampling.get("do_sample") and sampling.get("temperature") == 0:
+        problems.append(f"{GENERATION_NAME} samples at temperature 0, which `generate` refuses.")
+    return [finding("warn", "invalid_config", problem) for problem in problems]
+
+
+def _problems(checkpoint: Checkpoint) -> Iterator[str]:
+    architecture, facts = architecture_of(checkpoint), facts_of(checkpoint)
+    dtype = str(checkpoint.setting("dtype") or checkpoint.setting("torch_dtype"))
+    if _ONLY_FOR_STORAGE.fullmatch(dtype):
+        yield f"names the dtype {dtype}, in which no model can be built; name that of its norms"
+    if not architecture or has_own_code(checkpoint):
+        return
+    if family_of(checkpoint) == "unnamed":
+        yield "has no `model_type`, so transformers finds no class for it; copy that over"
+    classes = (facts.name, *facts.relatives) if facts else ()
+    # Training wrappers save the name of the subclass that they made.
+    if architecture not in classes and (
+        stock := next(filter(architecture.endswith, classes), None)
+    ):
+        yield f"names the class {architecture}, which no runtime knows; name {stock}"

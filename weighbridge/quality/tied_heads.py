@@ -1,0 +1,88 @@
+"""Checks that a head is stored, and quantized, as the config's tying says."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.families.catalog import (
+    architecture_of,
+    family_of,
+    generates_tokens,
+)
+from weighbridge.families.roles import module_of
+from weighbridge.families.tying import HEAD, is_said_to_tie, tied_groups
+from weighbridge.formats.compressed_tensors import declares
+from weighbridge.formats.side_files import split_quantization
+from weighbridge.quality.names_and_shapes import UNCONFIRMED
+from weighbridge.report import Finding
+from weighbridge.tensor import Tensor
+
+
+def check_tied_heads(checkpoint: Checkpoint, is_ours: bool) -> list[Finding]:
+    of_other_tools = () if is_ours else _tied_head_not_ignored(checkpoint)
+    return [*_untied_heads(checkpoint), *_lost_head(checkpoint), *of_other_tools]
+
+
+def _is_like_t5(checkpoint: Checkpoint) -> bool:
+    """Its class ties a head that is not stored, and keeps one that is, whatever its config says."""
+    return "t5" in family_of(checkpoint)
+
+
+def _lost_head(checkpoint: Checkpoint) -> Iterator[Finding]:
+    has_head = architecture_of(checkpoint) and generates_tokens(checkpoint)
+    is_untied = checkpoint.setting("tie_word_embeddings") is False
+    if not (_is_like_t5(checkpoint) and has_head and is_untied):
+        return
+    if any(HEAD in group and group[HEAD] is None for group in tied_groups(checkpoint)):
+        message = f"config.json says that {HEAD} is not tied, and {checkpoint.uri} lacks it"
+        yield Finding(severity="fail", code="missing_tensor", tensor=HEAD, message=message)
+
+
+def _tied_head_not_ignored(checkpoint: Checkpoint) -> Iterator[Finding]:
+    stored = checkpoint.undecoded
+    if checkpoint.format != "compressed-tensors" or not stored or not is_said_to_tie(checkpoint):
+        return
+    if not architecture_of(checkpoint) or not generates_tokens(checkpoint):
+        return
+    is_quantized = declares(stored, split_quantization(stored.config or {})[1])
+    for group in tied_groups(checkpoint):
+        if HEAD in group and group[HEAD] is None and is_quantized([module_of(HEAD)]):
+            message = (
+                f"{HEAD} is tied and has no scales, but the config calls it quantized, so "
+                "transformers silently makes them up; add it to `ignore`."
+            )
+            yield Finding(
+                severity="warn", code="transformers_misreads", message=message, cause=UNCONFIRMED
+            )
+
+
+def _untied_heads(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """transformers keeps a stored head that differs from the embedding, and vLLM drops it."""
+    if not is_said_to_tie(checkpoint) or _is_like_t5(checkpoint):
+        return
+    for group in tied_groups(checkpoint):
+        stored = [tensor for tensor in group.values() if tensor]
+        if (
+            len(stored) > 1
+            and stored[0].shape == stored[-1].shape
+            and not _is_copy(stored[0], stored[-1])
+        ):
+            message = (
+                f"config.json says that {stored[-1].name} is tied to {stored[0].name}, but they "
+                "differ, and runtimes that go by the config drop it; set `tie_word_embeddings` to "
+                "false."
+            )
+            yield Finding(
+                severity="warn", code="head_not_tied", tensor=stored[-1].name, message=message
+            )
+
+
+def _is_copy(first: Tensor, second: Tensor) -> bool:
+    """Returns whether every row of one is the other's, but for rounding."""
+    floor = min(t.encoding.tolerance.min_row_sqnr_db.fail or 0 for t in (first, second)) - 3
+    for band in first.bands(second.row_block):
+        energy, error, _ = second.row_errors(first.read(*band), *band).T
+        if (error > np.maximum(energy, energy.mean()) * 10 ** (-floor / 10)).any():
+            return False
+    return True
