@@ -140,12 +140,14 @@ def lists_of_length(length, holders):
 
 def relatives(known, model_class, first):
     """Yields each other class of the family, with how it differs from the studied one."""
-    labels = {"id2label": {str(number): str(number) for number in range(_LABELS)}, "label2id": {}}
+
+    def with_labels(name, count):
+        labels = {"id2label": {str(n): str(n) for n in range(count)}, "label2id": {}}
+        return build_or_none(getattr(transformers, name, None), first.settings | labels)
+
     for name in sorted(classes_of(first.settings.get("model_type")) - {model_class.__name__}):
-        built = None
-        with suppress(Exception):
-            built = build_or_none(getattr(transformers, name), first.settings | labels)
-        if built is None:
+        built, with_few = with_labels(name, _LABELS), with_labels(name, 2)
+        if built is None or with_few is None:
             continue
         state = built.model.state_dict()
         shapes = {known.loaded_name(each): tuple(value.shape) for each, value in state.items()}
@@ -157,6 +159,7 @@ def relatives(known, model_class, first):
             ("vocab_size", first.settings.get("vocab_size")) if "CTC" in name else (LABELS, _LABELS)
         )
         heads = [n for n in sorted(adds) if shapes.get(n, ())[:1] == (size,)]
+        heads = sorted({*heads} & {*map(known.loaded_name, with_few.model.state_dict())})
         facts = [fact for n in heads for fact in (["needed", n, path], ["size", n, path])]
         yield name, {"lacks": sorted(lacks), "adds": sorted(adds), "facts": facts}
 

@@ -225,7 +225,9 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
 def _surplus(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
     """Finds a layer's tensor that the class has no place for, as when the config is another's."""
     has_studied_kinds = Settings(facts, checkpoint.config or {}).has_studied_kinds()
-    if architecture_of(checkpoint) != facts.name or not has_studied_kinds:
+    # A relative's loader may rename its head's tensors by rules that were not studied.
+    is_relative = facts.name in facts.relatives
+    if architecture_of(checkpoint) != facts.name or is_relative or not has_studied_kinds:
         return []
     for name in {unnumbered(name): name for name in reversed([*checkpoint.tensors])}.values():
         is_of_layer = name != unnumbered(name) and not _MAY_BE_SURPLUS.search(name)
