@@ -2284,6 +2284,7 @@ components:
           type: string
           title: Scope
           description: What the verdict covers and what it does not, made from `checks`.
+          default: ''
         checks:
           items:
             $ref: '#/components/schemas/Check'

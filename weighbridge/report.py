@@ -123,7 +123,7 @@ class Report(Document):
     level: Literal["generation", "weights", "none"]
     """The level that ran. `generation` means that the model was run, whatever its kind."""
 
-    scope: str
+    scope: str = ""
     """What the verdict covers and what it does not, made from `checks`."""
 
     checks: list[Check] = []  # noqa: RUF012 - pydantic copies defaults

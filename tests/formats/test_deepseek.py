@@ -109,7 +109,8 @@ def test_it_goes_to_gaudi_in_one_job(shipped, tmp_path, layout, options, largest
     target = {"format": "fp8", "layout": layout, **options}
     weighbridge.convert(shipped, target, tmp_path / "out", validation={"level": "weights"})
     codes = [t for t in stored_tensors(tmp_path / "out").values() if t.dtype == torch.float8_e4m3fn]
-    assert {float(tensor.float().abs().max()) for tensor in codes} == {largest}
+    # A lower code is taken where the largest would make the whole matrix too large.
+    assert codes and all(largest / 2 < tensor.float().abs().max() <= largest for tensor in codes)
 
 
 _PLAN = """

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+import weighbridge
 from tests.gguf.files import Contents, fixture
 from tests.gguf.outputs import (
     assert_same_logits,
@@ -144,3 +145,10 @@ def test_a_split_model_is_read_by_ranges_from_s3(s3, s3_prefix, tmp_path):
         s3.put_object(Bucket=bucket, Key=f"{prefix}/{part.name}", Body=part.read_bytes())
     convert(s3_prefix, tmp_path)
     assert_same_tensors(stored(tmp_path), stored(fixture("llama_split/hf")))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "gpt2", "qwen2"])
+def test_a_file_passes_against_the_checkpoint_that_it_was_made_from(family):
+    source, original = fixture(f"{family}/model.gguf"), fixture(f"{family}/hf")
+    report = weighbridge.validate(source, original, validation={"level": "weights"})
+    assert [each for each in report.findings if each.severity != "info"] == []

@@ -30,10 +30,10 @@ def test_side_files_come_along_and_duplicate_weights_do_not(llama, tmp_path):
         (llama / name).parent.mkdir(exist_ok=True)
         (llama / name).write_text(name)
     large = np.random.default_rng(0).bytes(9 << 20)
-    (llama / "tokenizer.json").write_bytes(large)
+    (llama / "figure.png").write_bytes(large)
     weighbridge.convert(llama, "fp8", tmp_path / "out", validation={"level": "weights"})
     assert [(tmp_path / "out" / name).read_text() for name in wanted] == wanted
-    assert (tmp_path / "out/tokenizer.json").read_bytes() == large
+    assert (tmp_path / "out/figure.png").read_bytes() == large
     assert not any((tmp_path / "out" / name).exists() for name in unwanted)
 
 

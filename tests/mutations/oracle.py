@@ -117,7 +117,8 @@ def _generate(model, inputs):
         else {"input_ids": IDS[:, :8]}
     )
     torch.manual_seed(0)
-    scored = {"return_dict_in_generate": True, "output_scores": True}
+    # Without a cache, sums come in another order, and differ in their last bits.
+    scored = {"return_dict_in_generate": True, "output_scores": True, "use_cache": True}
     yield model.generate(**prompt, max_new_tokens=3, **scored).scores
 
 

@@ -44,6 +44,7 @@ def test_cluster_mode_is_refused_by_name(tmp_path):
 
 
 def test_a_policy_that_evicts_is_warned_of_by_name(tmp_path, caplog):
+    caplog.set_level("WARNING", "weighbridge_workers")  # The command line raises it.
     with servers.redis_server(tmp_path) as url, redis.Redis.from_url(url) as client:
         check(url)
         assert caplog.messages == []

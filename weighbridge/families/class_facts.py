@@ -136,12 +136,9 @@ class ClassFacts:
         return any(re.search(pattern, loaded) for pattern in self.ignored)
 
     def lacks_part_of(self, name: str) -> bool:
-        """Returns whether the class has no module for the tensor, which is none of a layer's."""
-        loaded = self.loaded_name(name)
-        top = loaded.partition(".")[0]
-        if not any(top in known.split(".")[:2] for known in self.names):
-            return True
-        return not self.knows(name) and not _NUMBER.search(loaded)
+        """Returns whether the class lacks the whole part, such as a head, that has the tensor."""
+        top = self.loaded_name(name).partition(".")[0]
+        return not any(top in known.split(".")[:2] for known in self.names)
 
 
 def part_of(name: str) -> str:

@@ -44,6 +44,8 @@ _SCALES = re.compile(r".*\.(weight_(packed|scale|scale_2|scale_inv|global_scale)
 _QUANTIZED_PART = re.compile(r"scales?(_\w+)?$|zero|absmax|qweight|codebook|quant_state|\.biases$")
 
 CONFIG_MISMATCH = "config_mismatch"
+NOT_LINEAR = "not_linear"
+"""The cause of a mismatch in layers that are linear in some runtimes, but not in transformers."""
 
 
 def decode_layout(stored: Checkpoint, declared_beside: Config | None = None) -> Checkpoint:
@@ -85,7 +87,8 @@ def _refuse_leftover_config(stored: Checkpoint, method: str) -> None:
         raise CheckpointError(
             "inconsistent_checkpoint",
             f"{stored.uri} holds only plain weights, but `quantization_config` in its config.json "
-            f"says {method}; if they were merged or dequantized, delete that entry",
+            f"says {_NAMES.get(method, method)}; if they were merged or dequantized, delete that "
+            "entry",
         )
 
 
@@ -143,11 +146,12 @@ def _mismatches(
     facts, names = facts_of(checkpoint), module_names(checkpoint)
 
     def needs_exclusion(tensor: Tensor, role: Role) -> bool:
-        if {role, role_of(tensor)} & {Role.EMBEDDING, Role.OTHER, Role.STEM}:
-            return False
+        return not {role, role_of(tensor)} & {Role.EMBEDDING, Role.OTHER, Role.STEM}
+
+    def is_passed_over(name: str, quantized: bool) -> bool:
         # compressed-tensors targets layers by their class, and most routers are no linear layers.
-        is_by_class = facts is not None and method == "compressed-tensors"
-        return not (facts and is_by_class and not facts.may_be_linear(tensor.name))
+        is_by_class = method == "compressed-tensors" and not quantized
+        return bool(facts and is_by_class and not facts.may_be_linear(name))
 
     wrong = [
         (name, quantized)
@@ -159,6 +163,8 @@ def _mismatches(
     ]
     if not wrong:
         return []
+    grave = [each for each in wrong if not is_passed_over(*each)]
+    wrong, cause = (grave, None) if grave else (wrong, NOT_LINEAR)
     name, quantized = wrong[0]
     fact = (
         "quantized, but the config excludes it" if quantized else "neither quantized nor excluded"
@@ -166,7 +172,9 @@ def _mismatches(
     message = (
         f"In {checkpoint.uri}, {name} is {fact} ({len(wrong)} layers disagree with the config)."
     )
-    return [Finding(severity="info", code=CONFIG_MISMATCH, tensor=name, message=message)]
+    return [
+        Finding(severity="info", code=CONFIG_MISMATCH, tensor=name, message=message, cause=cause)
+    ]
 
 
 def listed_modules(stored: Checkpoint, quantization: Mapping[str, Any], *keys: str) -> list[str]:

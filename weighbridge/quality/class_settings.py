@@ -1,6 +1,5 @@
 """Checks the settings by which loaders choose a model's class, build it and sample from it."""
 
-import re
 from collections.abc import Iterator
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
@@ -11,7 +10,7 @@ from weighbridge.quality.names_and_shapes import has_own_code
 from weighbridge.quality.vocabulary import GENERATION_NAME, Vocabulary
 from weighbridge.report import Finding
 
-_ONLY_FOR_STORAGE = re.compile(r"float[48]_\w+|u?int\d+")
+_MODEL_DTYPES = ("auto", "bfloat16", "float16", "float32", "float64", "half", "float", "double")
 
 
 def check_class_settings(checkpoint: Checkpoint) -> list[Finding]:
@@ -24,9 +23,9 @@ def check_class_settings(checkpoint: Checkpoint) -> list[Finding]:
 
 def _problems(checkpoint: Checkpoint) -> Iterator[str]:
     architecture, facts = architecture_of(checkpoint), facts_of(checkpoint)
-    dtype = str(checkpoint.setting("dtype") or checkpoint.setting("torch_dtype"))
-    if _ONLY_FOR_STORAGE.fullmatch(dtype):
-        yield f"names the dtype {dtype}, in which no model can be built; name that of its norms"
+    dtype = checkpoint.setting("dtype") or checkpoint.setting("torch_dtype")
+    if isinstance(dtype, str) and dtype not in _MODEL_DTYPES:
+        yield f"names the dtype {dtype!r}, in which no model can be built; name that of its norms"
     if not architecture or has_own_code(checkpoint):
         return
     if family_of(checkpoint) == "unnamed":

@@ -52,7 +52,7 @@ _MAY_BE_SURPLUS = re.compile(r"\.experts\.|_scale|scale_|inv_freq|num_batches_tr
 
 def check_names_and_shapes(checkpoint: Checkpoint) -> list[Finding]:
     facts = facts_of_architecture(checkpoint)
-    is_sure = is_of_studied_class(checkpoint)
+    is_sure = is_of_studied_class(checkpoint) and not _names_only_family(checkpoint)
     findings = list(_wrappers(checkpoint, facts))
     if facts and not findings:
         findings = _misfits(checkpoint, facts)
@@ -68,6 +68,12 @@ def is_of_studied_class(checkpoint: Checkpoint) -> bool:
     """A checkpoint's own code, or a newer library, may want other tensors and settings."""
     facts = facts_of(checkpoint)
     return facts is not None and not has_own_code(checkpoint) and not _is_newer(checkpoint, facts)
+
+
+def _names_only_family(checkpoint: Checkpoint) -> bool:
+    """Such a config, with no class and no size, goes with a part of a model, as for packing."""
+    values = (checkpoint.config or {}).values()
+    return not architecture_of(checkpoint) and not any(type(v) in (int, dict) for v in values)
 
 
 def has_own_code(checkpoint: Checkpoint) -> bool:

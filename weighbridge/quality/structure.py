@@ -14,7 +14,7 @@ from weighbridge.families.fusion import fused_groups
 from weighbridge.families.precision import is_routing_bias
 from weighbridge.families.roles import Role, role_of
 from weighbridge.formats.fp8.tensor import Fp8Tensor
-from weighbridge.formats.layouts import CONFIG_MISMATCH
+from weighbridge.formats.layouts import CONFIG_MISMATCH, NOT_LINEAR
 from weighbridge.formats.side_files import split_quantization
 from weighbridge.quality.tied_heads import check_tied_heads
 from weighbridge.report import Finding
@@ -33,7 +33,7 @@ def check_structure(checkpoint: Checkpoint, is_ours: bool) -> list[Finding]:
     findings = [
         finding.model_copy(update={"severity": "fail", "cause": CONFIG_MISMATCH})
         for finding in checkpoint.findings
-        if finding.code == CONFIG_MISMATCH
+        if finding.code == CONFIG_MISMATCH and (is_ours or finding.cause != NOT_LINEAR)
     ]
     if checkpoint.format in _FOR_LINEAR_LAYERS and not is_ours:
         quantized = [tensor for tensor in checkpoint.tensors.values() if tensor.encoding.quantized]

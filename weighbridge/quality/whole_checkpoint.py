@@ -18,7 +18,12 @@ from weighbridge.quality.names_and_shapes import (
 )
 from weighbridge.quality.padding import shared_rows
 from weighbridge.quality.side_files import check_side_files
-from weighbridge.quality.stock import Part, check_config_loads, compare_as_loaded
+from weighbridge.quality.stock import (
+    TOKENIZER_SETTINGS_DIFFER,
+    Part,
+    check_config_loads,
+    compare_as_loaded,
+)
 from weighbridge.quality.stop_tokens import check_stop_tokens
 from weighbridge.quality.structure import check_structure
 from weighbridge.quality.tokenizers import check_lone_settings, check_tokenizer
@@ -29,8 +34,12 @@ from weighbridge.report import Finding
 class WholeCheckpoint:
     """`reference` is None unless it is another checkpoint than the job's source."""
 
-    def __init__(self, candidate: Checkpoint, reference: Checkpoint | None, is_ours: bool) -> None:
+    def __init__(
+        self, candidate: Checkpoint, reference: Checkpoint | None, is_ours: bool, source_format: str
+    ) -> None:
         self._candidate, self._reference, self._is_ours = candidate, reference, is_ours
+        formats = (source_format, reference.format if reference else "")
+        self._has_gguf = any(name.startswith("gguf") for name in formats)
         self._ours = Vocabulary(candidate)
         self._theirs = Vocabulary(reference) if reference else None
         self._compared: dict[Part, list[Finding]] = {}
@@ -75,7 +84,7 @@ class WholeCheckpoint:
             )
             lost = finding("warn" if self._is_ours else "fail", "missing_config", message)
             return Examination(name="config", account="", findings=[lost])
-        findings = [*self._compared.get("config", ()), *self._of_files_in_gguf("generation")]
+        findings = [*self._differences("config"), *self._differences("generation")]
         findings += self._reading(
             lambda: [
                 *check_stop_tokens(candidate, self._ours, self._theirs),
@@ -111,7 +120,7 @@ class WholeCheckpoint:
                 *check_chat_template(self._ours, theirs),
             ]
         )
-        findings += self._compared.get("tokenizer", ())
+        findings += self._differences("tokenizer")
         if any(each.code == "tokenizer_not_compared" for each in findings):
             basis = "transformers could not compare it with the reference's"
         elif theirs:
@@ -123,16 +132,22 @@ class WholeCheckpoint:
 
     def _side_files(self) -> Examination:
         findings = self._reading(lambda: check_side_files(self._candidate, self._reference))
-        findings += self._of_files_in_gguf("processor")
+        findings += self._differences("processor")
         account = f"The files that the model's settings name are there.{self._basis}"
         return Examination(name="side_files", account=account, findings=findings)
 
-    def _of_files_in_gguf(self, part: Part) -> list[Finding]:
-        """A GGUF has no place for these files, so it is only noted that they are lost."""
-        findings = self._compared.get(part, [])
-        if "gguf" not in {each.format for each in (self._candidate, self._reference) if each}:
-            return findings
-        return [each.model_copy(update={"severity": "info"}) for each in findings]
+    def _differences(self, part: Part) -> list[Finding]:
+        """A GGUF has no place for most settings, so it is only noted that they are lost."""
+
+        def is_beyond_gguf(found: Finding) -> bool:
+            return part in ("generation", "processor") or found.code == TOKENIZER_SETTINGS_DIFFER
+
+        return [
+            each.model_copy(update={"severity": "info"})
+            if self._has_gguf and is_beyond_gguf(each)
+            else each
+            for each in self._compared.get(part, ())
+        ]
 
     def _reading(self, check: Callable[[], list[Finding]]) -> list[Finding]:
         try:

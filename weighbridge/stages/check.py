@@ -125,7 +125,9 @@ def _check_whole(
     if not candidate.tensors:  # The plan has found that it cannot be read.
         return []
     other = state.reference if state.request.reference else None
-    return WholeCheckpoint(candidate, other, state.request.target is not None).examine(of_pairing)
+    is_ours = state.request.target is not None
+    whole = WholeCheckpoint(candidate, other, is_ours, state.summary.source_format)
+    return whole.examine(of_pairing)
 
 
 def gather_checks(state: JobState, results: Results) -> tuple[Checked, Drift | None]:

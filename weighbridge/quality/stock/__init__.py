@@ -21,6 +21,8 @@ from weighbridge.report import Finding
 
 Part = Literal["config", "generation", "tokenizer", "processor", "config alone"]
 
+TOKENIZER_SETTINGS_DIFFER = "tokenizer_settings_differ"
+
 _WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = None

@@ -83,6 +83,8 @@ def _values(config: Any) -> dict[str, Any]:
     width, heads = values.get("hidden_size"), values.get("num_attention_heads")
     if type(width) is int and type(heads) is int and heads and not values.get("head_dim"):
         values["head_dim"] = width // heads  # Most classes that do not declare it default to this.
+    if values.get("n_inner", 0) is None and type(values.get("n_embd")) is int:
+        values["n_inner"] = 4 * values["n_embd"]  # as in GPT-2 and its kin
     parts = {
         k: _values(v)
         for k, v in vars(config).items()

@@ -11,6 +11,7 @@ import tokenizers
 from weighbridge.formats.embedder import EMBEDDER_SETTINGS_NAME
 from weighbridge.quality.checks import finding
 from weighbridge.quality.differences import describe, differences
+from weighbridge.quality.stock import TOKENIZER_SETTINGS_DIFFER
 from weighbridge.quality.texts import evaluation_text
 from weighbridge.report import Finding
 from weighbridge.runner.faults import CannotRun, attempt
@@ -27,7 +28,7 @@ _UNUSUAL_TEXTS = (
     "\U0001f600\U0001f1e9\U0001f1ea \U0001d518 \u4f60\u597d\u4e16\u754c \x01\x7f \ufffd",
     "a" * 120,
 )
-_ROLES = ("bos", "eos", "unk", "sep", "cls", "mask")
+_ROLES = ("bos", "unk", "sep", "cls", "mask")
 _MAX_SHOWN_CHARACTERS = 40
 
 Severity = Literal["warn", "fail"]
@@ -35,6 +36,7 @@ Problem = tuple[Severity, str]
 
 
 def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
+    of_settings: list[Finding] = []
     try:
         theirs = load_tokenizer_from(reference)
     except CannotRun as obstacle:
@@ -49,18 +51,27 @@ def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
             with attempt("its tokenizer fails"):
                 for tokenizer, folder in ((theirs, reference), (ours, candidate)):
                     tokenizer.model_max_length = _longest_text(tokenizer, folder)
-                problems = list(_compare_loaded(theirs, ours))
+                problems = list(_compare_loaded(theirs, ours, _made_up(theirs, reference)))
+                of_settings = _compare_settings(theirs, ours)
         except CannotRun as obstacle:
             message = f"The reference's tokenizer works, but the candidate fails, as {obstacle}."
             return [finding("fail", "does_not_run", message)]
         if not problems and not _is_saved_from(theirs, candidate):
             problems = list(_compare_files(reference, candidate, "warn"))
     first_of_each = dict(reversed(problems))
-    return [
+    of_texts = [
         finding(severity, "tokenizer_differs", f"{problem}; copy the reference's files over.")
         for severity, problem in first_of_each.items()
         if severity == "fail" or "fail" not in first_of_each
     ]
+    return of_texts or of_settings
+
+
+def _made_up(tokenizer: Any, folder: Path) -> set[str]:
+    """Returns the tokens that the class has appended by default, and that stand in no file."""
+    written = b"".join(file.read_bytes() for file in folder.iterdir())
+    special = (token for token in tokenizer.all_special_tokens if token.isascii())
+    return {token for token in special if json.dumps(token)[1:-1].encode() not in written}
 
 
 def _longest_text(tokenizer: Any, folder: Path) -> Any:
@@ -70,12 +81,18 @@ def _longest_text(tokenizer: Any, folder: Path) -> Any:
     return tokenizer.model_max_length
 
 
-def _compare_loaded(theirs: Any, ours: Any) -> Iterator[Problem]:
-    their_ids, our_ids = theirs.get_vocab(), ours.get_vocab()
+def _compare_loaded(theirs: Any, ours: Any, made_up: set[str]) -> Iterator[Problem]:
+    our_ids = ours.get_vocab()
+    made_up = made_up - our_ids.keys()
+    their_ids = {token: n for token, n in theirs.get_vocab().items() if token not in made_up}
     if lost := [token for token, number in their_ids.items() if our_ids.get(token) != number]:
         token = min(lost, key=their_ids.__getitem__)
         yield "fail", f"The tokenizer lacks the token {_shown(token)}, or gives it another id"
-    added = [token.content for token in theirs.added_tokens_decoder.values()]
+    added = [
+        token.content
+        for token in theirs.added_tokens_decoder.values()
+        if token.content not in made_up
+    ]
     extra = [t.content for t in ours.added_tokens_decoder.values() if t.content not in their_ids]
 
     def encoder(tokenizer: Any) -> Callable[[list[str]], Any]:
@@ -85,6 +102,10 @@ def _compare_loaded(theirs: Any, ours: Any) -> Iterator[Problem]:
     unusual = [*_UNUSUAL_TEXTS, *(f"a {token} b{token}c" for token in added), *extra]
     # Every merge makes one token, so each token's own text shows whether its merge is there.
     unusual += theirs.batch_decode([[number] for number in sorted(their_ids.values())])
+    if type(theirs) is not type(ours) and "\u2581" in their_ids:
+        # transformers' classes and SentencePiece disagree on the space before a text's first word.
+        ordinary = [text.lstrip(" ") for text in ordinary]
+        unusual = [t.lstrip(" ") for t in unusual if not any(token in t for token in added)]
     trials: list[tuple[Severity, list[str]]] = [("fail", ordinary), ("warn", unusual)]
     for severity, texts in trials:
         if text := _first_difference(texts, encoder(theirs), encoder(ours)):
@@ -110,16 +131,30 @@ def _decoding_difference(
 
 
 def _habits(tokenizer: Any) -> dict[str, Any]:
-    """Returns what the tokenizer does around a text. Its padding changes no output."""
-    roles = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in _ROLES}
-    return roles | {
-        "what it makes of one text": dict(tokenizer("a", return_attention_mask=False)),
-        "what it makes of two": dict(tokenizer("a", "b", return_attention_mask=False)),
-        "model_max_length": min(tokenizer.model_max_length, 1 << 40),
-        "truncation_side": tokenizer.truncation_side,
-        "padding_side": tokenizer.padding_side,
-        "can pad": tokenizer.pad_token_id is not None,
+    """Returns what the tokenizer puts around a text."""
+    return {
+        "eos_token_id": tokenizer.eos_token_id,
+        "what it makes of one text": tokenizer("a")["input_ids"],
     }
+
+
+def _compare_settings(theirs: Any, ours: Any) -> list[Finding]:
+    """Compares what serves pairs, batches and overlong texts, but not which token pads."""
+
+    def settings(tokenizer: Any) -> dict[str, Any]:
+        roles = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in _ROLES}
+        return roles | {
+            "what it makes of two": dict(tokenizer("a", "b", return_attention_mask=False)),
+            "model_max_length": min(tokenizer.model_max_length, 1 << 40),
+            "truncation_side": tokenizer.truncation_side,
+            "padding_side": tokenizer.padding_side,
+            "can pad": tokenizer.pad_token_id is not None,
+        }
+
+    if not (changed := list(differences(settings(theirs), settings(ours)))):
+        return []
+    message = f"The tokenizer's settings differ ({describe(changed)}); is this meant?"
+    return [finding("warn", TOKENIZER_SETTINGS_DIFFER, message)]
 
 
 def _is_saved_from(loaded: Any, candidate: Path) -> bool:
