@@ -241,6 +241,13 @@ def test_a_loss_in_a_head_or_in_a_part_that_few_layers_have_is_named(
     assert lost in report.findings[0].tensor
 
 
+def test_experts_under_two_prefixes_are_warned_of(tmp_path):
+    name = "model.layers.1.mlp.experts.0.up_proj.weight"
+    folder = write_family(tmp_path, "qwen3_moe")
+    edit_tensors(folder, lambda tensors: tensors.update({f"model.{name}": tensors.pop(name)}))
+    assert complaints(alone(folder)) == {("warn", "wrapped_names")}
+
+
 def test_a_head_is_held_to_the_number_of_labels(tmp_path):
     folder = write_family(tmp_path, "roberta", num_labels=4)
     edit_json(folder / "config.json", id2label={"0": "no", "1": "maybe", "2": "yes"}, label2id={})

@@ -52,11 +52,12 @@ _MAY_BE_SURPLUS = re.compile(r"\.experts\.|_scale|scale_|inv_freq|num_batches_tr
 
 def check_names_and_shapes(checkpoint: Checkpoint) -> list[Finding]:
     facts = facts_of_architecture(checkpoint)
-    is_sure = is_of_studied_class(checkpoint) and not _names_only_family(checkpoint)
+    is_sure = is_of_studied_class(checkpoint)
     findings = list(_wrappers(checkpoint, facts))
-    if facts and not findings:
+    if facts and not findings and not names_only_family(checkpoint):
         findings = _misfits(checkpoint, facts)
         findings += _surplus(checkpoint, facts) if is_sure and not findings else []
+        findings += _experts_under_two_prefixes(checkpoint, facts)
     if not is_sure:
         findings = list(map(_unconfirmed, findings))
     named = {each.tensor for each in findings}
@@ -70,7 +71,7 @@ def is_of_studied_class(checkpoint: Checkpoint) -> bool:
     return facts is not None and not has_own_code(checkpoint) and not _is_newer(checkpoint, facts)
 
 
-def _names_only_family(checkpoint: Checkpoint) -> bool:
+def names_only_family(checkpoint: Checkpoint) -> bool:
     """Such a config, with no class and no size, goes with a part of a model, as for packing."""
     values = (checkpoint.config or {}).values()
     return not architecture_of(checkpoint) and not any(type(v) in (int, dict) for v in values)
@@ -240,6 +241,21 @@ def _surplus(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
         is_known = facts.knows(name) or facts.joined(facts.loaded_name(name)) or REBUILT.match(name)
         if is_of_layer and not is_known and use_of(checkpoint, facts, name) == "main":
             return [_not_loaded(name)]
+    return []
+
+
+def _experts_under_two_prefixes(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
+    """The loader finds them under either, but stacks them in the order of their stored names."""
+    stacks = {
+        name.partition(".experts.")[0]: name for name in checkpoint.tensors if ".experts." in name
+    }
+    seen: dict[str, str] = {}
+    for name in stacks.values():
+        if (
+            other := seen.setdefault(facts.loaded_name(name).partition(".experts.")[0], name)
+        ) != name:
+            message = f"{name} and {other} have unlike prefixes, so the experts load out of order"
+            return [finding("warn", "wrapped_names", message, name)]
     return []
 
 

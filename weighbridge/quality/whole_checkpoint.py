@@ -6,7 +6,6 @@ from dataclasses import replace
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.errors import CheckpointError
 from weighbridge.families.catalog import family_of, is_diffusers
-from weighbridge.families.class_facts import facts_of
 from weighbridge.formats.side_files import has_tokenizer
 from weighbridge.quality.chat_templates import check_chat_template
 from weighbridge.quality.checks import Examination, finding, not_run
@@ -14,7 +13,9 @@ from weighbridge.quality.class_settings import check_class_settings
 from weighbridge.quality.names_and_shapes import (
     absurd_counts,
     check_names_and_shapes,
+    facts_of_architecture,
     is_of_studied_class,
+    names_only_family,
 )
 from weighbridge.quality.padding import shared_rows
 from weighbridge.quality.side_files import check_side_files
@@ -66,7 +67,7 @@ class WholeCheckpoint:
             named = {each.tensor for each in findings if each.severity == "fail"} - {None}
             of_class = check_names_and_shapes(candidate)
             findings = [*(each for each in of_class if each.tensor not in named), *findings]
-        if facts := facts_of(candidate):
+        if (facts := facts_of_architecture(candidate)) and not names_only_family(candidate):
             covered.append(f"names and shapes fit what is known of {facts.name}")
         else:
             covered.append(
@@ -165,6 +166,8 @@ def _is_for_transformers(checkpoint: Checkpoint) -> bool:
 def _why_no_class(checkpoint: Checkpoint) -> str:
     if checkpoint.config is None:
         return f"there is no {CONFIG_NAME}"
+    if names_only_family(checkpoint):
+        return f"{CONFIG_NAME} names neither a class nor a size"
     return f"the family {family_of(checkpoint)!r} is not known"
 
 
