@@ -31,7 +31,16 @@ def behaviour(folder, family, like):
         raise
 
 
+def _count_parameters(folder, family):
+    stock = stock_class(family)
+    read = stock.load_config if family in DIFFUSION else transformers.AutoConfig.from_pretrained
+    with torch.device("meta"):
+        return stock.from_config(read(folder)).num_parameters()
+
+
 def _observe(folder, family, like):
+    # A lost size may default to billions of weights, which loading would make up in memory.
+    assert _count_parameters(folder, family) < 10**7
     options = {"torch_dtype" if family in DIFFUSION else "dtype": torch.float32}
     model, loading = stock_class(family).from_pretrained(
         folder, output_loading_info=True, **options
