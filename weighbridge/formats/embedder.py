@@ -12,6 +12,8 @@ from weighbridge.storage.files import File
 MODULES_NAME = "modules.json"
 EMBEDDER_SETTINGS_NAME = "sentence_bert_config.json"
 _DENSE_DEFAULTS = {
+    "in_features": None,
+    "out_features": None,
     "bias": True,
     "activation_function": "torch.nn.modules.activation.Tanh",
     "module_input_name": "sentence_embedding",
@@ -70,7 +72,7 @@ def _module(side_files: Mapping[str, File], kind: str, folder: str) -> EmbedderM
             "prompt": settings.get("include_prompt", True),
         }
     elif kind == "Dense":
-        settings = _DENSE_DEFAULTS | settings
+        settings = {key: settings.get(key, default) for key, default in _DENSE_DEFAULTS.items()}
     return EmbedderModule(kind, settings, weights)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.catalog import family_of
+from weighbridge.families.catalog import family_of, is_diffusers
 from weighbridge.formats.stored import model_dtype
 from weighbridge.quality.checks import Examination, finding, not_run
 from weighbridge.quality.loading import check_loading
@@ -90,6 +90,8 @@ def _classes(reference: Checkpoint | None, candidate: Checkpoint) -> list[Any]:
         if has_own_code(candidate):
             raise UnknownClassError(str(obstacle)) from obstacle
         if isinstance(obstacle, UnknownClassError) and reference and _has_class(reference):
+            if is_diffusers(reference):  # Pipelines name its class themselves.
+                return [class_of(reference)] * 2
             raise CannotRun(str(obstacle)) from obstacle
         raise
     if reference is None or not _has_class(reference):

@@ -50,7 +50,7 @@ class _Step:
     def positions(self, axes: int) -> Arguments:
         places = torch.arange(_SIDE**2, device=self._device)
         image = torch.zeros(_SIDE**2, axes, device=self._device)
-        image[:, 1], image[:, 2] = places // _SIDE, places % _SIDE
+        image[:, 1:2], image[:, 2:3] = (places // _SIDE)[:, None], (places % _SIDE)[:, None]
         return {"img_ids": image, "txt_ids": image.new_zeros(_PROMPT_TOKENS, axes)}
 
 
@@ -181,13 +181,14 @@ class DiffusionProbe:
     def measure(self, trial: Trial) -> Measurement:
         cosines = Cosines()
         for level in _NOISE_LEVELS:
-            cosines.add(*trial.on_both(partial(_denoise, level)))
+            cosines.add(*trial.on_both(partial(_denoise, trial.models[0].module.config, level)))
             trial.advance(1 / len(_NOISE_LEVELS))
         account = f"It denoised a seeded latent at {len(_NOISE_LEVELS)} timesteps."
         return cosines.measurement("denoising", account)
 
 
-def _denoise(level: float, model: Model) -> list[torch.Tensor]:
+def _denoise(config: Any, level: float, model: Model) -> list[torch.Tensor]:
+    """Both models get the inputs that the reference's config calls for."""
     module = model.module
-    arguments = ARGUMENTS[type(module).__name__](_Step(module.config, level, model.loader.device))
+    arguments = ARGUMENTS[type(module).__name__](_Step(config, level, model.loader.device))
     return [module(**arguments, return_dict=False)[0][0].reshape(1, -1)]

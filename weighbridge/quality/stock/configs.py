@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.families.catalog import generates_tokens
 from weighbridge.families.class_facts import facts_of
 from weighbridge.quality.checks import finding
 from weighbridge.quality.differences import Difference, describe, differences
@@ -20,7 +21,7 @@ from weighbridge.runner.faults import CannotRun, attempt, lacks_library
 # These are for training, for what a call returns, or about the files. Stop tokens and tied
 # heads have checks of their own.
 _NO_EFFECT = re.compile(
-    r"^_|dropout|pdrop|drop_path|layerdrop|initializer|init_std|_loss|jitter|dtype|_version$"
+    r"^_(?!class_name)|dropout|pdrop|drop_path|layerdrop|initializer|init_std|_loss|jitter|dtype|_version$"
     r"|^output_(attentions|hidden_states|router_logits)$|^return_dict$|use_cache|checkpointing"
     r"|^mask_(time|feature)_|^(eos|bos)_token_id$|^pretraining_tp$|^label2id$|^auto_map$"
     r"|^tie_word_embeddings$"
@@ -73,8 +74,8 @@ def _stock_config(folder: Path) -> Any:
 
 def _written(folder: Path) -> dict[str, Any]:
     """Returns the config of a model that transformers does not know, with any known defaults."""
-    config: dict[str, Any] = json.loads((folder / CONFIG_NAME).read_text())
-    facts = facts_of(Checkpoint("", "", config, {}, {}))
+    written = _as_checkpoint(folder)
+    config, facts = written.config or {}, facts_of(written)
     return {**facts.defaults, **config} if facts and not facts.main_input else config
 
 
@@ -156,7 +157,8 @@ def compare_generation_configs(reference: Path, candidate: Path) -> list[Finding
 
 def _compare_default_stops(reference: Path, candidate: Path) -> list[Finding]:
     """Stop tokens that are written out are compared without transformers."""
-    if all(_names_stop_tokens(folder) for folder in (reference, candidate)):
+    is_written = all(_names_stop_tokens(folder) for folder in (reference, candidate))
+    if is_written or not generates_tokens(_as_checkpoint(candidate)):
         return []
     try:
         theirs, ours = _stops(reference), _stops(candidate)
@@ -168,8 +170,12 @@ def _compare_default_stops(reference: Path, candidate: Path) -> list[Finding]:
 
 
 def _names_stop_tokens(folder: Path) -> bool:
-    written = Checkpoint("", "", _written(folder), {}, {})
-    return (folder / GENERATION_NAME).exists() or bool(as_ids(written.setting("eos_token_id")))
+    written = _as_checkpoint(folder).setting("eos_token_id")
+    return (folder / GENERATION_NAME).exists() or bool(as_ids(written))
+
+
+def _as_checkpoint(folder: Path) -> Checkpoint:
+    return Checkpoint("", "", json.loads((folder / CONFIG_NAME).read_text()), {}, {})
 
 
 def _stops(folder: Path) -> set[int]:
