@@ -10,6 +10,7 @@ import transformers
 from PIL import Image
 
 from tests.mutations.families import DIFFUSION, EMBEDDERS, SPECIAL, VOCABULARY, stock_class
+from weighbridge.quality.texts import calibration_text
 
 TEXT = "Two  CATS sat\n\tat the Cafe\u0301, in 1999 . \U0001f408 <think> a<|end|>b </s> it's so !"
 CONVERSATION = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]
@@ -76,7 +77,14 @@ def _texts(folder):
     tokens = [tokenizer.decode([number]) for number in range(len(tokenizer))]
     every_byte = "".join(map(chr, [*range(0x800), *range(0x800, 0x110000, 0x1001)]))
     every_byte = every_byte.encode(errors="ignore").decode()
-    return [TEXT, every_byte, *tokens, *(f"a {token} b{token}c" for token in tokens)]
+    # The merges were learned on that text, and some join only parts of characters.
+    return [
+        TEXT,
+        calibration_text(),
+        every_byte,
+        *tokens,
+        *(f"a {token} b{token}c" for token in tokens),
+    ]
 
 
 def _tokenize(tokenizer, texts):

@@ -172,3 +172,8 @@ def test_a_stream_that_the_class_clips_is_no_overflow(tmp_path):
     source = write_family(tmp_path / "source", "FluxTransformer2DModel")
     edit_tensors(source, widen)
     assert complaints(report_of(source, {"format": "torch", "dtype": "float16"}, QUICK)) == set()
+
+
+def test_a_diffusion_model_in_float64_is_run(tmp_path):
+    source = write_family(tmp_path, "FluxTransformer2DModel", torch.float64)
+    assert weighbridge.validate(source, source, validation=QUICK).outputs is not None

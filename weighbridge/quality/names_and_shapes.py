@@ -173,8 +173,9 @@ def _misfits(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
             if len(findings) < MAX_FINDINGS and not _is_harmless(checkpoint, misfit):
                 key = "unused" if fact.kind == "unused" else misfit.name  # One says it all.
                 findings.setdefault(key, _explain(checkpoint, settings, misfit))
-    if findings and (prefixed := _stray_prefix(checkpoint, facts)):
-        return [prefixed, *findings.values()]
+    if prefixed := _stray_prefix(checkpoint, facts):
+        severity = {"severity": "fail" if findings else "warn"}
+        return [prefixed.model_copy(update=severity), *findings.values()]
     return list(findings.values())
 
 
@@ -271,8 +272,10 @@ def _stray_prefix(checkpoint: Checkpoint, facts: ClassFacts) -> Finding | None:
     unknown = [name for name in checkpoint.tensors if not facts.knows(name)]
     name = max(unknown, key=len, default="")  # Not a head's, which may be another class's.
     words = name.split(".")
+    filled = set(map(facts.loaded_name, checkpoint.tensors)) if name else set()
     for count in range(1, len(words) - 1):
-        if facts.knows(".".join(words[count:])):
+        inner = ".".join(words[count:])
+        if facts.knows(inner) and facts.loaded_name(inner) not in filled:
             prefix = ".".join(words[:count])
             message = (
                 f"{name} has the prefix `{prefix}.`, under which {facts.name} does not look for "

@@ -200,7 +200,8 @@ def lazy_weight(tensor: Tensor, loader: Loader) -> torch.Tensor:
     is_large = tensor.is_float and len(tensor.shape) in (2, 3) and min(tensor.shape[-2:]) >= 8
     # However narrow a linear layer is, its inputs are calibrated and rounded.
     if not is_large and role_of(tensor) is not Role.LINEAR:
-        return load_tensor(tensor, F32, loader.pool).to(loader.device)
+        values = load_tensor(tensor, F32, loader.pool).to(loader.device)
+        return values.float() if values.dtype == torch.float64 else values
     if len(tensor.shape) == 2:
         return LazyWeight(_Contents(loader, [[tensor]]), tensor.shape)
     count, rows, cols = tensor.shape

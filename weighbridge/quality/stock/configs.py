@@ -50,7 +50,7 @@ def compare_configs(reference: Path, candidate: Path) -> list[Finding]:
         each
         for each in differences(_values(theirs), _values(ours))
         # CLIP and BART's classifier pool at the end token.
-        if not _NO_EFFECT.search(each.key) or f"config.{each.key}" in words
+        if not _NO_EFFECT.search(each.key) or f"config.{each.key}" in words or _is_no_chance(each)
     ]
     return _findings(
         [each for each in changed if _takes_effect(each, words)],
@@ -105,6 +105,11 @@ def _words_in_source(config: Any) -> set[str]:
         *_READ_ELSEWHERE,
     }
     return known.union(*map(_words_in_source, parts))
+
+
+def _is_no_chance(change: Difference) -> bool:
+    """A dropout has no effect, but torch refuses one that is no probability."""
+    return "drop" in change.key and type(change.ours) is float and not 0 <= change.ours <= 1
 
 
 def _takes_effect(change: Difference, words: set[str]) -> bool:
