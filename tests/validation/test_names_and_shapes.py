@@ -293,4 +293,4 @@ def test_a_head_that_is_tied_by_default_must_not_differ(tmp_path, family, head):
 def test_a_t5_whose_head_is_its_own_must_store_it(tmp_path):
     folder = write_family(tmp_path, "t5")
     edit_json(folder / "config.json", tie_word_embeddings=False)
-    assert complaints(alone(folder)) == {("fail", "missing_tensor")}
+    assert complaints(alone(folder)) == {("warn", "missing_tensor")}

@@ -35,8 +35,11 @@ def _lost_head(checkpoint: Checkpoint) -> Iterator[Finding]:
     if not (_is_like_t5(checkpoint) and has_head and is_untied):
         return
     if any(HEAD in group and group[HEAD] is None for group in tied_groups(checkpoint)):
-        message = f"config.json says that {HEAD} is not tied, and {checkpoint.uri} lacks it"
-        yield Finding(severity="fail", code="missing_tensor", tensor=HEAD, message=message)
+        message = (
+            f"config.json says that {HEAD} is not tied, and {checkpoint.uri} lacks it, so "
+            "transformers silently uses the embedding in its place; store the head"
+        )
+        yield Finding(severity="warn", code="missing_tensor", tensor=HEAD, message=message)
 
 
 def _tied_head_not_ignored(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -199,6 +199,6 @@ def _generation_values(folder: Path) -> dict[str, Any]:
         else:
             config = stock.from_model_config(json.loads((folder / CONFIG_NAME).read_text()))
     chosen = {key: value for key, value in config.to_dict().items() if value is not None}
-    if _written(folder).get("is_encoder_decoder"):
-        chosen.setdefault("decoder_start_token_id", config.bos_token_id)
+    if _written(folder).get("is_encoder_decoder") and config.decoder_start_token_id is None:
+        chosen["the token that starts the decoder"] = config.bos_token_id
     return {**stock._get_default_generation_params(), **chosen}
