@@ -31,7 +31,15 @@ def test_a_harmless_change_that_looks_grave_is_not_rejected(tmp_path, family, se
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), [("bert", 137), ("gpt2", 157), ("bart", 127), ("whisper", 218)]
+    ("family", "seed"),
+    [
+        ("bert", 137),
+        ("gpt2", 157),
+        ("bart", 127),
+        ("whisper", 218),
+        ("roberta", 316),
+        ("bert", 360),
+    ],
 )
 def test_a_grave_change_that_looks_harmless_is_flagged_without_a_run(tmp_path, family, seed):
     [outcome] = Subject(tmp_path, family).try_mutation(seed, ["weights"])

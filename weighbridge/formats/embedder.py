@@ -51,6 +51,9 @@ def read_embedder(side_files: Mapping[str, File]) -> list[EmbedderModule] | None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         message = f"{file.uri} must list modules, each with a `type` and a `path`; repair it"
         raise CheckpointError("invalid_json", message) from None
+    if not modules or modules[0][0] in ("Pooling", "Dense", "Normalize"):
+        message = f"{file.uri} must list the model itself as its first module; copy it over again"
+        raise CheckpointError("invalid_json", message)
     return [_module(side_files, *module) for module in modules if module[0] != "Transformer"]
 
 

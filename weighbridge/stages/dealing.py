@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from weighbridge.errors import CheckpointError
@@ -42,9 +43,13 @@ def load_shares(state: JobState, results: Results, weight_files: dict[str, File]
 
 
 def _deal(state: JobState, results: Results, weight_files: dict[str, File]) -> Shares:
-    output, count = state.read_back(results, weight_files), state.summary.check_units
+    # The tables of names, which the pairs do not need, take a tenth of this unit's memory.
+    stored = state.candidate(results, weight_files)
+    if state.request.target:
+        stored = replace(stored, undecoded=None)
+    output, count = state.paired(stored), state.summary.check_units
     pairs, findings = output.pairs, output.findings
-    del output  # Its tables of names take a tenth of this unit's memory.
+    del output, stored
     if state.summary.files:
         shares = shares_by_file(pairs, state.file_maps(), count)
     else:

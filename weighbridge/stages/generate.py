@@ -56,7 +56,7 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
 
     from weighbridge.quality.model_run import run_model
 
-    output = state.read_back(results, state.weight_files())
+    output = state.paired(state.candidate(results, state.weight_files()))
     run = run_model(
         state.reference,
         output.checkpoint,

@@ -173,7 +173,6 @@ class JobState:
         pending = {name: MemoryFile(name, data) for name, data in self.documents(results).items()}
         return read_checkpoint(Snapshot(self.folder.uri, self.side_files | weight_files | pending))
 
-    def read_back(self, results: Results, weight_files: dict[str, File]) -> StoredOutput:
-        stored = self.candidate(results, weight_files)
+    def paired(self, stored: Checkpoint) -> StoredOutput:
         paired = pair_tensors(self.reference or stored, self.source, stored, self.actions())
         return StoredOutput(stored, *paired)

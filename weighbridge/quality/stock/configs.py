@@ -109,7 +109,8 @@ def _words_in_source(config: Any) -> set[str]:
 
 def _is_no_chance(change: Difference) -> bool:
     """A dropout has no effect, but torch refuses one that is no probability."""
-    return "drop" in change.key and type(change.ours) is float and not 0 <= change.ours <= 1
+    is_number = type(change.ours) in (int, float)
+    return "drop" in change.key and is_number and not 0 <= change.ours <= 1
 
 
 def _takes_effect(change: Difference, words: set[str]) -> bool:
