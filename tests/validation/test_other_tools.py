@@ -117,7 +117,7 @@ def test_a_model_that_was_saved_uncompressed_is_refused_as_that(tmp_path):
 def test_a_leftover_quantization_config_is_named(tmp_path, method):
     source = write_llama(tmp_path / "source")
     edit_json(source / "config.json", quantization_config={"quant_method": method})
-    with pytest.raises(CheckpointError, match=rf"`quantization_config`.*{method}.*delete"):
+    with pytest.raises(CheckpointError, match=rf"(?i)`quantization_config`.*{method}.*delete"):
         weighbridge.plan(source, "fp8")
 
 
