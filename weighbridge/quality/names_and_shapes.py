@@ -252,9 +252,8 @@ def _experts_under_two_prefixes(checkpoint: Checkpoint, facts: ClassFacts) -> li
     }
     seen: dict[str, str] = {}
     for name in stacks.values():
-        if (
-            other := seen.setdefault(facts.loaded_name(name).partition(".experts.")[0], name)
-        ) != name:
+        other = seen.setdefault(facts.loaded_name(name).partition(".experts.")[0], name)
+        if other != name:
             message = f"{name} and {other} have unlike prefixes, so the experts load out of order"
             return [finding("warn", "wrapped_names", message, name)]
     return []

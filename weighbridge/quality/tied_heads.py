@@ -29,12 +29,16 @@ def _is_like_t5(checkpoint: Checkpoint) -> bool:
     return "t5" in family_of(checkpoint)
 
 
+def _lacks_head(checkpoint: Checkpoint) -> bool:
+    """Returns whether the class that the config names has a head, which is not stored."""
+    if not architecture_of(checkpoint) or not generates_tokens(checkpoint):
+        return False
+    return any(HEAD in group and group[HEAD] is None for group in tied_groups(checkpoint))
+
+
 def _lost_head(checkpoint: Checkpoint) -> Iterator[Finding]:
-    has_head = architecture_of(checkpoint) and generates_tokens(checkpoint)
     is_untied = checkpoint.setting("tie_word_embeddings") is False
-    if not (_is_like_t5(checkpoint) and has_head and is_untied):
-        return
-    if any(HEAD in group and group[HEAD] is None for group in tied_groups(checkpoint)):
+    if _is_like_t5(checkpoint) and is_untied and _lacks_head(checkpoint):
         message = (
             f"config.json says that {HEAD} is not tied, and {checkpoint.uri} lacks it, so "
             "transformers silently uses the embedding in its place; store the head"
@@ -46,18 +50,15 @@ def _tied_head_not_ignored(checkpoint: Checkpoint) -> Iterator[Finding]:
     stored = checkpoint.undecoded
     if checkpoint.format != "compressed-tensors" or not stored or not is_said_to_tie(checkpoint):
         return
-    if not architecture_of(checkpoint) or not generates_tokens(checkpoint):
-        return
-    is_quantized = declares(stored, split_quantization(stored.config or {})[1])
-    for group in tied_groups(checkpoint):
-        if HEAD in group and group[HEAD] is None and is_quantized([module_of(HEAD)]):
-            message = (
-                f"{HEAD} is tied and has no scales, but the config calls it quantized, so "
-                "transformers silently makes them up; add it to `ignore`."
-            )
-            yield Finding(
-                severity="warn", code="transformers_misreads", message=message, cause=UNCONFIRMED
-            )
+    quantization = split_quantization(stored.config or {})[1]
+    if _lacks_head(checkpoint) and declares(stored, quantization)([module_of(HEAD)]):
+        message = (
+            f"{HEAD} is tied and has no scales, but the config calls it quantized, so "
+            "transformers silently makes them up; add it to `ignore`."
+        )
+        yield Finding(
+            severity="warn", code="transformers_misreads", message=message, cause=UNCONFIRMED
+        )
 
 
 def _untied_heads(checkpoint: Checkpoint) -> Iterator[Finding]:

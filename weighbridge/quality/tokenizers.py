@@ -1,6 +1,7 @@
 """Checks that a checkpoint's tokenizer fits its model. It needs no transformers."""
 
 import re
+from typing import Any
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.formats.documents import refuse_lfs_pointer
@@ -69,11 +70,19 @@ def _ids_past_embedding(candidate: Vocabulary, reference: Vocabulary | None) -> 
     return [finding("info" if is_inherited else "fail", "ids_past_embedding", message)]
 
 
+def _left_on(name: str, candidate: Vocabulary, reference: Vocabulary | None) -> Any:
+    """Returns the truncation or padding of tokenizer.json, unless it is meant to be there.
+
+    Calibration scripts leave them on. Embedders and classifiers are published with them.
+    """
+    ours = candidate.tokenizer and getattr(candidate.tokenizer, name)
+    if reference is None:
+        return ours if ours and candidate.chat_template else None
+    return None if ours == (reference.tokenizer and getattr(reference.tokenizer, name)) else ours
+
+
 def _truncation(candidate: Vocabulary, reference: Vocabulary | None) -> list[Finding]:
-    """Calibration scripts leave it on. Embedders and classifiers are published with it."""
-    ours = candidate.tokenizer and candidate.tokenizer.truncation
-    theirs = reference and reference.tokenizer and reference.tokenizer.truncation
-    if not ours or (reference is None and not candidate.chat_template) or ours == theirs:
+    if not (ours := _left_on("truncation", candidate, reference)):
         return []
     limit = candidate.settings.get("model_max_length")
     if type(limit) is int and ours["max_length"] >= limit and not candidate.chat_template:
@@ -86,11 +95,8 @@ def _truncation(candidate: Vocabulary, reference: Vocabulary | None) -> list[Fin
 
 
 def _fixed_padding(candidate: Vocabulary, reference: Vocabulary | None) -> list[Finding]:
-    ours = candidate.tokenizer and candidate.tokenizer.padding
-    theirs = reference and reference.tokenizer and reference.tokenizer.padding
-    if not ours or not ours["length"] or ours == theirs:
-        return []
-    if reference is None and not candidate.chat_template:
+    ours = _left_on("padding", candidate, reference)
+    if not ours or not ours["length"]:
         return []
     message = (
         f"tokenizer.json pads every text to {ours['length']} tokens, in any runtime that reads it "
