@@ -2409,7 +2409,7 @@ components:
         action:
           type: string
           title: Action
-          description: Such as `quantize`, `copy` or `cast`.
+          description: One of `quantize`, `copy`, `cast`, `decode`, `pack` and `drop`.
         reason:
           type: string
           title: Reason

@@ -11,7 +11,7 @@ import weighbridge
 from benchmarks.checkpoints import smollm2
 from benchmarks.llama_cpp import llama_cpp, smollm2_gguf
 from benchmarks.processes import WORK
-from weighbridge.quality.texts import evaluation_text
+from weighbridge.runner.texts import evaluation_text
 
 _TEXT, _LOGITS = WORK / "text.txt", WORK / "reference-logits.bin"
 _WINDOWS = 8

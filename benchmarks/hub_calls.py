@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from tests import servers
-from tests.library.hub_stand_in import hub_stand_in
 from tests.models import llama_config, write_checkpoint
 from tests.service.driving import events, finish, submit
+from tests.storage.hub_stand_in import hub_stand_in
 
 
 def write_model(folder: Path, shards: int) -> Path:

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 import weighbridge
 from benchmarks.checkpoints import smollm2
 from benchmarks.peers import peer_python
-from weighbridge.quality.texts import calibration_text
+from weighbridge.runner.texts import calibration_text
 from weighbridge.runner.windows import WINDOW_TOKENS, make_windows
 
 _PEER = """

@@ -10,7 +10,7 @@ from typing import Any
 import weighbridge
 from benchmarks.checkpoints import smollm2
 from benchmarks.llama_cpp import smollm2_gguf
-from weighbridge.report import Report
+from weighbridge.contract.report import Report
 
 _FP8 = {"format": "fp8"}
 _TARGETS: dict[str, dict[str, Any]] = {

@@ -28,8 +28,8 @@ from benchmarks.processes import (
 )
 from benchmarks.table import Row, Timing
 from tests import servers
-from weighbridge.job import OutputFile
-from weighbridge.stages.protocol import MANIFEST_NAME, REPORT_NAME
+from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
+from weighbridge.contract.job import OutputFile
 
 _MAX_TIMES = {"none": 1.5, "weights": 2.5}
 # By the seconds added to a request: MiB in a part, and threads each way. They were the fastest

@@ -10,14 +10,7 @@ from pathlib import Path
 
 from benchmarks.checkpoints import llama_checkpoint, one_matrix_checkpoint
 from benchmarks.outputs import check_published
-from benchmarks.processes import (
-    MAX_MEBIBYTES,
-    OUTPUT,
-    Command,
-    conversion,
-    on_threads,
-    take_turns,
-)
+from benchmarks.processes import MAX_MEBIBYTES, OUTPUT, Command, conversion, on_threads, take_turns
 from benchmarks.table import Row, Timing
 
 

@@ -15,8 +15,8 @@ import redis
 
 from benchmarks.timing import best_seconds, processor_name
 from tests import servers
-from weighbridge.job import Failure, Output, OutputFile
-from weighbridge.request_parsing import parse_request
+from weighbridge.contract.job import Failure, Output, OutputFile
+from weighbridge.contract.parsing import parse_request
 from weighbridge.stages.protocol import JobContext, Outcome
 from weighbridge_workers import transitions
 from weighbridge_workers.records import Abort, first_id_at

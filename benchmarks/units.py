@@ -56,7 +56,7 @@ def moe_checkpoint(layers: int) -> Path:
     """Returns a Qwen3-MoE whose matrices are 32 by 32, with a shard for each layer."""
     import numpy as np
 
-    from weighbridge.formats.safetensors.writer import small_safetensors
+    from weighbridge.formats.containers.safetensors.writer import small_safetensors
     from weighbridge_kernels.dtypes import BF16
 
     folder = WORK / f"moe-{layers}"

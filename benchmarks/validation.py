@@ -16,7 +16,7 @@ from benchmarks.checkpoints import llama_checkpoint, smollm2
 from benchmarks.machine import processor_name
 from benchmarks.processes import WEIGHBRIDGE, WORK, run_measured, take_turns
 from benchmarks.table import HEADER, Row
-from weighbridge.quality.texts import evaluation_text
+from weighbridge.runner.texts import evaluation_text
 
 _OUTPUT = WORK / "validation-output"
 

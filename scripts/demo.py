@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 
 from tests import servers
-from weighbridge.job import Job
-from weighbridge.report import Report
+from weighbridge.contract.job import Job
+from weighbridge.contract.report import Report
 from weighbridge_service.cli.progress import ProgressLine
 from weighbridge_service.cli.summary import print_job
 from weighbridge_service.cli.terminal import printable

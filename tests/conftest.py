@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from tests import servers
+from tests.models import write_llama
 
 collect_ignore = ["gpu"]  # It needs a process of its own, which test_gpu.py starts.
 
@@ -60,3 +61,16 @@ def s3(tmp_path_factory):
 @pytest.fixture
 def s3_prefix(s3):
     return f"s3://{servers.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return write_llama(tmp_path / "llama", shards=2)
+
+
+@pytest.fixture(params=["local", "s3"])
+def location(request, tmp_path):
+    """A folder that does not exist yet, on each storage that can be written."""
+    return (
+        str(tmp_path / "out") if request.param == "local" else request.getfixturevalue("s3_prefix")
+    )

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from weighbridge.errors import RejectedError, WeighbridgeError
+from weighbridge.contract.errors import WeighbridgeError
+from weighbridge.contract.job import Event, Job, Plan
+from weighbridge.contract.report import RejectedError, Report
 
 if TYPE_CHECKING:
-    from weighbridge.checkpoint import Checkpoint
+    from weighbridge.checkpoint.checkpoint import Checkpoint
     from weighbridge.client import Client
-    from weighbridge.in_process import Result, convert, open_checkpoint, plan, validate
-    from weighbridge.job import Event, Job, Plan
-    from weighbridge.report import Report
+    from weighbridge.stages.in_process import Result, convert, open_checkpoint, plan, validate
 
 __all__ = [
     "Checkpoint",
@@ -27,18 +27,11 @@ __all__ = [
     "plan",
     "validate",
 ]
-_MODULES = {
-    "Checkpoint": "checkpoint",
-    "Client": "client",
-    "Event": "job",
-    "Job": "job",
-    "Plan": "job",
-    "Report": "report",
-}
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that the command line and the API start without numpy.
-    if name in __all__:
-        return getattr(import_module(f"weighbridge.{_MODULES.get(name, 'in_process')}"), name)
-    raise AttributeError(f"module 'weighbridge' has no attribute {name!r}")
+    # These load on first use, as a program that only calls `Client` is promised no numpy.
+    if name not in __all__:
+        raise AttributeError(f"module 'weighbridge' has no attribute {name!r}")
+    module = {"Checkpoint": "checkpoint", "Client": "client"}.get(name, "stages.in_process")
+    return getattr(import_module(f"weighbridge.{module}"), name)

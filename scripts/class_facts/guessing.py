@@ -5,13 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from scripts.class_facts.varying import is_count
-from weighbridge.families.class_facts import (
-    INDEX,
-    Fact,
-    Settings,
-    paths_in,
-    unnumbered,
-)
+from weighbridge.families.class_facts import INDEX, Fact, Settings, paths_in, unnumbered
 from weighbridge.families.class_fit import LoadedNames
 
 _MAX_TENSORS = 700

@@ -15,11 +15,7 @@ import transformers
 
 from scripts.class_facts.describing import describe, trimmed
 from scripts.class_facts.guessing import best, companions, guess, needed_under_flag, refuted_by
-from scripts.class_facts.tracing import (
-    build,
-    default_settings,
-    parts_of,
-)
+from scripts.class_facts.tracing import build, default_settings, parts_of
 from scripts.class_facts.varying import changed, other_values, shrunk, with_tying
 from weighbridge.families.catalog import DIFFUSION
 from weighbridge.families.class_facts import (

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from weighbridge.errors import RequestError
-from weighbridge.job import Job
-from weighbridge.request import JobRequest
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.contract.job import Job
+from weighbridge.contract.request import JobRequest
 from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.allow import contains, require_allowed
 from weighbridge.storage.locations import join, with_absolute_paths
@@ -44,7 +45,7 @@ class Admission:
     def _check_webhook(self, url: str) -> None:
         if self.webhook_allow is None:
             message = "webhook: only `weighbridge serve` calls webhooks; submit the job, or drop it"
-            raise RequestError("invalid_request", message)
+            raise RequestError(ErrorCode.INVALID_REQUEST, message)
         from weighbridge_service import webhooks
 
         webhooks.require_allowed(url, self.webhook_allow)
@@ -64,9 +65,13 @@ class Admission:
 
     def admit_retry(self, job: Job, earlier: JobContext) -> JobContext:
         if job.finished_at is None:
-            raise JobStateError("job_not_ended", f"the job is {job.status}; cancel it or wait")
+            raise JobStateError(
+                ErrorCode.JOB_NOT_ENDED, f"the job is {job.status}; cancel it or wait"
+            )
         if job.status == "succeeded":
-            raise JobStateError("job_succeeded", "the job succeeded, so there is nothing to retry")
+            raise JobStateError(
+                ErrorCode.JOB_SUCCEEDED, "the job succeeded, so there is nothing to retry"
+            )
         fields: dict[str, str | None] = {"retry_of": job.id}
         if job.status == "failed":  # Its finished shards are in its destination.
             fields |= {"destination": earlier.destination, "receipts": earlier.receipts}
@@ -75,4 +80,4 @@ class Admission:
 
 def _reserved(field: str, location: str) -> RequestError:
     message = f"{field}: {location} is kept for Weighbridge's own files; choose another place"
-    return RequestError("not_allowed", message)
+    return RequestError(ErrorCode.NOT_ALLOWED, message)

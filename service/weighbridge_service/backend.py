@@ -9,8 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from weighbridge.errors import RequestError, StorageError
-from weighbridge.job import Job
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, StorageError
+from weighbridge.contract.job import Job
 from weighbridge.storage.locations import join
 from weighbridge_service.admission import Admission
 from weighbridge_service.chores import Chores
@@ -47,7 +48,7 @@ class Backend:
             return self.ledger.job(job_id)
         except UnknownJobError as error:
             if not self.restorer.restore(job_id):
-                raise RequestError(error.code, error.message) from None
+                raise RequestError.relayed(error.code, error.message) from None
         return self.ledger.job(job_id)
 
     def probe(self) -> None:
@@ -109,9 +110,11 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.acquire(blocking=False)
     except Timeout:
         message = f"another `weighbridge serve` uses {folder.parent}; stop it or change --data-dir"
-        raise RequestError("data_folder_locked", message) from None
+        raise RequestError(ErrorCode.DATA_FOLDER_LOCKED, message) from None
     except OSError as error:
-        raise StorageError("not_writable", f"cannot write {folder}: {error.strerror}") from None
+        raise StorageError(
+            ErrorCode.NOT_WRITABLE, f"cannot write {folder}: {error.strerror}"
+        ) from None
     try:
         yield
     finally:

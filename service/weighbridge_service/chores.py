@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from weighbridge.errors import WeighbridgeError
+from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.published import published_outcome
 from weighbridge_service import webhooks

@@ -6,7 +6,8 @@ import os
 import sys
 from datetime import UTC, datetime
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge_service.cli.terminal import printable
 
 _FIELDS = ("job_id", "stage", "unit", "code", "traceback")
@@ -36,7 +37,7 @@ class _PlainLines(logging.Formatter):
 def log_to_stderr() -> None:
     style = os.environ.get("WEIGHBRIDGE_LOG_FORMAT") or ("text" if sys.stderr.isatty() else "json")
     if style not in ("json", "text"):
-        raise RequestError("invalid_setting", "WEIGHBRIDGE_LOG_FORMAT must be json or text")
+        raise RequestError(ErrorCode.INVALID_SETTING, "WEIGHBRIDGE_LOG_FORMAT must be json or text")
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines() if style == "json" else _PlainLines())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

@@ -3,8 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from weighbridge.planning import plan_request
-from weighbridge.stages.protocol import PLAN, JobContext, OnProgress, Results, UnitResult
+from weighbridge.contract.job import StageName
+from weighbridge.stages.conversion import plan_request
+from weighbridge.stages.protocol import JobContext, OnProgress, Results, UnitResult
 from weighbridge_service.stored_reports import read_report, report_file
 from weighbridge_workers.scratch import reporting_full_disk
 
@@ -13,7 +14,7 @@ def write_document(
     job: JobContext, kind: str, index: int, results: Results, on_progress: OnProgress
 ) -> UnitResult:
     """Writes the job's plan, or else its report, to the scratch folder, and returns the path."""
-    if kind == PLAN:
+    if kind == StageName.PLAN:
         text = plan_request(job.request, job.allow).model_dump_json()
     else:
         text = read_report(report_file(job))

@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from weighbridge.errors import TransientError, WeighbridgeError
+from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge.storage.locations import open_folder
 
 _WAIT_SECONDS = 2

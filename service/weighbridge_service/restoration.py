@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from weighbridge.errors import TransientError
-from weighbridge.job import Job
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError
+from weighbridge.contract.job import Job
 from weighbridge.stages.protocol import ENDED_NAME, JobContext
 from weighbridge_service.rounds import skipping_on_error
 from weighbridge_workers import archive
@@ -108,7 +109,7 @@ class Restorer:
             return found[0]
         if self._ledger.archive_is_down and self._store.last_loss() != self._known_loss:
             raise TransientError(
-                "ledger_unavailable",
+                ErrorCode.LEDGER_UNAVAILABLE,
                 "the ledger has lost writes, and the store that knows whether this Idempotency-Key "
                 "has made a job does not answer; try again later",
             )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from pydantic import ValidationError
 
-from weighbridge.errors import TransientError, WeighbridgeError
+from weighbridge.contract.errors import TransientError, WeighbridgeError
 
 _log = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge.storage.locations import absolute
 from weighbridge_workers.supervisor import STALL_SECONDS
 
@@ -104,7 +105,7 @@ def read_settings(data_folder: Path) -> Settings:
 
 
 def _invalid(message: str) -> RequestError:
-    return RequestError("invalid_setting", message)
+    return RequestError(ErrorCode.INVALID_SETTING, message)
 
 
 def _listed(name: str, default: str = "") -> list[str]:

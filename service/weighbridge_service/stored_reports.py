@@ -1,8 +1,10 @@
 """Reads the report that a job left in its workspace."""
 
-from weighbridge.errors import StorageError
-from weighbridge.report import Report
-from weighbridge.stages.protocol import REPORT_NAME, JobContext
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError
+from weighbridge.contract.file_names import REPORT_NAME
+from weighbridge.contract.report import Report
+from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.files import File
 from weighbridge.storage.locations import open_folder
 
@@ -10,7 +12,7 @@ from weighbridge.storage.locations import open_folder
 def report_file(job: JobContext) -> File:
     file = open_folder(job.workspace).file(REPORT_NAME)
     if file is None:
-        raise StorageError("file_gone", "the report has been removed from the store")
+        raise StorageError(ErrorCode.FILE_GONE, "the report has been removed from the store")
     return file
 
 

@@ -17,9 +17,10 @@ from urllib.parse import unquote, urlsplit
 
 import httpx2
 
-from weighbridge.errors import RequestError
-from weighbridge.job import Job
-from weighbridge.request import Webhook
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.contract.job import Job
+from weighbridge.contract.request import Webhook
 from weighbridge_service.settings import Settings
 
 TIMEOUT_SECONDS = 15
@@ -75,11 +76,13 @@ def require_allowed(url: str, roots: Sequence[str]) -> None:
     try:
         place = _place(httpx2.URL(url))
     except (httpx2.InvalidURL, ValueError):
-        raise RequestError("invalid_request", "webhook.url: this is not a valid URL") from None
+        raise RequestError(
+            ErrorCode.INVALID_REQUEST, "webhook.url: this is not a valid URL"
+        ) from None
     allowed = [_place(httpx2.URL(root)) for root in roots]
     if ".." in place or not any(place[: len(root)] == root for root in allowed):
         raise RequestError(
-            "not_allowed",
+            ErrorCode.NOT_ALLOWED,
             f"webhook.url: this address on {place[1]} is not one that this service may call; ask "
             "its operator to add it to WEIGHBRIDGE_ALLOW",
         )

@@ -14,7 +14,7 @@ from tests import servers
 from tests.faults.s3_proxy import TROUBLES, s3_proxy
 from tests.redis_pair import RedisPair
 from tests.servers import Restartable
-from weighbridge.errors import TransientError
+from weighbridge.contract.errors import TransientError
 from weighbridge_workers.celery_queues import CeleryQueues
 from weighbridge_workers.records import CPU_QUEUE, Message, UnitName
 from weighbridge_workers.transitions import LEASE_SECONDS

@@ -4,8 +4,8 @@ import hashlib
 import secrets
 from contextlib import suppress
 
-from weighbridge.errors import StorageError
-from weighbridge.stages.protocol import MANIFEST_NAME, REPORT_NAME
+from weighbridge.contract.errors import StorageError
+from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
 from weighbridge.storage.files import PRIVATE_FOLDER
 from weighbridge.storage.locations import open_folder
 

@@ -3,7 +3,7 @@
 import json
 import math
 
-from weighbridge.formats.safetensors.header import header_bytes
+from weighbridge.formats.containers.safetensors.header import header_bytes
 from weighbridge_kernels.dtypes import BF16, E4M3, F32
 
 DECLARED = {

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import weighbridge
+from tests.formats.containers.gguf.files import Type
+from tests.formats.layouts.llama_cpp.converters import stand_in
 from tests.formats.tiny import WEIGHTS_ONLY, codes_of, convert, stored_tensors
-from tests.gguf.converters import stand_in
-from tests.gguf.files import Type
-from weighbridge.torch import load_state_dict
+from weighbridge.torch.loading import load_state_dict
 
 TARGETS = {
     "pt": {"format": "torch", "container": "pt"},

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.kernels.arrays import assert_same_bits
-from weighbridge.torch import InputQuantization, qdq
+from weighbridge.checkpoint.encoding import InputQuantization
+from weighbridge.torch import qdq
 from weighbridge.torch.arrays import to_numpy
 
 SCHEMES = {

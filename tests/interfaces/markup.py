@@ -1,6 +1,6 @@
 """Text that a careless page or renderer would obey, and a report with it in every field."""
 
-from weighbridge.report import Report
+from weighbridge.contract.report import Report
 
 TOKEN = "test-token"
 MARKUP = '</script><!--<u id="obeyed">u</u> `c` **b** [l](#x) | &amp; \\| @x'

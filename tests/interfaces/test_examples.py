@@ -17,10 +17,10 @@ import yaml
 
 import weighbridge
 from tests import servers
-from tests.gguf.files import tiny_llama
+from tests.formats.containers.gguf.files import tiny_llama
 from tests.interfaces.manual import PAGES, ROOT, blocks, commands
 from tests.models import HIDDEN, llama_config, llama_tensors, write_checkpoint, write_llama
-from weighbridge.request_parsing import parse_request
+from weighbridge.contract.parsing import parse_request
 from weighbridge_service.cli import parse_command
 from weighbridge_service.cli.request_flags import request_from_flags
 

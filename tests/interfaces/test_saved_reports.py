@@ -5,9 +5,10 @@ from playwright.sync_api import expect
 
 from tests.interfaces.browsing import assert_accessible, assert_markup_is_text
 from tests.interfaces.markup import MARKUP, TENSOR, with_generations
-from weighbridge.job import Output, OutputFile
-from weighbridge.report import Finding, Outputs, TensorQuality
-from weighbridge.request import Webhook
+from weighbridge.contract.findings import Finding
+from weighbridge.contract.job import Output, OutputFile
+from weighbridge.contract.report import Outputs, TensorQuality
+from weighbridge.contract.request import Webhook
 from weighbridge_service.cli.summary import print_job
 from weighbridge_service.reports import save_report
 

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from weighbridge.quality.texts import calibration_text
+from weighbridge.runner.texts import calibration_text
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<|turn|>", "<|end|>", "<image>", "<boi>", "<eoi>", "<mask>"]
 VOCABULARY = 320

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from tests.mutations.families import DIFFUSION, EMBEDDERS, SPECIAL, VOCABULARY, stock_class
-from weighbridge.quality.texts import calibration_text
+from weighbridge.runner.texts import calibration_text
 
 TEXT = "Two  CATS sat\n\tat the Cafe\u0301, in 1999 . \U0001f408 <think> a<|end|>b </s> it's so !"
 CONVERSATION = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]

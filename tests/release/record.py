@@ -18,9 +18,9 @@ from pathlib import Path
 import redis
 
 import weighbridge
-from weighbridge.errors import WeighbridgeError
-from weighbridge.job import Failure
-from weighbridge.request_parsing import parse_request
+from weighbridge.contract.errors import WeighbridgeError
+from weighbridge.contract.job import Failure
+from weighbridge.contract.parsing import parse_request
 from weighbridge.stages.units import run_unit
 from weighbridge_service.admission import Admission
 from weighbridge_workers.ledger import Ledger

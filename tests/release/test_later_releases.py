@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.library.stepping import SteppedJob
 from tests.models import write_llama
-from weighbridge.errors import TransientError
+from tests.stages.stepping import SteppedJob
+from weighbridge.contract.errors import TransientError
 from weighbridge.stages.protocol import JobContext
 
 WEIGHTS = {"level": "weights"}

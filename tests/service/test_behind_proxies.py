@@ -12,7 +12,7 @@ import pytest
 import weighbridge
 from tests import servers
 from tests.service.driving import finish, fp8, freeze_unit_processes, problem, submit
-from weighbridge.errors import StorageError, TransientError
+from weighbridge.contract.errors import StorageError, TransientError
 from weighbridge_service import readiness
 from weighbridge_service.api.interruptions import ShutdownReplies
 from weighbridge_service.cli import serve, worker

@@ -79,7 +79,8 @@ def test_a_long_job_gets_a_second_process_unless_held_to_one_thread(tmp_path):
 
 
 def test_the_api_imports_neither_torch_nor_transformers():
-    program = "import sys, weighbridge.planning, weighbridge_service.api.app; print(*sys.modules)"
+    program = "import sys, weighbridge.stages.conversion, weighbridge_service.api.app"
+    program += "; print(*sys.modules)"
     modules = subprocess.check_output([find_program("python"), "-c", program], text=True).split()
     assert not {"torch", "transformers"} & set(modules)
 

@@ -2,11 +2,10 @@
 
 from contextlib import closing
 
-from tests.library.stepping import SteppedJob
 from tests.models import write_llama
+from tests.stages.stepping import SteppedJob
 from tests.workers.scripted_units import new_context
-from weighbridge.job import Failure
-from weighbridge.stages.protocol import ABANDON, PLAN
+from weighbridge.contract.job import Failure, StageName
 from weighbridge_service import webhooks
 from weighbridge_service.expiry import expire_jobs
 from weighbridge_service.settings import read_settings
@@ -22,7 +21,9 @@ def test_a_cancelled_job_that_could_not_clear_its_destination_does_so_when_it_ex
     job.context = job.context.model_copy(update={"id": first_id_at(1)})
     job.run_until("check")
     change = transitions.submit(job.context, now=1)
-    plan, abandon = (UnitName(job.context.id, stage, 0) for stage in (PLAN, ABANDON))
+    plan, abandon = (
+        UnitName(job.context.id, stage, 0) for stage in (StageName.PLAN, StageName.ABANDON)
+    )
     transitions.claim(change, plan, "token", None)
     transitions.cancel(change)
     transitions.hand_back(change, plan, "token")

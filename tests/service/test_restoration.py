@@ -8,9 +8,9 @@ import redis
 from tests.servers import wait_until
 from tests.service.driving import fp8
 from tests.workers.yard import FAULT, Line
-from weighbridge.errors import StorageError, TransientError, WeighbridgeError
-from weighbridge.job import Failure
-from weighbridge.request_parsing import parse_request
+from weighbridge.contract.errors import StorageError, TransientError, WeighbridgeError
+from weighbridge.contract.job import Failure
+from weighbridge.contract.parsing import parse_request
 from weighbridge.stages import publish
 from weighbridge.stages import units as library_units
 from weighbridge.storage.local import LocalFolder

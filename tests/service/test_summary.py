@@ -1,6 +1,6 @@
 from tests.service.driving import fp8
-from weighbridge.job import Job
-from weighbridge.report import Report
+from weighbridge.contract.job import Job
+from weighbridge.contract.report import Report
 from weighbridge_service.cli.summary import print_job
 
 HOSTILE = "[/red]:cat:\x1b]0;x\x07\x9b\r\u202e"

@@ -7,8 +7,8 @@ import tempfile
 import threading
 from pathlib import Path
 
-from weighbridge.errors import CheckpointError, TransientError
-from weighbridge.request_parsing import parse_request
+from weighbridge.contract.errors import CheckpointError, TransientError
+from weighbridge.contract.parsing import parse_request
 from weighbridge.stages.protocol import JobContext
 from weighbridge_workers.records import new_job_id
 

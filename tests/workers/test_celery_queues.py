@@ -3,7 +3,7 @@
 import pytest
 
 from tests.servers import free_ports
-from weighbridge.errors import TransientError
+from weighbridge.contract.errors import TransientError
 from weighbridge_workers.celery_queues import CeleryQueues
 from weighbridge_workers.records import Message, UnitName
 

@@ -3,10 +3,11 @@
 import pytest
 
 from tests.workers.scripted_units import new_context
-from weighbridge.errors import TransientError
-from weighbridge.stages.protocol import PLAN, JobContext
+from weighbridge.contract.errors import TransientError
+from weighbridge.contract.job import StageName
+from weighbridge.contract.versions import NewerFormatError
+from weighbridge.stages.protocol import JobContext
 from weighbridge.stages.units import run_unit
-from weighbridge.versions import NewerFormatError
 
 
 def with_gates(**gates):
@@ -32,7 +33,7 @@ def test_later_fields_survive_a_rewrite_of_the_record(yard, store):
 
 def test_an_option_that_the_worker_does_not_know_is_not_passed_over():
     with pytest.raises(TransientError, match=r"sets validation\.gates\.max_new, which this"):
-        run_unit(with_gates(max_new=1, max_unset=None), PLAN, 0, {}, int)
+        run_unit(with_gates(max_new=1, max_unset=None), StageName.PLAN, 0, {}, int)
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.workers.scripted_units import SCHEDULE, new_context
 from tests.workers.yard import FAULT
-from weighbridge.job import Failure
+from weighbridge.contract.job import Failure
 from weighbridge_workers.reaper import Reaper
 from weighbridge_workers.records import UnitName
 from weighbridge_workers.stores.protocol import UnknownJobError

@@ -4,7 +4,7 @@ import pytest
 
 from tests.workers.scripted_units import OUTCOME, SCHEDULE, new_context
 from tests.workers.yard import FAULT, Yard
-from weighbridge.job import Failure
+from weighbridge.contract.job import Failure
 from weighbridge_workers.outages import LONGEST_REST_SECONDS
 from weighbridge_workers.transitions import MAX_ATTEMPTS
 

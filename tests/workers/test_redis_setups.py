@@ -8,7 +8,7 @@ import redis
 
 from tests import servers
 from tests.redis_pair import RedisPair
-from weighbridge.errors import RequestError, TransientError
+from weighbridge.contract.errors import RequestError, TransientError
 from weighbridge_workers.celery_queues import CeleryQueues
 from weighbridge_workers.records import Message, UnitName
 from weighbridge_workers.stores.redis import RedisStore

@@ -9,9 +9,9 @@ import pytest
 import weighbridge
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama
 from tests.workers.yard import FAULT, Line
-from weighbridge.errors import WeighbridgeError
-from weighbridge.job import Failure
-from weighbridge.request_parsing import parse_request
+from weighbridge.contract.errors import WeighbridgeError
+from weighbridge.contract.job import Failure
+from weighbridge.contract.parsing import parse_request
 from weighbridge.stages import workspace
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.units import run_unit

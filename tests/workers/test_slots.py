@@ -12,7 +12,7 @@ import pytest
 
 from tests.servers import wait_until
 from tests.workers.scripted_units import FUNCTION, SCHEDULE, new_context, starts
-from weighbridge.errors import TransientError
+from weighbridge.contract.errors import TransientError
 from weighbridge_workers import outages, roster, scratch, transitions
 from weighbridge_workers.records import UnitName
 from weighbridge_workers.slots import LocalSlots

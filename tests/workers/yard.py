@@ -1,8 +1,8 @@
 """A ledger whose queues, clock and workers a test plays."""
 
 from tests.workers.scripted_units import OUTCOME, SCHEDULE, new_context
-from weighbridge.errors import TransientError
-from weighbridge.job import Failure
+from weighbridge.contract.errors import TransientError
+from weighbridge.contract.job import Failure
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.records import QUEUES
 from weighbridge_workers.stores import redis as redis_store

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 from weighbridge.client.connection import DEFAULT_URL, Connection, job_route
 from weighbridge.client.download import download_output
-from weighbridge.errors import RequestError
-from weighbridge.job import Event, Job, Plan, Status
-from weighbridge.report import Document, Report
-from weighbridge.request_parsing import Location, request_from_arguments
+from weighbridge.contract.document import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.contract.job import Event, Job, Plan, Status
+from weighbridge.contract.parsing import Location, request_from_arguments
+from weighbridge.contract.report import Report
 
 __all__ = ["DEFAULT_URL", "Client"]
 
@@ -129,7 +131,7 @@ class Client:
         job = self.job(job_id)
         if job.output is None:
             cause = f"is {job.status}" if job.request.target else "only validates"
-            raise RequestError("not_published", f"job {job_id} {cause}, so it has no files")
+            raise RequestError(ErrorCode.NOT_PUBLISHED, f"job {job_id} {cause}, so it has no files")
         return download_output(self._connection, job.id, job.output, Path(folder), on_progress)
 
     def close(self) -> None:
@@ -149,5 +151,7 @@ def _body(source: Location, target: Target, fields: Mapping[str, Any]) -> dict[s
 
 def _once(key: str | None) -> dict[str, str]:
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):
-        raise RequestError("invalid_request", "an idempotency key is printable ASCII, unpadded")
+        raise RequestError(
+            ErrorCode.INVALID_REQUEST, "an idempotency key is printable ASCII, unpadded"
+        )
     return {"Idempotency-Key": key or uuid.uuid4().hex}

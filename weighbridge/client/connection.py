@@ -10,8 +10,9 @@ from urllib.parse import quote
 import httpx2
 from pydantic import BaseModel, ValidationError
 
-from weighbridge.errors import RequestError, TransientError, WeighbridgeError
-from weighbridge.request import FROM_NEWER_VERSION
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, TransientError, WeighbridgeError
+from weighbridge.contract.options import FROM_NEWER_VERSION
 from weighbridge.storage.retries import asked_wait, retry
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -27,7 +28,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 def job_route(job_id: str, *rest: str) -> str:
     if not re.fullmatch(r"[\w-]+", job_id):
-        raise RequestError("job_not_found", f"{job_id!r} is not a job's id")
+        raise RequestError(ErrorCode.JOB_NOT_FOUND, f"{job_id!r} is not a job's id")
     return quote("/".join(("/jobs", job_id, *rest)))
 
 
@@ -36,7 +37,9 @@ class Connection:
         url = url or os.environ.get("WEIGHBRIDGE_URL") or DEFAULT_URL
         token = (token or os.environ.get("WEIGHBRIDGE_TOKEN", "")).strip()
         if not re.fullmatch("[!-~]*", token):
-            raise RequestError("unauthorized", "a token is ASCII without spaces; check yours")
+            raise RequestError(
+                ErrorCode.UNAUTHORIZED, "a token is ASCII without spaces; check yours"
+            )
         base = _parse_url(url)
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
         self._http = httpx2.Client(
@@ -77,7 +80,7 @@ class Connection:
                 reply.read()
         except httpx2.RequestError as cause:
             raise TransientError(
-                "service_unreachable",
+                ErrorCode.SERVICE_UNREACHABLE,
                 f"cannot reach {self.url} ({cause or type(cause).__name__}); start it with "
                 "`weighbridge serve`, or set WEIGHBRIDGE_URL to where it runs",
             ) from cause
@@ -100,19 +103,19 @@ class Connection:
             if status not in (*_BUSY, 408, 500):
                 return self._unexpected(f"{status} {reply.reason_phrase}")
             message = f"{self.url} answered {status}; try again later"
-            return TransientError("service_unreachable", message, wait)
-        if (status, code) == (404, "not_found"):
+            return TransientError(ErrorCode.SERVICE_UNREACHABLE, message, wait)
+        if (status, code) == (404, ErrorCode.NOT_FOUND):
             return self._unexpected("that it has no such route")
-        if code == "unauthorized":
+        if code == ErrorCode.UNAUTHORIZED:
             cause = "does not know this token" if self._has_token else "needs a token"
             message = f"{self.url} {cause}; set WEIGHBRIDGE_TOKEN to one that its operator gave you"
         if status in _BUSY:
-            return TransientError(code, message, wait)
-        return (RequestError if status < 500 else WeighbridgeError)(code, message)
+            return TransientError.relayed(code, message, wait)
+        return (RequestError if status < 500 else WeighbridgeError).relayed(code, message)
 
     def _unexpected(self, what: str) -> WeighbridgeError:
         message = f"{self.url} answered {what}; check the address, and that the versions match"
-        return WeighbridgeError("unexpected_reply", message)
+        return WeighbridgeError(ErrorCode.UNEXPECTED_REPLY, message)
 
 
 def _parse_url(text: str) -> httpx2.URL:
@@ -122,4 +125,6 @@ def _parse_url(text: str) -> httpx2.URL:
             return url
     except httpx2.InvalidURL:
         pass
-    raise RequestError("invalid_setting", f"the service's address must look like {DEFAULT_URL}")
+    raise RequestError(
+        ErrorCode.INVALID_SETTING, f"the service's address must look like {DEFAULT_URL}"
+    )

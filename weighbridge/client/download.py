@@ -9,8 +9,9 @@ from pathlib import Path
 import httpx2
 
 from weighbridge.client.connection import Connection, job_route
-from weighbridge.errors import StorageError
-from weighbridge.job import Output, OutputFile
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError
+from weighbridge.contract.job import Output, OutputFile
 from weighbridge.storage.local import rename_unless_taken
 
 _CHUNK_BYTES = 1 << 20
@@ -38,14 +39,16 @@ def download_output(
             done += file.size
     except OSError as error:
         message = f"cannot write {error.filename or folder}: {error.strerror}"
-        raise StorageError("cannot_write", message) from None
+        raise StorageError(ErrorCode.CANNOT_WRITE, message) from None
     return paths
 
 
 def _path_of(file: OutputFile, folder: Path) -> Path:
     name = Path(file.name)
     if name.is_absolute() or ".." in name.parts:
-        raise StorageError("unexpected_reply", f"the file {file.name!r} would lie outside {folder}")
+        raise StorageError(
+            ErrorCode.UNEXPECTED_REPLY, f"the file {file.name!r} would lie outside {folder}"
+        )
     return folder / name
 
 
@@ -56,7 +59,7 @@ def _holds(path: Path, file: OutputFile) -> bool:
         if hashlib.file_digest(stored, "sha256").hexdigest() == file.sha256:
             return True
     message = f"{path} exists, and is not this job's; remove it, or choose another folder"
-    raise StorageError("destination_not_empty", message)
+    raise StorageError(ErrorCode.DESTINATION_NOT_EMPTY, message)
 
 
 def _save(
@@ -72,7 +75,7 @@ def _save(
                 on_size(stored.tell())
         if digest.hexdigest() != file.sha256:
             message = f"{file.name} is not what the job published; it has changed in the store"
-            raise StorageError("damaged_in_storage", message)
+            raise StorageError(ErrorCode.DAMAGED_IN_STORAGE, message)
         if not rename_unless_taken(unfinished, path):
             _holds(path, file)  # It raises, unless another download has brought the same file.
     finally:

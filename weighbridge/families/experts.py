@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import CheckpointError
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.checkpoint.views import RowRange, Transposed, matrices_of
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError
 from weighbridge.families.catalog import family_of, text_family_of
 from weighbridge.families.class_facts import facts_of
 from weighbridge.families.roles import from_tower_on
-from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import RowRange, Transposed, matrices_of
 
 _GATE_UP, _DOWN = "gate_up_proj", "down_proj"
 _EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.")
@@ -109,7 +109,7 @@ def require_unstacked(checkpoint: Checkpoint) -> None:
     for name, tensor in checkpoint.tensors.items():
         if len(tensor.shape) == 3 and _STACKED.search(name) and not from_tower_on(name):
             raise CheckpointError(
-                "unsupported_family",
+                ErrorCode.UNSUPPORTED_FAMILY,
                 f"{name} stacks the experts of a {family_of(checkpoint)} model in a way that "
                 "cannot be written expert by expert; save the model with one tensor per expert "
                 "if its library can, or use the `torch` target",

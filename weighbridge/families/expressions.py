@@ -10,7 +10,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
-from weighbridge.errors import TransientError, WeighbridgeError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError, WeighbridgeError
 
 _SECONDS = 2.0
 _MORE_SECONDS_PER_MATCH = 5e-6  # An ordinary match takes about a tenth of this.
@@ -43,5 +44,5 @@ def match_expressions(
         return {p: set(json.loads(answer)) for p, answer in zip(patterns, answers, strict=True)}
     if done.returncode != -signal.SIGPROF:
         cause = f"the process that matches `re:` patterns ended with status {done.returncode}"
-        raise TransientError("unit_crashed", f"{cause}; try again")
+        raise TransientError(ErrorCode.UNIT_CRASHED, f"{cause}; try again")
     raise too_slow(f"{patterns[len(answers)]!r} was still being matched after {seconds:.0f} s")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from weighbridge.tensor import Tensor
+from weighbridge.checkpoint import Tensor
 
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),

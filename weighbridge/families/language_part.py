@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint.views import RowRange
 from weighbridge.families.catalog import family_of, text_family_of
 from weighbridge.families.roles import from_tower_on, has_language_model
-from weighbridge.tensor_views import RowRange
 
 _PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 

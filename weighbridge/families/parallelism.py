@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.families.catalog import is_diffusers
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.fusion import ends_fused_matrix, fused_groups
-from weighbridge.tensor import Tensor
 from weighbridge_kernels.blocks import Block
 
 _LARGEST_SIZE = 128

@@ -4,9 +4,8 @@ import re
 from enum import StrEnum
 from functools import lru_cache
 
-from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.families.catalog import CAUSAL, MULTIMODAL, family_of, is_diffusers
-from weighbridge.tensor import Tensor
 
 
 class Role(StrEnum):

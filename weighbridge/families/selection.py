@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from fnmatch import translate
 
-from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import CheckpointError, RequestError
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError, RequestError
 from weighbridge.families.catalog import REFUSED, family_of, text_family_of
 from weighbridge.families.experts import expert_stack_of, require_unstacked
 from weighbridge.families.expressions import match_expressions
 from weighbridge.families.fusion import fused_groups
 from weighbridge.families.roles import Role, has_tied_head, module_of, role_of, roles_of
-from weighbridge.tensor import Tensor
 
 
 def select_weights(
@@ -22,7 +22,7 @@ def select_weights(
     tied = has_tied_head(source)
     if quantize_lm_head and tied:
         raise RequestError(
-            "invalid_request",
+            ErrorCode.INVALID_REQUEST,
             "target.quantize_lm_head: this model's head is its embedding, which is never "
             "quantized; leave the option out",
         )
@@ -34,7 +34,7 @@ def select_weights(
     _require_whole_groups(source, [name for name, role in roles.items() if role in chosen], kept)
     if len(kept) == len(roles):
         raise RequestError(
-            "nothing_to_quantize",
+            ErrorCode.NOTHING_TO_QUANTIZE,
             f"{source.uri} has no linear layer left to quantize; check `target.skip`",
         )
     return kept
@@ -44,7 +44,7 @@ def _require_quantizable(source: Checkpoint) -> None:
     for family in (family_of(source), text_family_of(source)):
         if family in REFUSED:
             raise CheckpointError(
-                "unsupported_family",
+                ErrorCode.UNSUPPORTED_FAMILY,
                 f"{source.uri} is a {family} model, whose {REFUSED[family]}; "
                 "use the `torch` target",
             )
@@ -62,7 +62,7 @@ def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, st
                 (t.name for t in source.tensors.values() if role_of(t) is Role.LINEAR), ""
             )
             raise RequestError(
-                "invalid_request",
+                ErrorCode.INVALID_REQUEST,
                 f"target.skip: {pattern!r} matches no module; it must match a whole name, "
                 f"such as {module_of(example)!r}",
             )
@@ -73,7 +73,7 @@ def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, st
 
 def _too_slow(problem: str) -> RequestError:
     cure = "take out any repeat inside a repeat, such as (.*)*, or use a glob"
-    return RequestError("invalid_request", f"target.skip: {problem}; {cure}")
+    return RequestError(ErrorCode.INVALID_REQUEST, f"target.skip: {problem}; {cure}")
 
 
 def _match_glob(glob: str, modules: Sequence[str]) -> set[str]:
@@ -92,6 +92,6 @@ def _require_whole_groups(source: Checkpoint, linear: list[str], kept: dict[str,
         if left and taken:
             others = ", ".join(taken[:2]) + (f" and {len(taken) - 2} more" if taken[2:] else "")
             raise RequestError(
-                "invalid_request",
+                ErrorCode.INVALID_REQUEST,
                 f"target.skip: runtimes fuse {left[0]} with {others}; skip all of them or none",
             )

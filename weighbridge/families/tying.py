@@ -1,9 +1,8 @@
 """Which of a checkpoint's tensors are one and the same when its embeddings are tied."""
 
-from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.families.class_facts import Settings, facts_of
 from weighbridge.families.roles import Role, from_tower_on, role_of
-from weighbridge.tensor import Tensor
 
 HEAD = "lm_head.weight"
 

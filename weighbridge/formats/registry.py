@@ -4,30 +4,31 @@ from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 
-from weighbridge.blueprint import Blueprint
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import CheckpointError
+from weighbridge.checkpoint.side_files import stand_in
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.targets import Target
 from weighbridge.families.experts import unstack_experts
-from weighbridge.formats.side_files import stand_in
-from weighbridge.request import Target
 from weighbridge.storage.snapshot import Snapshot
+from weighbridge.writing.blueprint import Blueprint
 
 # Each has `recognizes(snapshot)`, which goes by file names, and `read(snapshot)`. The first wins.
 _READERS = [
-    "weighbridge.formats.amx.reader",
-    "weighbridge.formats.safetensors.reader",
-    "weighbridge.formats.pytorch.reader",
+    "weighbridge.formats.sources.amx",
+    "weighbridge.formats.sources.safetensors",
+    "weighbridge.formats.sources.pytorch",
 ]
 # Its reader rebuilds the model's names and config, and so is told what the request says of them.
-_GGUF = "weighbridge.formats.gguf"
+_GGUF = "weighbridge.formats.sources.gguf"
 
 # Each has `design(checkpoint, target) -> Blueprint`.
 _TARGETS = {
-    "amx": "weighbridge.formats.amx.target",
-    "fp8": "weighbridge.formats.fp8.target",
-    "mxfp4": "weighbridge.formats.fp4.target",
-    "nvfp4": "weighbridge.formats.fp4.target",
-    "torch": "weighbridge.formats.torch_target",
+    "amx": "weighbridge.formats.targets.amx",
+    "fp8": "weighbridge.formats.targets.fp8",
+    "mxfp4": "weighbridge.formats.targets.fp4",
+    "nvfp4": "weighbridge.formats.targets.fp4",
+    "torch": "weighbridge.formats.targets.torch",
 }
 
 
@@ -37,7 +38,9 @@ def _reader_of(snapshot: Snapshot) -> ModuleType | None:
 
 def is_gguf(snapshot: Snapshot) -> bool:
     """Beside weights in another format, GGUF files are taken for copies of those."""
-    return not _reader_of(snapshot) and import_module(f"{_GGUF}.parts").holds_gguf(snapshot)
+    return not _reader_of(snapshot) and import_module(
+        "weighbridge.formats.containers.gguf.parts"
+    ).holds_gguf(snapshot)
 
 
 def read_checkpoint(
@@ -45,9 +48,7 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Reads headers and small files only. `stored_names` leaves a GGUF's tensors as they are."""
     if is_gguf(snapshot):
-        model: Checkpoint = import_module(f"{_GGUF}.reader").read(
-            snapshot, config_from, stored_names
-        )
+        model: Checkpoint = import_module(_GGUF).read(snapshot, config_from, stored_names)
         return model
     reader = _reader_of(snapshot)
     if reader is None:
@@ -79,5 +80,6 @@ def _unrecognized(snapshot: Snapshot) -> CheckpointError:
         else "name a model's folder, or its weight file"
     )
     return CheckpointError(
-        "unknown_format", f"{snapshot.uri} holds no weights in a format that can be read; {cure}"
+        ErrorCode.UNKNOWN_FORMAT,
+        f"{snapshot.uri} holds no weights in a format that can be read; {cure}",
     )

@@ -9,9 +9,9 @@ from typing import Any
 from jinja2 import Template, TemplateSyntaxError, UndefinedError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from weighbridge.quality.checks import finding
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.quality.vocabulary import Vocabulary
-from weighbridge.report import Finding
 
 _TURNS = (("user", "First question"), ("assistant", "The answer"), ("user", "Second question"))
 _MARK = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
@@ -23,19 +23,23 @@ def check_chat_template(candidate: Vocabulary, reference: Vocabulary | None) -> 
     theirs, ours = reference.chat_template if reference else None, candidate.chat_template
     if theirs and not ours:
         message = "The reference's chat template is missing, so a server cannot chat; copy it over."
-        return [finding("fail", "chat_template_missing", message)]
+        return [finding("fail", FindingCode.CHAT_TEMPLATE_MISSING, message)]
     try:
         _compile(ours or "")
     except (TemplateSyntaxError, RecursionError) as error:
         message = f"The chat template does not parse ({error}); repair it, or copy it over again."
-        return [finding("warn" if theirs == ours else "fail", "chat_template_broken", message)]
+        return [
+            finding("warn" if theirs == ours else "fail", FindingCode.CHAT_TEMPLATE_BROKEN, message)
+        ]
     if theirs and ours != theirs:
         message = "The chat template differs from the reference's; check that this is meant."
-        return [finding("warn", "chat_template_differs", message)]
+        return [finding("warn", FindingCode.CHAT_TEMPLATE_DIFFERS, message)]
     if ours and (problem := _unknown_tokens(candidate)):
         is_inherited = reference is not None and _unknown_tokens(reference) == problem
         message = f"The chat template {problem}; use the template that belongs to this model."
-        return [finding("info" if is_inherited else "warn", "chat_template_broken", message)]
+        return [
+            finding("info" if is_inherited else "warn", FindingCode.CHAT_TEMPLATE_BROKEN, message)
+        ]
     return []
 
 

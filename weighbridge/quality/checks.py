@@ -1,10 +1,12 @@
 """Turns what each check covered and found into the report's `checks` and `scope`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, get_args
+from typing import get_args
 
+from weighbridge.contract.document import Document
+from weighbridge.contract.findings import Finding
+from weighbridge.contract.report import Check, CheckName
 from weighbridge.quality.gates import verdict_of
-from weighbridge.report import Check, CheckName, Document, Finding
 
 CHECK_NAMES: tuple[CheckName, ...] = get_args(CheckName)
 _MAX_REASON_CHARACTERS = 400
@@ -23,12 +25,6 @@ class Examination(Document):
 
 def not_run(name: CheckName, reason: str, findings: Iterable[Finding] = ()) -> Examination:
     return Examination(name=name, account=reason, was_run=False, findings=list(findings))
-
-
-def finding(
-    severity: Literal["info", "warn", "fail"], code: str, message: str, tensor: str | None = None
-) -> Finding:
-    return Finding(severity=severity, code=code, tensor=tensor, message=message)
 
 
 def to_check(examination: Examination) -> Check:

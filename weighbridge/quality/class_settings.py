@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.catalog import architecture_of, family_of
 from weighbridge.families.class_facts import facts_of
-from weighbridge.quality.checks import finding
 from weighbridge.quality.names_and_shapes import has_own_code
 from weighbridge.quality.vocabulary import GENERATION_NAME, Vocabulary
-from weighbridge.report import Finding
 
 _MODEL_DTYPES = ("auto", "bfloat16", "float16", "float32", "float64", "half", "float", "double")
 
@@ -18,7 +18,7 @@ def check_class_settings(checkpoint: Checkpoint) -> list[Finding]:
     sampling = Vocabulary(checkpoint).document(GENERATION_NAME)
     if sampling.get("do_sample") and sampling.get("temperature") == 0:
         problems.append(f"{GENERATION_NAME} samples at temperature 0, which `generate` refuses.")
-    return [finding("warn", "invalid_config", problem) for problem in problems]
+    return [finding("warn", FindingCode.INVALID_CONFIG, problem) for problem in problems]
 
 
 def _problems(checkpoint: Checkpoint) -> Iterator[str]:

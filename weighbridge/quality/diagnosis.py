@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weighbridge.checkpoint import Tensor
+from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.quality.pairing import Pair
-from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import F32, Array
 
-ROWS_RESCALED, COLUMNS_RESCALED = "rows_rescaled", "columns_rescaled"
 _SAMPLE_ELEMENTS = 1 << 18
 _MAX_HEAD_SIZE = 512
 # The square root of an inverted scale's factor, times the weight's largest value, is the format's
@@ -18,7 +18,7 @@ _MAX_HEAD_SIZE = 512
 _LARGEST_CODES = (224, 448, 120, 240, 2688)
 
 
-class Cause(NamedTuple):
+class Diagnosis(NamedTuple):
     code: str
     explanation: str
 
@@ -28,13 +28,13 @@ def kind_of(name: str) -> str:
     return re.sub(r"(?<![a-zA-Z\d])\d+", "*", name)
 
 
-def diagnose(pair: Pair, sums: Array) -> Cause | None:
+def diagnose(pair: Pair, sums: Array) -> Diagnosis | None:
     """`sums` has each row's sum r^2, sum (r - c)^2 and sum r c. A few rows are read again."""
     energy, error, product = sums.T
     if not np.isfinite(energy).all():
-        return Cause("non_finite", "the reference's tensor holds NaN or Inf")
+        return Diagnosis(FindingCode.NON_FINITE, "the reference's tensor holds NaN or Inf")
     if not np.isfinite(error).all():
-        return Cause("non_finite", "its codes or scales hold NaN or Inf")
+        return Diagnosis(FindingCode.NON_FINITE, "its codes or scales hold NaN or Inf")
     if zeroed := _zeroed_rows(pair, (product == 0) & (energy > 0.01 * energy.mean()), sums):
         return zeroed
     count = max(16, _SAMPLE_ELEMENTS // pair.reference.cols)
@@ -50,7 +50,7 @@ def diagnose(pair: Pair, sums: Array) -> Cause | None:
     return best or _permuted(pair) or _transposed(pair)
 
 
-def find_twin(pair: Pair, references: Iterable[Tensor]) -> Cause | None:
+def find_twin(pair: Pair, references: Iterable[Tensor]) -> Diagnosis | None:
     """Looks through all the reference's tensors of the same shape, so it is for a few only."""
     stored = _rows(pair.candidate, 0, 8)
     for other in references:
@@ -58,7 +58,7 @@ def find_twin(pair: Pair, references: Iterable[Tensor]) -> Cause | None:
         if is_rival and other.is_float and _explains(pair, _rows(other, 0, 8), stored):
             if _explains(pair, _rows(pair.reference, 0, 8), stored):
                 return None
-            return Cause("misplaced", f"it holds the weights of {other.name}")
+            return Diagnosis(Cause.MISPLACED, f"it holds the weights of {other.name}")
     return None
 
 
@@ -75,37 +75,46 @@ def _explains(pair: Pair, wanted: Array, got: Array) -> bool:
     return bool(_energy(wanted - got) * 10 ** (limit / 10) < _energy(wanted))
 
 
-def _zeroed_rows(pair: Pair, suspect: Array, sums: Array) -> Cause | None:
+def _zeroed_rows(pair: Pair, suspect: Array, sums: Array) -> Diagnosis | None:
     rows = np.flatnonzero(suspect)
     if not len(rows) or _rows(pair.candidate, int(rows[0]), 1).any():
         return None
     shape, is_expert = pair.reference.shape, "expert" in pair.reference.name
     by_expert = sums[:, 2].reshape(shape[0] if is_expert and len(shape) == 3 else 1, -1)
     if not by_expert.any():
-        return Cause("zeroed_expert" if is_expert else "zeroed", "it is all zeros")
+        return Diagnosis(Cause.ZEROED_EXPERT if is_expert else Cause.ZEROED, "it is all zeros")
     if len(empty := np.flatnonzero(~by_expert.any(axis=1))):
-        return Cause("zeroed_expert", f"expert {empty[0]} is all zeros")
-    return Cause("zeroed_rows", f"{len(rows)} of its rows, from row {rows[0]}, are all zeros")
+        return Diagnosis(Cause.ZEROED_EXPERT, f"expert {empty[0]} is all zeros")
+    return Diagnosis(
+        Cause.ZEROED_ROWS, f"{len(rows)} of its rows, from row {rows[0]}, are all zeros"
+    )
 
 
-def _suspects(expected: Array, stored: Array) -> Iterator[tuple[Cause, Array, Array]]:
+def _suspects(expected: Array, stored: Array) -> Iterator[tuple[Diagnosis, Array, Array]]:
     """Each cause, with two arrays that agree if it is the one."""
     dead = np.flatnonzero(~stored.any(axis=0) & expected.any(axis=0))
     if len(dead) and len(stored) >= 8:
         message = f"{len(dead)} of its columns, from column {dead[0]}, are zeros"
-        yield Cause("zeroed_columns", message), expected * stored.any(axis=0), stored
+        yield Diagnosis(Cause.ZEROED_COLUMNS, message), expected * stored.any(axis=0), stored
     peaks = np.abs(stored).max(axis=1, keepdims=True)
     share = (np.abs(expected) > 1.1 * peaks).mean()
     if 0 < share < 0.9:
         message = f"it is saturated: {share:.1%} of the weights in its worst rows are clipped"
-        yield Cause("saturated", message), expected.clip(-peaks, peaks), stored
+        yield Diagnosis(Cause.SATURATED, message), expected.clip(-peaks, peaks), stored
     amax = np.abs(expected).max()
     factor = (expected * stored).sum() / _energy(expected)
     message = f"its scale is off by a factor of {factor:.3g}"
-    yield _inverted(factor, amax) or Cause("scale_factor", message), expected, stored / factor
+    yield (
+        _inverted(factor, amax) or Diagnosis(Cause.SCALE_FACTOR, message),
+        expected,
+        stored / factor,
+    )
     if min(expected.shape) < 8:
         return
-    for axis, code, what in ((1, ROWS_RESCALED, "rows"), (0, COLUMNS_RESCALED, "columns")):
+    for axis, code, what in (
+        (1, Cause.ROWS_RESCALED, "rows"),
+        (0, Cause.COLUMNS_RESCALED, "columns"),
+    ):
         factors = (expected * stored).sum(axis, keepdims=True) / np.square(expected).sum(
             axis, keepdims=True
         )
@@ -114,21 +123,21 @@ def _suspects(expected: Array, stored: Array) -> Iterator[tuple[Cause, Array, Ar
             f"its {what} are scaled by factors from {factors.min():.3g} to {factors.max():.3g}"
         )
         typical = float(np.median(factors)), float(np.median(np.abs(expected).max(axis)))
-        yield _inverted(*typical) or Cause(code, message), expected, stored / factors
+        yield _inverted(*typical) or Diagnosis(code, message), expected, stored / factors
 
 
-def _inverted(factor: float, amax: float) -> Cause | None:
+def _inverted(factor: float, amax: float) -> Diagnosis | None:
     size = max(factor, 1 / factor) if factor > 0 else 0
     code = np.sqrt(size) * amax
     is_exact = size > 16 and any(abs(code / largest - 1) < 0.03 for largest in _LARGEST_CODES)
     # The scale may have been shared with larger weights than these.
     if is_exact or (size > 1000 and min(_LARGEST_CODES) / 4 < code < max(_LARGEST_CODES)):
         message = f"its scale is inverted, which makes its values about {factor:.3g} times theirs"
-        return Cause("scale_inverted", message)
+        return Diagnosis(Cause.SCALE_INVERTED, message)
     return None
 
 
-def _permuted(pair: Pair) -> Cause | None:
+def _permuted(pair: Pair) -> Diagnosis | None:
     """llama.cpp interleaves the two halves of each head of q and k, for its rotary embedding."""
     rows = pair.reference.rows
     expected, stored = (
@@ -141,15 +150,17 @@ def _permuted(pair: Pair) -> Cause | None:
         if _explains(pair, expected[order], stored[:size]) or _explains(
             pair, expected[:size], stored[order]
         ):
-            return Cause("permuted", f"its rows are permuted as in GGUF, in heads of {size}")
+            return Diagnosis(
+                Cause.PERMUTED, f"its rows are permuted as in GGUF, in heads of {size}"
+            )
     return None
 
 
-def _transposed(pair: Pair) -> Cause | None:
+def _transposed(pair: Pair) -> Diagnosis | None:
     if len(pair.reference.shape) < 2 or pair.reference.shape[-2] != pair.reference.cols:
         return None
     size = min(64, pair.reference.cols)
     expected, stored = (_rows(t, 0, size)[:, :size] for t in (pair.reference, pair.candidate))
     if _explains(pair, expected.T, stored) and not _explains(pair, expected, stored):
-        return Cause("transposed", "it is transposed")
+        return Diagnosis(Cause.TRANSPOSED, "it is transposed")
     return None

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from weighbridge.encoding import Limits, Tolerance
-from weighbridge.report import Finding, GateResult, Verdict
-from weighbridge.request import Gates
+from weighbridge.checkpoint.encoding import Limits, Tolerance
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.report import GateResult, Verdict
+from weighbridge.contract.request import Gates
 
 TENSOR_GATES = ("min_sqnr_db", "min_row_sqnr_db", "max_gain_error")
 
@@ -52,11 +54,11 @@ def finding_of(gates: Iterable[GateResult]) -> Finding | None:
     limit = gate.fail_at if gate.verdict == "fail" else gate.warn_at
     figure = "a figure is not finite" if gate.value is None else _FIGURES[gate.name]
     message = f"{figure.format(gate.value)}; {gate.name} is {limit}"
-    return Finding(
-        severity=gate.verdict,
-        code=gate.name[4:],
-        tensor=gate.tensor,
-        message=f"{gate.tensor}: {message}" if gate.tensor else message,
+    return finding(
+        gate.verdict,
+        FindingCode(gate.name[4:]),
+        f"{gate.tensor}: {message}" if gate.tensor else message,
+        gate.tensor,
     )
 
 
@@ -79,7 +81,7 @@ def gravest_first(findings: Iterable[Finding], sqnrs: Mapping[str, float]) -> li
     """Among equals: faults of structure, then the worst tensors, then the model's figures."""
 
     def rank(finding: Finding) -> tuple[int, float]:
-        is_gate = finding.code in ("weights_moved", *(name[4:] for name in _FIGURES))
+        is_gate = finding.code in (FindingCode.WEIGHTS_MOVED, *(name[4:] for name in _FIGURES))
         place = sqnrs.get(finding.tensor, -math.inf) if finding.tensor else math.inf
         return -_GRAVITY[finding.severity], place if is_gate else -math.inf
 

@@ -9,15 +9,16 @@ from itertools import accumulate
 
 import xxhash
 
-from weighbridge.engine import FileMap, segment_hasher
-from weighbridge.formats.documents import read_json_object
-from weighbridge.formats.side_files import is_part_of_model
-from weighbridge.parallel import Pool
-from weighbridge.report import Finding
-from weighbridge.stages.protocol import MANIFEST_NAME
+from weighbridge.checkpoint.json_files import read_json_object
+from weighbridge.checkpoint.side_files import is_part_of_model
+from weighbridge.contract.file_names import MANIFEST_NAME
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.versions import require_known_version
 from weighbridge.storage.files import File
+from weighbridge.storage.parallel import Pool
 from weighbridge.storage.snapshot import Snapshot
-from weighbridge.versions import require_known_version
+from weighbridge.writing.engine import FileMap, segment_hasher
 
 _LOCAL_READ_BYTES = 1 << 20
 _REMOTE_READ_BYTES = 8 << 20
@@ -114,10 +115,10 @@ def verify_manifest(snapshot: Snapshot, share: int, shares: int) -> list[Finding
                 if file is None or _sha256(file) != sha256:
                     fate = "has changed" if file else "has gone"
                     findings.append(
-                        Finding(
-                            severity="fail" if is_part_of_model(name) else "info",
-                            code="manifest_mismatch",
-                            message=f"{name} {fate} since {MANIFEST_NAME} was written",
+                        finding(
+                            "fail" if is_part_of_model(name) else "info",
+                            FindingCode.MANIFEST_MISMATCH,
+                            f"{name} {fate} since {MANIFEST_NAME} was written",
                         )
                     )
     return findings
@@ -146,4 +147,4 @@ def _segment_damage(file: FileMap, tensor: str | None) -> Finding:
 
 
 def _damage(tensor: str | None, problem: str) -> Finding:
-    return Finding(severity="fail", code="damaged_in_storage", tensor=tensor, message=problem)
+    return finding("fail", FindingCode.DAMAGED_IN_STORAGE, problem, tensor)

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.checkpoint import CONFIG_NAME, Checkpoint, Tensor
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.catalog import is_diffusers
 from weighbridge.families.experts import stacks_for_loading
-from weighbridge.quality.checks import Examination, finding
+from weighbridge.quality.checks import Examination
 from weighbridge.quality.names_and_shapes import (
     MAX_FINDINGS,
     UNUSED_IN_INFERENCE,
     absurd_counts,
     has_own_code,
 )
-from weighbridge.report import Finding
 from weighbridge.runner.classes import Fit, UnknownClassError, build
 from weighbridge.runner.faults import CannotRun
-from weighbridge.tensor import Tensor
 
 _READ_BY_TRANSFORMERS = ("compressed-tensors", "fp8")
 _SPARE_PARAMETERS = 5000
@@ -46,7 +46,7 @@ def check_loading(checkpoint: Checkpoint, model_class: Any, as_stored: bool = Tr
             f"transformers wants the experts in one stack, {min(stacks)}. It silently makes that "
             "up, and leaves the single experts unloaded."
         )
-        findings.append(finding("warn", "transformers_misreads", message))
+        findings.append(finding("warn", FindingCode.TRANSFORMERS_MISREADS, message))
     elif as_stored and checkpoint.format in _READ_BY_TRANSFORMERS and not is_diffusers(checkpoint):
         findings += _fill_quantized(checkpoint, model_class)
         account += ", also under the quantization config as transformers reads it"
@@ -66,21 +66,27 @@ def _fill(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
     except UnknownClassError:
         raise
     except CannotRun as obstacle:
-        return [finding("fail", "unloadable", f"{checkpoint.uri} does not load, as {obstacle}.")]
+        return [
+            finding(
+                "fail", FindingCode.UNLOADABLE, f"{checkpoint.uri} does not load, as {obstacle}."
+            )
+        ]
     size = sum(buffer.nbytes for buffer in module.buffers())
     if size > _SPARE_BUFFER_BYTES + 4 * checkpoint.stored_bytes:
         message = (
             f"{CONFIG_NAME} calls for {size:,} bytes of buffers; check the lengths that it sets"
         )
-        return [finding("fail", "config_mismatch", message)]
+        return [finding("fail", FindingCode.CONFIG_MISMATCH, message)]
     return _misfits(checkpoint, fit)
 
 
 def _misfits(checkpoint: Checkpoint, fit: Fit) -> list[Finding]:
     idle = [name for name in fit.missing if UNUSED_IN_INFERENCE.search(name)]
-    wrong = [(name, "missing_tensor", "lacks it") for name in fit.missing if name not in idle]
+    wrong = [
+        (name, FindingCode.MISSING_TENSOR, "lacks it") for name in fit.missing if name not in idle
+    ]
     wrong += [
-        (name, "wrong_shape", f"holds {stored} in place of {needed}")
+        (name, FindingCode.WRONG_SHAPE, f"holds {stored} in place of {needed}")
         for name, stored, needed in fit.misshapen
     ]
     findings = [
@@ -93,13 +99,15 @@ def _misfits(checkpoint: Checkpoint, fit: Fit) -> list[Finding]:
         message = (
             f"{idle[0]} is not stored. The model makes it up, and its main output does not use it."
         )
-        findings.append(finding("info", "missing_tensor", message, idle[0]))
+        findings.append(finding("info", FindingCode.MISSING_TENSOR, message, idle[0]))
     if fit.unused:
         message = f"The model does not use {len(fit.unused)} tensors, such as {fit.unused[0]}."
         # Another task's head is left over harmlessly, but a layer's own tensor should be used.
         is_of_layer = any(word.isdigit() for name in fit.unused for word in name.split("."))
         is_of_layer = is_of_layer and not _has_drafts(checkpoint)
-        findings.append(finding("warn" if is_of_layer else "info", "unused_tensors", message))
+        findings.append(
+            finding("warn" if is_of_layer else "info", FindingCode.UNUSED_TENSORS, message)
+        )
     return findings
 
 
@@ -116,7 +124,7 @@ def _fill_quantized(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
             _, fit = build(model_class, stored, state, on_meta=True)
     except CannotRun as obstacle:
         message = f"transformers does not load the quantized files, as {obstacle}."
-        return [finding("warn", "transformers_refuses", message)]
+        return [finding("warn", FindingCode.TRANSFORMERS_REFUSES, message)]
     unfilled = [name for name in fit.missing if not UNUSED_IN_INFERENCE.search(name)]
     unfilled = [name for name in unfilled if not name.endswith("zero_point")]
     dropped = [name for name in fit.unused if ".weight_" in name and "zero_point" not in name]
@@ -128,16 +136,16 @@ def _fill_quantized(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
         message = (
             f"transformers does not load the quantized files: {name} is {found}, not {needed}."
         )
-        return [finding("warn", "transformers_refuses", message, name)]
+        return [finding("warn", FindingCode.TRANSFORMERS_REFUSES, message, name)]
     if unfilled:
         message = (
             f"transformers silently makes up {len(unfilled)} tensors, such as {unfilled[0]}. "
             "It holds the quantization config to such names, which may differ from the stored ones."
         )
-        return [finding("warn", "transformers_misreads", message, unfilled[0])]
+        return [finding("warn", FindingCode.TRANSFORMERS_MISREADS, message, unfilled[0])]
     if dropped and not _has_drafts(checkpoint):
         message = f"transformers drops {len(dropped)} scales, such as {dropped[0]}, silently."
-        return [finding("warn", "transformers_misreads", message, dropped[0])]
+        return [finding("warn", FindingCode.TRANSFORMERS_MISREADS, message, dropped[0])]
     return []
 
 

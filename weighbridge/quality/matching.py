@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from weighbridge.checkpoint import Tensor
+from weighbridge.checkpoint.views import ColumnRange, RowRange
 from weighbridge.families.class_facts import ClassFacts
-from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import ColumnRange, RowRange
 
 _SPELLINGS = [
     (re.compile(pattern), replacement)

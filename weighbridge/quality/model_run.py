@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint.config import model_dtype
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.request import JobRequest, Validation
 from weighbridge.families.catalog import family_of, is_diffusers
-from weighbridge.formats.stored import model_dtype
-from weighbridge.quality.checks import Examination, finding, not_run
+from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.loading import check_loading
 from weighbridge.quality.names_and_shapes import absurd_counts, has_own_code
 from weighbridge.quality.probes import probe_for
 from weighbridge.quality.probes.trial import CandidateFailsError, Measurement, Probe, Trial
-from weighbridge.quality.texts import Document
-from weighbridge.report import Finding
-from weighbridge.request import JobRequest, Validation
 from weighbridge.runner.classes import UnknownClassError, class_of
 from weighbridge.runner.devices import choose_device
 from weighbridge.runner.faults import CannotRun
@@ -25,6 +25,7 @@ from weighbridge.runner.float16 import watching_float16_range
 from weighbridge.runner.memory import Footprint, run_within_memory
 from weighbridge.runner.models import load_model
 from weighbridge.runner.session import torch_session
+from weighbridge.runner.texts import Text
 from weighbridge_kernels.dtypes import F16
 
 # With the same weights on both sides there is no noise: all that differs is due to the settings.
@@ -45,7 +46,7 @@ class ModelRun:
 def run_model(
     reference: Checkpoint | None,
     candidate: Checkpoint,
-    documents: Sequence[Document],
+    documents: Sequence[Text],
     request: JobRequest,
     settings_differ: bool,
     on_progress: Callable[[float], None],
@@ -61,7 +62,7 @@ def run_model(
             )
         except CannotRun as obstacle:
             refused = finding(
-                "fail", "invalid_config", f"{candidate.uri} does not load, as {obstacle}."
+                "fail", FindingCode.INVALID_CONFIG, f"{candidate.uri} does not load, as {obstacle}."
             )
             return ModelRun(Examination(name="loading", account="", findings=[refused]))
         if _has_failed(loading):
@@ -76,7 +77,7 @@ def run_model(
                 findings += pair.effect_of_settings(request.validation)
         except CandidateFailsError as obstacle:
             message = f"The reference runs, but the candidate fails, as {obstacle}."
-            return ModelRun(loading, findings=[finding("fail", "does_not_run", message)])
+            return ModelRun(loading, findings=[finding("fail", FindingCode.DOES_NOT_RUN, message)])
         except CannotRun as obstacle:
             return ModelRun(loading, obstacle=obstacle)
         return ModelRun(loading, measurement, findings)
@@ -123,7 +124,7 @@ class _Pair:
     candidate: Checkpoint
     classes: Sequence[Any]
     probe: Probe
-    documents: Sequence[Document]
+    documents: Sequence[Text]
     device: torch.device
 
     def measure(self, validation: Validation, on_progress: Callable[[float], None]) -> Measurement:
@@ -171,7 +172,7 @@ class _Pair:
             f"give {effect} to the reference. Restore them or, if the change is meant, make it in "
             "the reference too."
         )
-        return [finding("fail", "settings_change_outputs", message)]
+        return [finding("fail", FindingCode.SETTINGS_CHANGE_OUTPUTS, message)]
 
 
 def _is_float16(checkpoint: Checkpoint) -> bool:
@@ -189,4 +190,4 @@ def _overflow(peaks: dict[str, float]) -> list[Finding]:
         f"In {module} an activation reaches {peak:.3g}, and float16 ends at 65504, so in float16 "
         "the model gives Inf or NaN; use bfloat16."
     )
-    return [finding("fail", "float16_overflow", message)]
+    return [finding("fail", FindingCode.FLOAT16_OVERFLOW, message)]

@@ -8,11 +8,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from weighbridge.quality.diagnosis import COLUMNS_RESCALED, ROWS_RESCALED, kind_of
-from weighbridge.report import Finding, GateResult, TensorQuality
+from weighbridge.contract.finding_codes import Cause, FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.report import GateResult, TensorQuality
+from weighbridge.quality.diagnosis import kind_of
 
-_GATE_CODES = ("sqnr_db", "row_sqnr_db", "gain_error")
-_RESCALED = (ROWS_RESCALED, COLUMNS_RESCALED)
+_GATE_CODES = ("sqnr_db", "row_sqnr_db", FindingCode.GAIN_ERROR)
+_RESCALED = (Cause.ROWS_RESCALED, Cause.COLUMNS_RESCALED)
 _USUAL_SHARE = 0.75
 _STANDS_OUT_DB = 6
 _NO_RESEMBLANCE_DB = 3
@@ -30,13 +32,11 @@ class Drift:
         )
         if was_run:
             message = f"{seen} The model's own figures decide."
-            return Finding(severity="info", code="weights_moved", message=message)
+            return finding("info", FindingCode.WEIGHTS_MOVED, message)
         # Another model altogether looks the same as a rotated one.
         is_blind = may_publish or self.median_sqnr_db < _NO_RESEMBLANCE_DB
         message = f"{seen} Only running the model can tell whether it is sound, and it was not run."
-        return Finding(
-            severity="fail" if is_blind else "warn", code="weights_moved", message=message
-        )
+        return finding("fail" if is_blind else "warn", FindingCode.WEIGHTS_MOVED, message)
 
 
 def find_drift(tensors: Sequence[TensorQuality], findings: Sequence[Finding]) -> Drift | None:

@@ -7,6 +7,9 @@ from typing import Any, Literal
 from packaging.version import InvalidVersion, Version
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.checkpoint.embedder import MODULES_NAME
+from weighbridge.contract.finding_codes import Cause, FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.catalog import architecture_of
 from weighbridge.families.class_facts import (
     INDEX,
@@ -18,15 +21,6 @@ from weighbridge.families.class_facts import (
     unnumbered,
 )
 from weighbridge.families.class_fit import LoadedNames, Misfit
-from weighbridge.formats.embedder import MODULES_NAME
-from weighbridge.quality.checks import finding
-from weighbridge.report import Finding
-
-UNCONFIRMED = "unconfirmed"
-"""The cause of a finding that only building the model's class can confirm."""
-
-CLASS_FACTS = "class_facts"
-"""The cause of a failure that stands unless the model's class is built, and the tensors fill it."""
 
 UNUSED_IN_INFERENCE = re.compile(r"\b(mask_token|masked_spec_embed|num_batches_tracked|pooler)\b")
 MAX_FINDINGS = 30
@@ -113,7 +107,7 @@ def absurd_counts(checkpoint: Checkpoint) -> list[Finding]:
     return [
         finding(
             "fail",
-            "config_mismatch",
+            FindingCode.CONFIG_MISMATCH,
             f"{CONFIG_NAME} sets {key} to {value:,}, and no model may have over {_MAX_COUNT:,}",
         )
         for key, value in counts(checkpoint.config)
@@ -131,11 +125,11 @@ def _is_newer(checkpoint: Checkpoint, facts: ClassFacts) -> bool:
 
 
 def _unconfirmed(found: Finding) -> Finding:
-    return found.model_copy(update={"severity": "warn", "cause": UNCONFIRMED})
+    return found.model_copy(update={"severity": "warn", "cause": Cause.UNCONFIRMED})
 
 
 def _of_class(found: Finding) -> Finding:
-    return found.model_copy(update={"cause": CLASS_FACTS})
+    return found.model_copy(update={"cause": Cause.CLASS_FACTS})
 
 
 def _wrappers(checkpoint: Checkpoint, facts: ClassFacts | None) -> Iterator[Finding]:
@@ -148,7 +142,7 @@ def _wrappers(checkpoint: Checkpoint, facts: ClassFacts | None) -> Iterator[Find
                 else "save the model without its wrapper"
             )
             message = f"{name} is named with `{wrapper[0]}`, so no loader finds it; {cure}"
-            yield finding("fail", "wrapped_names", message, name)
+            yield finding("fail", FindingCode.WRAPPED_NAMES, message, name)
             return
 
 
@@ -156,7 +150,7 @@ def _emptied(checkpoint: Checkpoint) -> Iterator[Finding]:
     for name, tensor in checkpoint.tensors.items():
         if tensor.shape == (0,) and name.endswith(".weight"):
             message = f"{name} is empty; gather a sharded model's weights before you save it"
-            yield finding("fail", "wrong_shape", message, name)
+            yield finding("fail", FindingCode.WRONG_SHAPE, message, name)
 
 
 def _misfits(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
@@ -208,7 +202,7 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
     basis = f" ({basis})" if basis else ""
     if fact.kind == "needed":
         message = f"{CONFIG_NAME} calls for {name}, and {uri} lacks it"
-        return _of_class(finding("fail", "missing_tensor", message, name))
+        return _of_class(finding("fail", FindingCode.MISSING_TENSOR, message, name))
     if fact.kind == "unused":
         return _not_loaded(name)
     if fact.kind == "count":
@@ -216,7 +210,7 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
             f"{CONFIG_NAME} calls for {name}.0 to {name}.{misfit.expected - 1}{basis}, and {uri} "
             f"holds {misfit.found if misfit.found != misfit.expected else 'other numbers'}"
         )
-        found = finding("fail", "config_mismatch", message)
+        found = finding("fail", FindingCode.CONFIG_MISMATCH, message)
         if misfit.found < misfit.expected:  # A class that drops whole layers loads all the same.
             found = _of_class(found)
     else:
@@ -224,7 +218,7 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
             f"{CONFIG_NAME} calls for a size of {misfit.expected} on axis {fact.axis} of {name}"
             f"{basis}, and it is {list(checkpoint.tensors[name].shape)}"
         )
-        found = _of_class(finding("fail", "wrong_shape", message, name))
+        found = _of_class(finding("fail", FindingCode.WRONG_SHAPE, message, name))
     # The class may know a setting that was left out by an older name.
     is_assumed = any(settings.is_assumed(path) for path in paths)
     return _unconfirmed(found) if is_assumed else found
@@ -255,7 +249,7 @@ def _experts_under_two_prefixes(checkpoint: Checkpoint, facts: ClassFacts) -> li
         other = seen.setdefault(facts.loaded_name(name).partition(".experts.")[0], name)
         if other != name:
             message = f"{name} and {other} have unlike prefixes, so the experts load out of order"
-            return [finding("warn", "wrapped_names", message, name)]
+            return [finding("warn", FindingCode.WRAPPED_NAMES, message, name)]
     return []
 
 
@@ -264,7 +258,7 @@ def _not_loaded(name: str) -> Finding:
         f"The model that {CONFIG_NAME} describes has no place for {name}, so it runs without it; "
         "check that the config is this model's, and has lost no setting"
     )
-    return _unconfirmed(finding("warn", "unused_tensors", message, name))
+    return _unconfirmed(finding("warn", FindingCode.UNUSED_TENSORS, message, name))
 
 
 def _stray_prefix(checkpoint: Checkpoint, facts: ClassFacts) -> Finding | None:
@@ -280,5 +274,5 @@ def _stray_prefix(checkpoint: Checkpoint, facts: ClassFacts) -> Finding | None:
                 f"{name} has the prefix `{prefix}.`, under which {facts.name} does not look for "
                 "it; save the model itself, not what holds it"
             )
-            return finding("fail", "wrapped_names", message, name)
+            return finding("fail", FindingCode.WRAPPED_NAMES, message, name)
     return None

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.checkpoint.json_files import read_json_object
+from weighbridge.checkpoint.small_files import PROCESSOR_FILES
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.class_facts import facts_of
-from weighbridge.formats.documents import read_json_object
-from weighbridge.formats.small_files import PROCESSOR_FILES
-from weighbridge.quality.checks import finding
-from weighbridge.report import Finding
 
 # These are the imports that transformers follows.
 _RELATIVE_IMPORT = re.compile(rb"(?m)^[ \t]*(?:from|import)[ \t]+\.(\w+)(?=\s)")
@@ -24,14 +24,20 @@ def check_own_code(candidate: Checkpoint, reference: Checkpoint | None) -> Itera
                 f"{caller} calls for {name}, which is missing, so loading with "
                 "`trust_remote_code` fails; copy it over."
             )
-            yield finding("warn" if has_stock_class else "fail", "missing_side_file", message)
+            yield finding(
+                "warn" if has_stock_class else "fail", FindingCode.MISSING_SIDE_FILE, message
+            )
     theirs, ours = (each and each.setting("auto_map") for each in (reference, candidate))
     if theirs and not ours and candidate.config is not None:
         message = f"{CONFIG_NAME} has lost the `auto_map` that names the model's own code"
         if has_stock_class:
-            yield finding("info", "config_differs", f"{message}, so the stock class loads it.")
+            yield finding(
+                "info", FindingCode.CONFIG_DIFFERS, f"{message}, so the stock class loads it."
+            )
         else:
-            yield finding("warn", "missing_side_file", f"{message}; copy it over, with the code.")
+            yield finding(
+                "warn", FindingCode.MISSING_SIDE_FILE, f"{message}; copy it over, with the code."
+            )
 
 
 def _called_files(checkpoint: Checkpoint) -> dict[str, str]:

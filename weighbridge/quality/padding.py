@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import CheckpointError
+from weighbridge.contract.errors import CheckpointError
 from weighbridge.quality.vocabulary import Vocabulary
 
 

@@ -3,20 +3,19 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from weighbridge.checkpoint import Checkpoint
-from weighbridge.encoding import PLAIN_TOLERANCE, Tolerance
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.checkpoint.encoding import PLAIN_TOLERANCE, Tolerance
+from weighbridge.checkpoint.views import ColumnRange, RowRange
+from weighbridge.contract.finding_codes import Cause, FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import stacked_alike
 from weighbridge.families.precision import precision_rule
 from weighbridge.families.tying import may_tie, tied_groups
-from weighbridge.quality.checks import finding
 from weighbridge.quality.matching import match_tensors
 from weighbridge.quality.names_and_shapes import REBUILT, facts_of_architecture, use_of
 from weighbridge.quality.padding import shared_rows
-from weighbridge.report import Finding
-from weighbridge.storable import storable
-from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import ColumnRange, RowRange
+from weighbridge.storage.storable import storable
 
 Match = tuple[Tensor, Tensor]
 
@@ -50,8 +49,12 @@ def pair_tensors(
         missing = _without_tied(missing, reference, candidate, matched.append)
         extra = _without_tied(extra, candidate, reference, lambda pair: matched.append(pair[::-1]))
         matched = _without_padding(matched, reference, candidate, findings.append)
-    findings += _unmatched(missing, reference, is_own, "missing_tensor", "reference", "candidate")
-    findings += _unmatched(extra, candidate, is_own, "extra_tensor", "candidate", "reference")
+    findings += _unmatched(
+        missing, reference, is_own, FindingCode.MISSING_TENSOR, "reference", "candidate"
+    )
+    findings += _unmatched(
+        extra, candidate, is_own, FindingCode.EXTRA_TENSOR, "candidate", "reference"
+    )
     pairs, keeps_precision = [], precision_rule(reference)
     for expected, stored in matched:
         if stored.shape != expected.shape:
@@ -97,7 +100,7 @@ def _without_padding(
         f"The vocabulary has {sizes[1]} rows, and the reference's {sizes[0]}. No token reaches "
         f"those from {rows} on, so they were not compared."
     )
-    note(Finding(severity="info", code="padding_differs", message=message))
+    note(finding("info", FindingCode.PADDING_DIFFERS, message))
 
     def cut(tensor: Tensor) -> Tensor:
         view = ColumnRange if len(tensor.shape) == 1 else RowRange
@@ -112,7 +115,7 @@ def _without_padding(
 
 
 def _unmatched(
-    tensors: list[Tensor], owner: Checkpoint, is_own: bool, code: str, here: str, there: str
+    tensors: list[Tensor], owner: Checkpoint, is_own: bool, code: FindingCode, here: str, there: str
 ) -> list[Finding]:
     facts, findings = facts_of_architecture(owner), []
     idle: dict[str, list[str]] = {"side": [], "none": []}
@@ -133,16 +136,20 @@ def _unmatched(
     return findings
 
 
-def _failure(code: str, tensor: Tensor, problem: str, cause: str | None = None) -> Finding:
+def _failure(
+    code: FindingCode, tensor: Tensor, problem: str, cause: Cause | None = None
+) -> Finding:
     message = f"{tensor.name} {problem}"
-    return Finding(severity="fail", code=code, tensor=tensor.name, message=message, cause=cause)
+    return finding("fail", code, message, tensor.name, cause=cause)
 
 
 def _wrong_shape(expected: Tensor, stored: Tensor) -> Finding:
     problem = f"is {stored.shape}, but {expected.shape} in the reference"
     if stored.shape == expected.shape[:-2] + expected.shape[:-3:-1]:
-        return _failure("wrong_shape", stored, f"{problem}: it is transposed", "transposed")
-    return _failure("wrong_shape", stored, problem)
+        return _failure(
+            FindingCode.WRONG_SHAPE, stored, f"{problem}: it is transposed", Cause.TRANSPOSED
+        )
+    return _failure(FindingCode.WRONG_SHAPE, stored, problem)
 
 
 def _tolerance(stored: Tensor, earlier: Tensor | None, is_lossless: bool) -> Tolerance:

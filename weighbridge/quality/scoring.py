@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from weighbridge.report import LayerDrift
+from weighbridge.contract.report import LayerDrift
 
 _PERCENTILES = (50, 90, 99)
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from weighbridge.engine import FileMap
 from weighbridge.quality.pairing import Pair
+from weighbridge.writing.engine import FileMap
 
 _Holding = tuple[int, tuple[int, ...]]
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.formats.documents import read_json_object
-from weighbridge.formats.embedder import EMBEDDER_SETTINGS_NAME, MODULES_NAME, read_embedder
-from weighbridge.quality.checks import finding
+from weighbridge.checkpoint.embedder import EMBEDDER_SETTINGS_NAME, MODULES_NAME, read_embedder
+from weighbridge.checkpoint.json_files import read_json_object
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.quality.differences import describe, differences
 from weighbridge.quality.own_code import check_own_code
 from weighbridge.quality.vocabulary import Vocabulary
-from weighbridge.report import Finding
 
 _PROMPTS_NAME = "config_sentence_transformers.json"
 # Each file's settings may also stand in processor_config.json, under this key.
@@ -50,7 +50,7 @@ def _left_over_adapter(checkpoint: Checkpoint) -> Iterator[Finding]:
             "adapter_config.json lies beside whole weights, so where PEFT is installed, "
             "transformers takes the folder for an adapter; delete that file."
         )
-        yield finding("warn", "transformers_misreads", message)
+        yield finding("warn", FindingCode.TRANSFORMERS_MISREADS, message)
 
 
 def _lost_files(reference: Checkpoint, candidate: Checkpoint) -> Iterator[Finding]:
@@ -63,7 +63,7 @@ def _lost_files(reference: Checkpoint, candidate: Checkpoint) -> Iterator[Findin
         others = f", and {len(needed) - 1} more such files" * (len(needed) > 1)
         message = f"The reference has {needed[0]}{others}, which its loaders read; copy it over."
         is_noted = candidate.format.startswith("gguf")  # It has no place for them.
-        yield finding("info" if is_noted else "warn", "missing_side_file", message)
+        yield finding("info" if is_noted else "warn", FindingCode.MISSING_SIDE_FILE, message)
 
 
 def _compare_embedders(reference: Checkpoint, candidate: Checkpoint) -> Iterator[Finding]:
@@ -75,12 +75,12 @@ def _compare_embedders(reference: Checkpoint, candidate: Checkpoint) -> Iterator
             f"{MODULES_NAME} is missing, so sentence-transformers would pool by its own default; "
             "copy it over, with the folders that it names."
         )
-        yield finding("fail", "missing_side_file", message)
+        yield finding("fail", FindingCode.MISSING_SIDE_FILE, message)
         return
     steps = [[(module.kind, module.settings) for module in each] for each in (ours, theirs)]
     if steps[0] != steps[1]:
         message = f"The embedder's modules are {steps[0]}, and not {steps[1]}; copy them over."
-        yield finding("fail", "side_file_differs", message)
+        yield finding("fail", FindingCode.SIDE_FILE_DIFFERS, message)
         return
     for first, second in zip(theirs, ours, strict=True):
         if (
@@ -91,7 +91,7 @@ def _compare_embedders(reference: Checkpoint, candidate: Checkpoint) -> Iterator
             message = (
                 f"{second.weights.name} differs from the reference's; check that this is meant."
             )
-            yield finding("warn", "side_file_differs", message)
+            yield finding("warn", FindingCode.SIDE_FILE_DIFFERS, message)
 
 
 def _compare_files(reference: Checkpoint, candidate: Checkpoint) -> Iterator[Finding]:
@@ -99,11 +99,11 @@ def _compare_files(reference: Checkpoint, candidate: Checkpoint) -> Iterator[Fin
         theirs, ours = _settings(reference, name), _settings(candidate, name)
         if theirs and ours is None:
             message = f"{name} is missing, so its settings fall back to defaults; copy it over."
-            yield finding("warn", "missing_side_file", message)
+            yield finding("warn", FindingCode.MISSING_SIDE_FILE, message)
         # A newer library writes out defaults that the reference leaves unsaid.
         elif changes := [d for d in differences(theirs or {}, ours or {}) if d.theirs is not None]:
             message = f"{name} differs from the reference's ({describe(changes)}); is this meant?"
-            yield finding("warn", "side_file_differs", message)
+            yield finding("warn", FindingCode.SIDE_FILE_DIFFERS, message)
 
 
 def _settings(checkpoint: Checkpoint, name: str) -> dict[str, Any] | None:

@@ -1,12 +1,12 @@
 """Checks that a model stops where its config, tokenizer and chat template say that a text ends."""
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.checkpoint.embedder import MODULES_NAME
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.catalog import generates_tokens
-from weighbridge.formats.embedder import MODULES_NAME
 from weighbridge.quality.chat_templates import turn_enders
-from weighbridge.quality.checks import finding
 from weighbridge.quality.vocabulary import GENERATION_NAME, Vocabulary, as_ids
-from weighbridge.report import Finding
 
 
 def check_stop_tokens(
@@ -32,7 +32,7 @@ def check_stop_tokens(
         f"mend `eos_token_id` in {home}, unless this is a base model that is not meant to chat."
     )
     is_inherited = reference is not None and turn_enders(reference) == turn_enders(candidate)
-    return [finding("info" if is_inherited else "warn", "stop_tokens_disagree", message)]
+    return [finding("info" if is_inherited else "warn", FindingCode.STOP_TOKENS_DISAGREE, message)]
 
 
 def stop_tokens_differ(theirs: set[int], ours: set[int], home: str, never_stops: bool) -> Finding:
@@ -40,7 +40,7 @@ def stop_tokens_differ(theirs: set[int], ours: set[int], home: str, never_stops:
         f"The model stops at the tokens {sorted(ours)}, and the reference at {sorted(theirs)}; "
         f"copy `eos_token_id` into {home}."
     )
-    return finding("fail" if never_stops else "warn", "stop_tokens_differ", message)
+    return finding("fail" if never_stops else "warn", FindingCode.STOP_TOKENS_DIFFER, message)
 
 
 def _disagreement(checkpoint: Checkpoint, vocabulary: Vocabulary) -> str | None:

@@ -6,19 +6,16 @@ from itertools import islice
 
 import numpy as np
 
-from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.catalog import (
-    CONV1D_FAMILIES,
-)
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.checkpoint.config import split_quantization
+from weighbridge.contract.finding_codes import Cause, FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.families.catalog import CONV1D_FAMILIES
 from weighbridge.families.fusion import fused_groups
 from weighbridge.families.precision import is_routing_bias
 from weighbridge.families.roles import Role, role_of
-from weighbridge.formats.fp8.tensor import Fp8Tensor
-from weighbridge.formats.layouts import CONFIG_MISMATCH, NOT_LINEAR
-from weighbridge.formats.side_files import split_quantization
+from weighbridge.formats.schemes.fp8 import Fp8Tensor
 from weighbridge.quality.tied_heads import check_tied_heads
-from weighbridge.report import Finding
-from weighbridge.tensor import Tensor
 from weighbridge_kernels.dtypes import F32
 
 _FOR_LINEAR_LAYERS = ("compressed-tensors", "modelopt", "fp8", "scale-weight")
@@ -31,9 +28,10 @@ def check_structure(checkpoint: Checkpoint, is_ours: bool) -> list[Finding]:
     """Of our own output, the plan has already said where a runtime would refuse it."""
     # Harmless in a source, but a runtime goes by the config.
     findings = [
-        finding.model_copy(update={"severity": "fail", "cause": CONFIG_MISMATCH})
+        finding.model_copy(update={"severity": "fail", "cause": FindingCode.CONFIG_MISMATCH})
         for finding in checkpoint.findings
-        if finding.code == CONFIG_MISMATCH and (is_ours or finding.cause != NOT_LINEAR)
+        if finding.code == FindingCode.CONFIG_MISMATCH
+        and (is_ours or finding.cause != Cause.NOT_LINEAR)
     ]
     if checkpoint.format in _FOR_LINEAR_LAYERS and not is_ours:
         quantized = [tensor for tensor in checkpoint.tensors.values() if tensor.encoding.quantized]
@@ -53,7 +51,7 @@ def _uncompressed_status(checkpoint: Checkpoint) -> Iterator[Finding]:
             f"`quantization_status` in config.json is {status!r}, so transformers takes the codes "
             "for weights, with no error; set it to 'compressed'."
         )
-        yield Finding(severity="warn", code="transformers_misreads", message=message)
+        yield finding("warn", FindingCode.TRANSFORMERS_MISREADS, message)
 
 
 def _collapsed_routing_bias(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -69,7 +67,7 @@ def _collapsed_routing_bias(checkpoint: Checkpoint) -> Iterator[Finding]:
                 f"{bias.name} is stored as {bias.dtype}, in which its {values.size} values have "
                 f"become {steps}, so tokens go to other experts; keep it in float32"
             )
-            yield Finding(severity="warn", code="precision_lost", tensor=bias.name, message=message)
+            yield finding("warn", FindingCode.PRECISION_LOST, message, bias.name)
             return
 
 
@@ -77,26 +75,24 @@ def _unusable_kv_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
     for scale in checkpoint.kv_scales.values():
         if not 0 < (value := float(scale.read().item())) < math.inf:
             message = f"{scale.name} is {value}, not a positive, finite number; calibrate it again"
-            yield Finding(
-                severity="fail", code="unusable_scale", tensor=scale.name, message=message
-            )
+            yield finding("fail", FindingCode.UNUSABLE_SCALE, message, scale.name)
 
 
 def _unloadable(checkpoint: Checkpoint, quantized: list[Tensor]) -> Iterator[Finding]:
     has_conv1d = checkpoint.setting("model_type") in CONV1D_FAMILIES
     is_compressed = checkpoint.format == "compressed-tensors"
     rules = {
-        "quantized_embedding": (
+        Cause.QUANTIZED_EMBEDDING: (
             [t for t in quantized if role_of(t) is Role.EMBEDDING],
             "is an embedding: loaders drop its scale and use the bare codes; add it to the "
             "layers that are left out",
         ),
-        "quantized_conv1d": (
+        Cause.QUANTIZED_CONV1D: (
             [t for t in quantized if has_conv1d and is_compressed and t.name.endswith(_CONV1D)],
             "belongs to a Conv1D layer: loaders drop its scales and use the bare codes; serve "
             "this family unquantized",
         ),
-        "ragged_input_groups": (
+        Cause.RAGGED_INPUT_GROUPS: (
             [t for t in quantized if is_compressed and _has_ragged_groups(t)],
             "has columns that do not fill the groups in which its input is quantized, so its "
             "first forward pass fails in transformers; quantize it per channel",
@@ -105,11 +101,11 @@ def _unloadable(checkpoint: Checkpoint, quantized: list[Tensor]) -> Iterator[Fin
     for cause, (tensors, problem) in rules.items():
         if tensors:
             others = f" ({len(tensors)} tensors are like it)" if len(tensors) > 1 else ""
-            yield Finding(
-                severity="fail",
-                code="unloadable",
-                tensor=tensors[0].name,
-                message=f"{tensors[0].name} {problem}{others}",
+            yield finding(
+                "fail",
+                FindingCode.UNLOADABLE,
+                f"{tensors[0].name} {problem}{others}",
+                tensors[0].name,
                 cause=cause,
             )
 
@@ -129,7 +125,5 @@ def _unequal_scales(checkpoint: Checkpoint, quantized: list[Tensor]) -> Iterator
                 f"{group[0].name} and the layers that are fused with it have unequal scales. That "
                 "is legal: runtimes round them again, to the largest."
             )
-            yield Finding(
-                severity="info", code="unequal_scales", tensor=group[0].name, message=message
-            )
+            yield finding("info", FindingCode.UNEQUAL_SCALES, message, group[0].name)
             return

@@ -4,19 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.catalog import (
-    architecture_of,
-    family_of,
-    generates_tokens,
-)
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.checkpoint.config import split_quantization
+from weighbridge.contract.finding_codes import Cause, FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.families.catalog import architecture_of, family_of, generates_tokens
 from weighbridge.families.roles import module_of
 from weighbridge.families.tying import HEAD, is_said_to_tie, tied_groups
-from weighbridge.formats.compressed_tensors import declares
-from weighbridge.formats.side_files import split_quantization
-from weighbridge.quality.names_and_shapes import UNCONFIRMED
-from weighbridge.report import Finding
-from weighbridge.tensor import Tensor
+from weighbridge.formats.layouts.compressed_tensors import declares
 
 
 def check_tied_heads(checkpoint: Checkpoint, is_ours: bool) -> list[Finding]:
@@ -43,7 +38,7 @@ def _lost_head(checkpoint: Checkpoint) -> Iterator[Finding]:
             f"config.json says that {HEAD} is not tied, and {checkpoint.uri} lacks it, so "
             "transformers silently uses the embedding in its place; store the head"
         )
-        yield Finding(severity="warn", code="missing_tensor", tensor=HEAD, message=message)
+        yield finding("warn", FindingCode.MISSING_TENSOR, message, HEAD)
 
 
 def _tied_head_not_ignored(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -56,9 +51,7 @@ def _tied_head_not_ignored(checkpoint: Checkpoint) -> Iterator[Finding]:
             f"{HEAD} is tied and has no scales, but the config calls it quantized, so "
             "transformers silently makes them up; add it to `ignore`."
         )
-        yield Finding(
-            severity="warn", code="transformers_misreads", message=message, cause=UNCONFIRMED
-        )
+        yield finding("warn", FindingCode.TRANSFORMERS_MISREADS, message, cause=Cause.UNCONFIRMED)
 
 
 def _untied_heads(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -77,9 +70,7 @@ def _untied_heads(checkpoint: Checkpoint) -> Iterator[Finding]:
                 "differ, and runtimes that go by the config drop it; set `tie_word_embeddings` to "
                 "false."
             )
-            yield Finding(
-                severity="warn", code="head_not_tied", tensor=stored[-1].name, message=message
-            )
+            yield finding("warn", FindingCode.HEAD_NOT_TIED, message, stored[-1].name)
 
 
 def _is_copy(first: Tensor, second: Tensor) -> bool:

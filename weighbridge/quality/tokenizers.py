@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.formats.documents import refuse_lfs_pointer
-from weighbridge.formats.side_files import is_tokenizer_file
-from weighbridge.quality.checks import finding
+from weighbridge.checkpoint.json_files import refuse_lfs_pointer
+from weighbridge.checkpoint.side_files import is_tokenizer_file
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.quality.vocabulary import Vocabulary
-from weighbridge.report import Finding
 
 _MAX_POINTER_BYTES = 200
 _NEEDS_NO_VOCABULARY = re.compile(r"ByT5|Canine|Perceiver|DiaTokenizer|MyT5")
@@ -38,7 +38,7 @@ def check_lone_settings(vocabulary: Vocabulary) -> list[Finding]:
     if not kind or "auto_map" in settings or _NEEDS_NO_VOCABULARY.search(kind):
         return []
     message = f"tokenizer_config.json names a {kind}, but its vocabulary is missing; copy it over."
-    return [finding("warn", "tokenizer_missing", message)]
+    return [finding("warn", FindingCode.TOKENIZER_MISSING, message)]
 
 
 def _past_embedding(vocabulary: Vocabulary) -> dict[str, int]:
@@ -56,7 +56,7 @@ def _ids_past_embedding(candidate: Vocabulary, reference: Vocabulary | None) -> 
     cure = "resize the embedding, or use the model's own tokenizer"
     if rows is not None and size is not None and size > rows:
         message = f"The tokenizer has {size} tokens, and the embedding only {rows} rows; {cure}."
-        return [finding("fail", "ids_past_embedding", message)]
+        return [finding("fail", FindingCode.IDS_PAST_EMBEDDING, message)]
     if not (past := _past_embedding(candidate)):
         return []
     token, number = next(iter(past.items()))
@@ -65,9 +65,9 @@ def _ids_past_embedding(candidate: Vocabulary, reference: Vocabulary | None) -> 
         f"rows, so a text that holds one crashes the model; {cure}."
     )
     if reference is None:
-        return [finding("warn", "ids_past_embedding", message)]
+        return [finding("warn", FindingCode.IDS_PAST_EMBEDDING, message)]
     is_inherited = past.keys() <= _past_embedding(reference).keys()
-    return [finding("info" if is_inherited else "fail", "ids_past_embedding", message)]
+    return [finding("info" if is_inherited else "fail", FindingCode.IDS_PAST_EMBEDDING, message)]
 
 
 def _left_on(name: str, candidate: Vocabulary, reference: Vocabulary | None) -> Any:
@@ -91,7 +91,7 @@ def _truncation(candidate: Vocabulary, reference: Vocabulary | None) -> list[Fin
         f"tokenizer.json cuts every text at {ours['max_length']} tokens, in any runtime that reads "
         "it directly; set its `truncation` to null."
     )
-    return [finding("warn", "tokenizer_truncates", message)]
+    return [finding("warn", FindingCode.TOKENIZER_TRUNCATES, message)]
 
 
 def _fixed_padding(candidate: Vocabulary, reference: Vocabulary | None) -> list[Finding]:
@@ -102,7 +102,7 @@ def _fixed_padding(candidate: Vocabulary, reference: Vocabulary | None) -> list[
         f"tokenizer.json pads every text to {ours['length']} tokens, in any runtime that reads it "
         "directly; set its `padding` to null."
     )
-    return [finding("warn", "tokenizer_differs", message)]
+    return [finding("warn", FindingCode.TOKENIZER_DIFFERS, message)]
 
 
 def _image_token(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[Finding]:
@@ -116,4 +116,4 @@ def _image_token(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[Finding
         f"Pictures are marked with {token!r} ({vocabulary.id_of(token)}), and config.json looks "
         f"for the id {ours}, so the model finds no picture; mend `image_token_id`."
     )
-    return [finding("warn", "config_mismatch", message)]
+    return [finding("warn", FindingCode.CONFIG_MISMATCH, message)]

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from weighbridge.quality.checks import finding
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.report import GateResult
+from weighbridge.contract.request import JobRequest
 from weighbridge.quality.gates import TENSOR_GATES
-from weighbridge.report import Finding, GateResult
-from weighbridge.request import JobRequest
 
 
 def unmeasured_gates(
@@ -26,7 +27,7 @@ def _explain(
     level, subject = request.validation.level, f"validation.gates.{name} was not measured"
     if level == "none" or (level == "weights" and name not in TENSOR_GATES):
         message = f"{subject}, as the level is `{level}`; use `auto`, or drop the gate."
-        return finding("warn", "gate_not_measured", message)
+        return finding("warn", FindingCode.GATE_NOT_MEASURED, message)
     if request.target is None and request.reference is None:
         message = (
             f"{subject}, as there is nothing to compare with; set `reference`, or drop the gate."
@@ -41,4 +42,4 @@ def _explain(
     else:
         others = ", ".join(sorted(set(measured) - set(TENSOR_GATES)))
         message = f"{subject}, as this kind of model has no such figure; its gates are {others}."
-    return finding("fail", "gate_not_measured", message)
+    return finding("fail", FindingCode.GATE_NOT_MEASURED, message)

@@ -6,9 +6,10 @@ from itertools import count
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import CheckpointError
+from weighbridge.checkpoint.json_files import read_json_object
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError
 from weighbridge.families.roles import Role, from_tower_on, role_of
-from weighbridge.formats.documents import read_json_object
 from weighbridge.runner.faults import CannotRun, attempt
 
 GENERATION_NAME = "generation_config.json"
@@ -42,7 +43,7 @@ class Vocabulary:
                 tokenizer.encode_batch(["a", ("a", "b")])
         except CannotRun as obstacle:
             message = f"{file.uri} is broken, as {obstacle}; copy it over again"
-            raise CheckpointError("invalid_tokenizer", message) from None
+            raise CheckpointError(ErrorCode.INVALID_TOKENIZER, message) from None
         return tokenizer
 
     @cached_property

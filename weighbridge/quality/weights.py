@@ -7,27 +7,29 @@ from itertools import groupby
 
 import numpy as np
 
-from weighbridge.errors import CheckpointError
+from weighbridge.checkpoint import Band, Tensor
+from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.report import GateResult, TensorQuality
+from weighbridge.contract.request import Gates
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import Role, role_of
-from weighbridge.formats.stored import is_sound
-from weighbridge.parallel import Pool
-from weighbridge.quality.diagnosis import Cause, diagnose, find_twin
+from weighbridge.quality.diagnosis import Diagnosis, diagnose, find_twin
 from weighbridge.quality.gates import finding_of, judge
 from weighbridge.quality.pairing import Pair
-from weighbridge.report import Finding, GateResult, TensorQuality
-from weighbridge.request import Gates
-from weighbridge.tensor import Band, Tensor
+from weighbridge.storage.parallel import Pool
+from weighbridge.writing.stored import is_sound
 from weighbridge_kernels import floats
 from weighbridge_kernels.dtypes import Array
 from weighbridge_kernels.errors import row_errors
 
 _MAX_TWIN_SEARCHES = 16
 _UNRELATED_DB = 3
-_PROBLEMS = {
-    "non_finite": "holds NaN or Inf",
-    "not_equal": "should hold the reference's values, and does not",
-    "unusable_scale": "has an input scale that is no positive, finite number; calibrate it again",
+_PROBLEMS: dict[str, str] = {
+    FindingCode.NON_FINITE: "holds NaN or Inf",
+    FindingCode.NOT_EQUAL: "should hold the reference's values, and does not",
+    FindingCode.UNUSABLE_SCALE: "has an input scale that is not positive and finite; recalibrate",
 }
 
 
@@ -59,7 +61,7 @@ def weigh_tensors(
     """`references` returns all that a misplaced tensor could be."""
     searches = 0
 
-    def explain(pair: Pair, sums: Array, sqnr: float) -> Cause | None:
+    def explain(pair: Pair, sums: Array, sqnr: float) -> Diagnosis | None:
         nonlocal searches
         cause = diagnose(pair, sums)
         if cause is None and sqnr < _UNRELATED_DB and searches < _MAX_TWIN_SEARCHES:
@@ -88,7 +90,7 @@ def _same_bits(first: Array, second: Array) -> bool:
 
 
 def _fault(pair: Pair, code: str, message: str) -> Finding:
-    cause = None if code == "not_equal" else code
+    cause = None if code == FindingCode.NOT_EQUAL else code
     name = pair.candidate.name
     return Finding(severity="fail", code=code, tensor=name, message=message, cause=cause)
 
@@ -100,7 +102,7 @@ def _compare(work: tuple[Pair, Band]) -> _Compared:
     try:
         sums, problem = _measure(pair, band)
         if band[0] == 0 and not _has_usable_input_scale(pair.candidate):
-            problem = "unusable_scale"
+            problem = FindingCode.UNUSABLE_SCALE
     except CheckpointError as error:  # a format's own rule, such as a code that is out of range
         return _Compared(pair, band, fault=_fault(pair, error.code, error.message))
     fault = problem and _fault(pair, problem, f"{pair.candidate.name} {_PROBLEMS[problem]}")
@@ -119,17 +121,17 @@ def _measure(pair: Pair, band: Band) -> tuple[Array | None, str | None]:
     if pair.candidate.encoding.quantized and pair.reference.is_float:
         sums = pair.candidate.row_errors(expected, *band)
         if is_alone:
-            return None, None if np.isfinite(sums).all() else "non_finite"
-        return sums, "not_equal" if pair.must_equal and sums[:, 1].any() else None
+            return None, None if np.isfinite(sums).all() else FindingCode.NON_FINITE
+        return sums, FindingCode.NOT_EQUAL if pair.must_equal and sums[:, 1].any() else None
     stored = expected if is_alone else pair.candidate.read(*band)
     if not is_sound(pair.candidate, stored):
-        return None, "non_finite"
+        return None, FindingCode.NON_FINITE
     if is_alone or _same_bits(expected, stored):
         return None, None
     if not (pair.reference.is_float and pair.candidate.is_float):
-        return None, None if np.array_equal(expected, stored) else "not_equal"
+        return None, None if np.array_equal(expected, stored) else FindingCode.NOT_EQUAL
     is_wrong = pair.must_equal and not _same_bits(floats.cast(expected, stored.dtype), stored)
-    return _row_sums(expected, stored), "not_equal" if is_wrong else None
+    return _row_sums(expected, stored), FindingCode.NOT_EQUAL if is_wrong else None
 
 
 def _row_sums(expected: Array, stored: Array) -> Array:
@@ -176,14 +178,14 @@ def _zeroed_head(tensor: Tensor, bands: list[_Compared]) -> Finding | None:
     if role_of(tensor) is not Role.HEAD or any(tensor.read(*each.band).any() for each in bands):
         return None
     message = f"{tensor.name} holds only zeros, so the model says nothing; save it again"
-    return Finding(severity="warn", code="zeroed_head", tensor=tensor.name, message=message)
+    return finding("warn", FindingCode.ZEROED_HEAD, message, tensor.name)
 
 
 def _judge(
     pair: Pair,
     bands: list[_Compared],
     overrides: Gates,
-    explain: Callable[[Pair, Array, float], Cause | None],
+    explain: Callable[[Pair, Array, float], Diagnosis | None],
 ) -> Weighed:
     stored, name = pair.candidate, pair.candidate.name
     faults = [band.fault for band in bands if band.fault]

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
-from weighbridge.errors import CheckpointError
+from weighbridge.checkpoint.side_files import has_tokenizer
+from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding, finding_of_error
 from weighbridge.families.catalog import family_of, is_diffusers
-from weighbridge.formats.side_files import has_tokenizer
 from weighbridge.quality.chat_templates import check_chat_template
-from weighbridge.quality.checks import Examination, finding, not_run
+from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.class_settings import check_class_settings
 from weighbridge.quality.names_and_shapes import (
     absurd_counts,
@@ -19,17 +21,11 @@ from weighbridge.quality.names_and_shapes import (
 )
 from weighbridge.quality.padding import shared_rows
 from weighbridge.quality.side_files import check_side_files
-from weighbridge.quality.stock import (
-    TOKENIZER_SETTINGS_DIFFER,
-    Part,
-    check_config_loads,
-    compare_as_loaded,
-)
+from weighbridge.quality.stock import Part, check_config_loads, compare_as_loaded
 from weighbridge.quality.stop_tokens import check_stop_tokens
 from weighbridge.quality.structure import check_structure
 from weighbridge.quality.tokenizers import check_lone_settings, check_tokenizer
 from weighbridge.quality.vocabulary import Vocabulary
-from weighbridge.report import Finding
 
 
 class WholeCheckpoint:
@@ -83,7 +79,7 @@ class WholeCheckpoint:
             message = (
                 f"The reference has a {CONFIG_NAME}, and {candidate.uri} has none; copy it over."
             )
-            lost = finding("warn" if self._is_ours else "fail", "missing_config", message)
+            lost = finding("warn" if self._is_ours else "fail", FindingCode.MISSING_CONFIG, message)
             return Examination(name="config", account="", findings=[lost])
         findings = [*self._differences("config"), *self._differences("generation")]
         findings += self._reading(
@@ -113,7 +109,7 @@ class WholeCheckpoint:
             message = (
                 "The reference has a tokenizer, and the candidate has none; copy its files over."
             )
-            lost = finding("warn", "tokenizer_missing", message)
+            lost = finding("warn", FindingCode.TOKENIZER_MISSING, message)
             return Examination(name="tokenizer", account="", findings=[lost])
         findings = self._reading(
             lambda: [
@@ -122,7 +118,7 @@ class WholeCheckpoint:
             ]
         )
         findings += self._differences("tokenizer")
-        if any(each.code == "tokenizer_not_compared" for each in findings):
+        if any(each.code == FindingCode.TOKENIZER_NOT_COMPARED for each in findings):
             basis = "transformers could not compare it with the reference's"
         elif theirs:
             basis = "it encodes and decodes as the reference's does"
@@ -141,7 +137,10 @@ class WholeCheckpoint:
         """A GGUF has no place for most settings, so it is only noted that they are lost."""
 
         def is_beyond_gguf(found: Finding) -> bool:
-            return part in ("generation", "processor") or found.code == TOKENIZER_SETTINGS_DIFFER
+            return (
+                part in ("generation", "processor")
+                or found.code == FindingCode.TOKENIZER_SETTINGS_DIFFER
+            )
 
         return [
             each.model_copy(update={"severity": "info"})
@@ -155,7 +154,7 @@ class WholeCheckpoint:
             return check()
         except CheckpointError as error:
             is_theirs = self._reference is not None and self._reference.uri + "/" in error.message
-            return [finding("warn" if is_theirs else "fail", error.code, error.message)]
+            return [finding_of_error(error, "warn" if is_theirs else "fail")]
 
 
 def _is_for_transformers(checkpoint: Checkpoint) -> bool:

@@ -5,18 +5,17 @@ from functools import partial
 
 import torch
 
-from weighbridge.checkpoint import Checkpoint
-from weighbridge.formats.calibrated import kv_key
-from weighbridge.quality.texts import Document
-from weighbridge.request import Calibration, JobRequest
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.contract.request import Calibration, JobRequest
+from weighbridge.formats.schemes.calibrated import kv_key
 from weighbridge.runner.devices import choose_device
 from weighbridge.runner.faults import attempt
 from weighbridge.runner.forward import batches, log_probabilities, run_body
 from weighbridge.runner.memory import Footprint, run_within_memory
 from weighbridge.runner.models import load_model
 from weighbridge.runner.processors import load_tokenizer
+from weighbridge.runner.texts import Text
 from weighbridge.runner.windows import context_length, make_windows
-from weighbridge.tensor import Tensor
 
 
 class _Peaks:
@@ -38,7 +37,7 @@ class _Peaks:
 
 def measure_peaks(
     source: Checkpoint,
-    documents: Sequence[Document],
+    documents: Sequence[Text],
     request: JobRequest,
     with_head: bool,
     on_progress: Callable[[float], None],
@@ -51,7 +50,7 @@ def measure_peaks(
 
 def _measure(
     source: Checkpoint,
-    documents: Sequence[Document],
+    documents: Sequence[Text],
     request: JobRequest,
     with_head: bool,
     device: torch.device,

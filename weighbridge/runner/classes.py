@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint.embedder import MODULES_NAME
+from weighbridge.checkpoint.small_files import small_files_folder, stock_settings
 from weighbridge.families.catalog import architecture_of, family_of, is_diffusers
-from weighbridge.formats.embedder import MODULES_NAME
-from weighbridge.formats.small_files import small_files_folder, stock_settings
 from weighbridge.runner.faults import CannotRun, attempt, lacks_library
 
 _NEVER_OWN_CODE = "and a checkpoint's own code is never run"

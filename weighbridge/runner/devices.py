@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from weighbridge.errors import RequestError, WeighbridgeError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, WeighbridgeError
 from weighbridge.runner.faults import is_out_of_gpu_memory
 from weighbridge_kernels import backend
 from weighbridge_kernels.gpu import support
@@ -39,7 +40,7 @@ def gpu_kernels() -> Iterator[None]:
 
 def out_of_gpu_memory(when: str, cause: str) -> WeighbridgeError:
     return WeighbridgeError(
-        "out_of_gpu_memory",
+        ErrorCode.OUT_OF_GPU_MEMORY,
         f"the GPU's memory ran out {when} ({' '.join(cause.split())[:200]}); stop what else uses "
         "it, or set `device` to `cpu`",
     )
@@ -47,7 +48,7 @@ def out_of_gpu_memory(when: str, cause: str) -> WeighbridgeError:
 
 def _no_gpu(obstacle: str) -> RequestError:
     return RequestError(
-        "no_gpu",
+        ErrorCode.NO_GPU,
         f"device: {obstacle}; `gpu` needs an NVIDIA GPU, torch's CUDA build and "
         "the extra `weighbridge[gpu]`, so install those, or use `auto` or `cpu`",
     )

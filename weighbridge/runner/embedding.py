@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from weighbridge.formats.embedder import EmbedderModule
+from weighbridge.checkpoint.embedder import EmbedderModule
 from weighbridge.formats.registry import read_checkpoint
 from weighbridge.runner.classes import UnknownClassError
 from weighbridge.storage.snapshot import Snapshot

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from weighbridge.errors import RunError, WeighbridgeError
+from weighbridge.contract.errors import RunError, WeighbridgeError
 
 # Only torch's own allocator raises OutOfMemoryError. The others come from CUDA, Triton and cuBLAS.
 _OUT_OF_GPU_MEMORY = re.compile(

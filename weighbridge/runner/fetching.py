@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from weighbridge.formats.fp4.tensor import Fp4Tensor
-from weighbridge.formats.fp8.tensor import Fp8Tensor
-from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import RowRange
+from weighbridge.checkpoint import Tensor
+from weighbridge.checkpoint.views import RowRange
+from weighbridge.formats.schemes.fp4 import Fp4Tensor
+from weighbridge.formats.schemes.fp8 import Fp8Tensor
 from weighbridge.torch.arrays import to_torch
 from weighbridge_kernels.dtypes import F32
 from weighbridge_kernels.gpu import support

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.encoding import InputQuantization
+from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.torch.qdq import round_inputs
 
 _FP8 = InputQuantization("tensor")

@@ -13,14 +13,14 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
-from weighbridge.encoding import InputQuantization
+from weighbridge.checkpoint import Tensor
+from weighbridge.checkpoint.encoding import InputQuantization
+from weighbridge.checkpoint.views import RowRange
 from weighbridge.families.experts import Stack, expert_stack_of
 from weighbridge.families.roles import Role, role_of
-from weighbridge.parallel import Pool
 from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.fetching import Prefetcher, Rows
-from weighbridge.tensor import Tensor
-from weighbridge.tensor_views import RowRange
+from weighbridge.storage.parallel import Pool
 from weighbridge.torch.arrays import load_tensor
 from weighbridge.torch.qdq import round_inputs
 from weighbridge_kernels.dtypes import F32

@@ -12,7 +12,8 @@ import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import WeighbridgeError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.runner.devices import out_of_gpu_memory
 from weighbridge.runner.faults import is_out_of_gpu_memory
 from weighbridge_kernels import cgroups
@@ -105,7 +106,7 @@ def _fits_in_memory(checkpoints: Sequence[Checkpoint], free_on_gpu: int | None) 
             return needed <= TypeAdapter(ByteSize).validate_python(setting)
         except ValidationError:
             message = f"{_SETTING} is {setting!r}; set it to a size, such as 8GB"
-            raise WeighbridgeError("invalid_setting", message) from None
+            raise WeighbridgeError(ErrorCode.INVALID_SETTING, message) from None
     # The other half is for activations, and for the job in the next slot.
     return needed <= (_available_bytes() if free_on_gpu is None else free_on_gpu) // 2
 

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 from weighbridge.checkpoint import Checkpoint
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.experts import stacks_for_loading
 from weighbridge.families.roles import module_of
-from weighbridge.parallel import Pool
-from weighbridge.report import Finding
 from weighbridge.runner.classes import build, class_of
 from weighbridge.runner.fetching import Prefetcher
 from weighbridge.runner.kv_cache import KvHook, hooked_cache, rounding_hook
 from weighbridge.runner.lazy_weights import Loader, lazy_stack, lazy_weight, move_to
+from weighbridge.storage.parallel import Pool
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Model:
             f"{len(names)} layers, such as {module_of(names[0])}, ran on their stored weights but "
             "on unrounded inputs: the model's class does not run them as linear layers."
         )
-        return [Finding(severity="info", code="inputs_not_rounded", message=message)]
+        return [finding("info", FindingCode.INPUTS_NOT_ROUNDED, message)]
 
 
 def load_model(

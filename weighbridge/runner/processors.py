@@ -6,8 +6,8 @@ from typing import Any
 import transformers
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.formats.side_files import has_tokenizer
-from weighbridge.formats.small_files import small_files_folder
+from weighbridge.checkpoint.side_files import has_tokenizer
+from weighbridge.checkpoint.small_files import small_files_folder
 from weighbridge.runner.faults import CannotRun, attempt
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from weighbridge.errors import RequestError
-from weighbridge.quality.texts import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge.runner.forward import Tokens
+from weighbridge.runner.texts import Text
 
 WINDOW_TOKENS = 512
 
@@ -18,9 +19,7 @@ def context_length(config: Any) -> int:
     return next((length for length in lengths if isinstance(length, int) and length > 0), 1 << 20)
 
 
-def passages(
-    tokenizer: Any, documents: Sequence[Document], count: int, length: int
-) -> list[Tokens]:
+def passages(tokenizer: Any, documents: Sequence[Text], count: int, length: int) -> list[Tokens]:
     """Returns runs of tokens that all have one length, with no special tokens around them."""
     tokens = _encode(tokenizer, documents, count, "validation.text_uri")[: max(count, 2)]
     length = max(1, min(length, len(tokens)))
@@ -34,19 +33,21 @@ def frame_of(tokenizer: Any) -> tuple[Tokens, Tokens]:
     return framed[:start], framed[start + len(bare) :]
 
 
-def _encode(tokenizer: Any, documents: Sequence[Document], count: int, field: str) -> Tokens:
+def _encode(tokenizer: Any, documents: Sequence[Text], count: int, field: str) -> Tokens:
     tokens: Tokens = []
     for document in documents:
         tokens += tokenizer.encode(_render(tokenizer, document, field), add_special_tokens=False)
         if len(tokens) > count:
             break
     if len(tokens) < 2:
-        raise RequestError("invalid_request", f"{field}: the text is too short; give a longer one")
+        raise RequestError(
+            ErrorCode.INVALID_REQUEST, f"{field}: the text is too short; give a longer one"
+        )
     return tokens
 
 
 def make_windows(
-    tokenizer: Any, documents: Sequence[Document], count: int, context: int, field: str
+    tokenizer: Any, documents: Sequence[Text], count: int, context: int, field: str
 ) -> list[Tokens]:
     """All of a window but its last token is input, and all but its first is scored."""
     tokens = _encode(tokenizer, documents, count, field)
@@ -59,7 +60,7 @@ def make_windows(
     return [tokens[start : start + step + 1] for start in range(0, len(tokens) - 1, step)]
 
 
-def _render(tokenizer: Any, document: Document, field: str) -> str:
+def _render(tokenizer: Any, document: Text, field: str) -> str:
     if isinstance(document, str):
         return document
     if not tokenizer.chat_template:
@@ -68,7 +69,7 @@ def _render(tokenizer: Any, document: Document, field: str) -> str:
         return str(tokenizer.apply_chat_template(document, tokenize=False))
     except Exception as error:  # a template may raise anything
         raise RequestError(
-            "invalid_request",
+            ErrorCode.INVALID_REQUEST,
             f"{field}: the model's chat template refuses a conversation ({error}); mend its "
             "roles, or give `text` in place of `messages`",
         ) from error

@@ -4,17 +4,21 @@ import math
 from collections.abc import Mapping, Sequence
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import CheckpointError, RequestError
+from weighbridge.contract.document import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError, RequestError
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.job import StageName
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import Role, module_of, role_of
-from weighbridge.formats.calibrated import attention_of, kv_key
-from weighbridge.planning import cannot_calibrate
+from weighbridge.formats.schemes.calibrated import attention_of, kv_key
 from weighbridge.quality.diagnosis import kind_of
-from weighbridge.report import Document, Finding
 from weighbridge.stages import workspace
+from weighbridge.stages.conversion import cannot_calibrate
 from weighbridge.stages.parts import StoredParts, save_parts
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
-from weighbridge.stages.state import CALIBRATE, JobState
+from weighbridge.stages.state import JobState
 
 
 class Calibrated(Document):
@@ -42,11 +46,11 @@ def calibrate(state: JobState, index: int, results: Results, on_progress: OnProg
         raise cannot_calibrate(str(obstacle)) from obstacle
     if broken := next((name for name, peak in peaks.items() if not math.isfinite(peak)), None):
         raise CheckpointError(
-            "non_finite_activation",
+            ErrorCode.NON_FINITE_ACTIVATION,
             f"the input of {module_of(broken)} holds NaN or Inf; the source is broken at or "
             "before this layer, so export it again",
         )
-    note = Finding(severity="info", code="calibrated", message=f"Calibrated on {tokens} tokens.")
+    note = finding("info", FindingCode.CALIBRATED, f"Calibrated on {tokens} tokens.")
     borrowed, findings = _borrow([name for name in wanted if name not in peaks], peaks)
     found = {name: peaks[name] for name in wanted if name in peaks}
     calibrated = Calibrated(peaks=found | borrowed, findings=[note, *findings])
@@ -64,20 +68,22 @@ def _require_language_model(source: Checkpoint) -> None:
     model_class = class_of(source)
     if not isinstance(probe_for(model_class), CausalProbe):
         raise cannot_calibrate(f"{source.uri} is not a causal language model")
-    for finding in check_loading(source, model_class, as_stored=False).findings:
-        if finding.severity == "fail":
-            raise CheckpointError(finding.code, finding.message)
+    for found in check_loading(source, model_class, as_stored=False).findings:
+        if found.severity == "fail":
+            raise CheckpointError(ErrorCode(found.code), found.message)
 
 
 def load_calibration(state: JobState, results: Results) -> Calibrated:
-    if CALIBRATE not in results:
+    if StageName.CALIBRATE not in results:
         return Calibrated()
-    return Calibrated.model_validate(workspace.load(state.job, results[CALIBRATE][0]))
+    return Calibrated.model_validate(workspace.load(state.job, results[StageName.CALIBRATE][0]))
 
 
 def load_peaks(state: JobState, index: int, results: Results) -> dict[str, float]:
     """Returns at least those peaks that the weight file of this number needs."""
-    saved = results[CALIBRATE][0].get("by_file") if CALIBRATE in results else None
+    saved = (
+        results[StageName.CALIBRATE][0].get("by_file") if StageName.CALIBRATE in results else None
+    )
     if saved and (parts := StoredParts.open(state.job, workspace.load(state.job, saved), {})):
         [peaks] = parts[str(index)]
         return dict(peaks)
@@ -120,7 +126,7 @@ def _borrow(
         peers = peers if peers in largest else (None, kind_of(name))
         if peers not in largest:
             raise RequestError(
-                "cannot_calibrate",
+                ErrorCode.CANNOT_CALIBRATE,
                 f"{module_of(name)} never ran, and nor did any layer like it, so it has no scale; "
                 "add it to `target.skip`, or ask for no static scales",
             )
@@ -131,6 +137,4 @@ def _borrow(
         f"No token reached {len(unreached)} layers, such as {module_of(unreached[0])}. Each got "
         "the largest scale among its peers; a longer `calibration.text_uri` may reach them."
     )
-    return borrowed, [
-        Finding(severity="warn", code="not_calibrated", tensor=unreached[0], message=message)
-    ]
+    return borrowed, [finding("warn", FindingCode.NOT_CALIBRATED, message, unreached[0])]

@@ -6,8 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import CheckpointError
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.contract.document import Document
+from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.job import StageName
+from weighbridge.contract.report import GateResult, TensorQuality
 from weighbridge.quality.checks import Examination
 from weighbridge.quality.gates import TENSOR_GATES, worst_gates
 from weighbridge.quality.integrity import FileVerifier, verify_manifest
@@ -15,13 +20,11 @@ from weighbridge.quality.moved_weights import Drift, excuse, find_drift
 from weighbridge.quality.pairing import Pair
 from weighbridge.quality.weights import Weighed, weigh_tensors
 from weighbridge.quality.whole_checkpoint import WholeCheckpoint
-from weighbridge.report import Document, Finding, GateResult, TensorQuality
 from weighbridge.stages import workspace
 from weighbridge.stages.dealing import load_shares
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
-from weighbridge.stages.state import CHECK, CONVERT, JobState
+from weighbridge.stages.state import JobState
 from weighbridge.storage.files import File
-from weighbridge.tensor import Tensor
 
 
 class Checked(Document):
@@ -66,7 +69,7 @@ def check(state: JobState, index: int, results: Results, on_progress: OnProgress
     weigh = partial(_weigh, state, batches, tally, on_progress)
     if state.request.target:
         stored = weight_files.get(state.summary.files[index].name)
-        digests = workspace.load(state.job, results[CONVERT][index])["digests"]
+        digests = workspace.load(state.job, results[StageName.CONVERT][index])["digests"]
         damage = _verify(FileVerifier(state.file_map(index), stored, digests), stored, weigh)
         versions.append(stored.version if stored else None)
     else:
@@ -88,7 +91,7 @@ def _noting_unreadable(tally: _Tally) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:  # from its headers, or from rows that contradict each other
-        unreadable = Finding(severity="fail", code="unreadable_output", message=error.message)
+        unreadable = finding("fail", FindingCode.UNREADABLE_OUTPUT, error.message)
         tally.findings, tally.gates, tally.tensors = [unreadable], [], []
 
 
@@ -132,7 +135,7 @@ def _check_whole(
 
 def gather_checks(state: JobState, results: Results) -> tuple[Checked, Drift | None]:
     """All units' results as one. Findings on tensors that only drifted are taken out."""
-    stored = workspace.load_all(state.job, results.get(CHECK, ()))
+    stored = workspace.load_all(state.job, results.get(StageName.CHECK, ()))
     checks = [Checked.model_validate(checked) for checked in stored]
     tensors = [tensor for checked in checks for tensor in checked.tensors]
     findings = [finding for checked in checks for finding in checked.findings]

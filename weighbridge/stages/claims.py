@@ -13,7 +13,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from weighbridge.errors import RequestError, StorageError, TransientError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, StorageError, TransientError
 from weighbridge.stages.protocol import ENDED_NAME, JobContext
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.files import PRIVATE_FOLDER, Entry, Folder
@@ -135,7 +136,7 @@ def _has_died(owner: str) -> bool:
 
 def not_empty(folder: Folder, name: str) -> StorageError:
     return StorageError(
-        "destination_not_empty",
+        ErrorCode.DESTINATION_NOT_EMPTY,
         f"destination: {folder.uri} already holds {name}, and nothing is ever overwritten; choose "
         "a new or empty folder",
     )

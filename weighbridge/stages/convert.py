@@ -6,19 +6,21 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-from weighbridge.engine import write_file
-from weighbridge.errors import StorageError, WeighbridgeError
-from weighbridge.inputs import inputs_to_json
-from weighbridge.parallel import Pool
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError, WeighbridgeError
+from weighbridge.contract.job import StageName
 from weighbridge.stages import receipts, workspace
 from weighbridge.stages.calibrate import load_peaks
 from weighbridge.stages.claims import staged_name
 from weighbridge.stages.dealing import save_shares
 from weighbridge.stages.destination import Destination
-from weighbridge.stages.protocol import PLAN, OnProgress, Results, UnitResult
-from weighbridge.stages.state import CALIBRATE, CONVERT, JobState
+from weighbridge.stages.inputs import inputs_to_json
+from weighbridge.stages.protocol import OnProgress, Results, UnitResult
+from weighbridge.stages.state import JobState
 from weighbridge.storage.files import UploadGoneError
 from weighbridge.storage.locations import is_local
+from weighbridge.storage.parallel import Pool
+from weighbridge.writing.engine import write_file
 
 
 def convert(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
@@ -38,7 +40,7 @@ def convert(state: JobState, index: int, results: Results, on_progress: OnProgre
 def _recipe(state: JobState, peaks: Mapping[str, float]) -> str:
     """Hashes all that decides a shard's bytes: the pinned inputs, the plan, and any calibration."""
     planned = {"inputs": inputs_to_json(state.inputs), "fingerprint": state.fingerprint}
-    earlier = {PLAN: [planned], **({CALIBRATE: peaks} if peaks else {})}
+    earlier = {StageName.PLAN: [planned], **({StageName.CALIBRATE: peaks} if peaks else {})}
     text = json.dumps([version("weighbridge"), earlier], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -107,14 +109,16 @@ def store(state: JobState, index: int, results: Results, on_progress: OnProgress
         return None
 
     with Pool(remote=not is_local(state.job.destination)) as pool:
-        shards = enumerate(workspace.load_all(state.job, results[CONVERT]))
+        shards = enumerate(workspace.load_all(state.job, results[StageName.CONVERT]))
         gone = list(filter(None, pool.map(commit, shards)))
     for number, sha256 in gone:
         destination.require_held()
         written = _write(state, number, load_peaks(state, number, results), on_progress)
         if written["sha256"] != sha256:
             message = f"{names[number]} came out differently when it was written again"
-            raise WeighbridgeError("version_mismatch", f"{message}; run one version on all workers")
+            raise WeighbridgeError(
+                ErrorCode.VERSION_MISMATCH, f"{message}; run one version on all workers"
+            )
         destination.folder.commit(names[number], written["ticket"])
     destination.folder.abort_uploads(set(names))
     return save_shares(state, results)

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from weighbridge.errors import CheckpointError
-from weighbridge.inputs import pinned_files
+from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.job import StageName
 from weighbridge.quality.shares import equal_shares, shares_by_file
 from weighbridge.stages import workspace
+from weighbridge.stages.inputs import pinned_files
 from weighbridge.stages.parts import StoredParts, save_parts
-from weighbridge.stages.protocol import PLAN, Results, UnitResult
-from weighbridge.stages.state import STORE, JobState
+from weighbridge.stages.protocol import Results, UnitResult
+from weighbridge.stages.state import JobState
 from weighbridge.storage.files import File
 
 Shares = Mapping[str, Iterable[Any]]
@@ -36,7 +37,7 @@ def save_shares(state: JobState, results: Results) -> UnitResult:
 
 def load_shares(state: JobState, results: Results, weight_files: dict[str, File]) -> Shares:
     """Deals again unless this code has stored shares of these very files."""
-    saved = results[STORE if state.summary.files else PLAN][0].get("shares")
+    saved = results[StageName.STORE if state.summary.files else StageName.PLAN][0].get("shares")
     table = workspace.load(state.job, saved).get(_versions(weight_files)) if saved else None
     stored = StoredParts.open(state.job, table, pinned_files(state.inputs) | weight_files)
     return stored or _deal(state, results, weight_files)

@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import partial
 from itertools import compress
 
-from weighbridge.errors import RequestError, StorageError
-from weighbridge.job import OutputFile
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, StorageError
+from weighbridge.contract.job import OutputFile
 from weighbridge.stages import receipts
 from weighbridge.stages.claims import (
     Claim,
@@ -108,7 +109,7 @@ class Destination:
         held = read_holder(self.folder)
         if held is None:
             raise StorageError(
-                "file_changed",
+                ErrorCode.FILE_CHANGED,
                 f"destination: {self.folder.uri} was deleted or emptied while the job was writing "
                 "it; submit the job again",
             )
@@ -130,7 +131,7 @@ class Destination:
             if digest.hexdigest() == written.sha256:
                 return
         raise StorageError(
-            "file_changed",
+            ErrorCode.FILE_CHANGED,
             f"destination: {self.folder.uri}/{written.name} was deleted or replaced while the job "
             "ran; submit the job again",
         )
@@ -267,7 +268,7 @@ class Destination:
 
     def _busy(self, holder: str) -> StorageError:
         return StorageError(
-            "destination_busy",
+            ErrorCode.DESTINATION_BUSY,
             f"destination: {self.folder.uri} is being written by {holder}; wait for it to end, or "
             f"choose another. If that job is gone for good, delete the destination",
         )

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from weighbridge.contract.document import Document
+from weighbridge.contract.finding_codes import Cause, FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.report import GateResult, Generation, Outputs
+from weighbridge.contract.request import JobRequest
 from weighbridge.families.roles import Role, roles_of
-from weighbridge.planning import skip_generation
-from weighbridge.quality.checks import Examination, finding, not_run
+from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.gates import finding_of, judge
-from weighbridge.quality.names_and_shapes import CLASS_FACTS
 from weighbridge.quality.pairing import model_tolerance
-from weighbridge.report import Document, Finding, GateResult, Generation, Outputs
-from weighbridge.request import JobRequest
 from weighbridge.stages import workspace
 from weighbridge.stages.check import gather_checks
+from weighbridge.stages.conversion import skip_generation
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.state import JobState, StoredOutput
 
@@ -21,7 +23,11 @@ if TYPE_CHECKING:
     from weighbridge.quality.probes.trial import Measurement
 
 _ALREADY_FAILED = "The model was not run, as it had already failed."
-_OF_SETTINGS = ("config_differs", "processor_differs", "generation_config_differs")
+_OF_SETTINGS = (
+    FindingCode.CONFIG_DIFFERS,
+    FindingCode.PROCESSOR_DIFFERS,
+    FindingCode.GENERATION_CONFIG_DIFFERS,
+)
 
 
 class Generated(Document):
@@ -46,10 +52,10 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
     request = state.request
     earlier = gather_checks(state, results)[0].findings
     failures = {
-        each.code for each in earlier if each.severity == "fail" and each.cause != CLASS_FACTS
+        each.code for each in earlier if each.severity == "fail" and each.cause != Cause.CLASS_FACTS
     }
-    if failures and (request.validation.enforce or "unreadable_output" in failures):
-        skipped = finding("info", "generation_skipped", _ALREADY_FAILED)
+    if failures and (request.validation.enforce or FindingCode.UNREADABLE_OUTPUT in failures):
+        skipped = finding("info", FindingCode.GENERATION_SKIPPED, _ALREADY_FAILED)
         return _gathered(
             [not_run("loading", _ALREADY_FAILED), not_run("model", _ALREADY_FAILED, [skipped])]
         )

@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from weighbridge.job import OutputFile
-from weighbridge.report import Document, Verdict
-from weighbridge.versions import SCHEMA_VERSION, SchemaVersion, StoredRequest
+from weighbridge.contract.document import Document
+from weighbridge.contract.job import OutputFile
+from weighbridge.contract.report import Verdict
+from weighbridge.contract.versions import SCHEMA_VERSION, SchemaVersion, StoredRequest
 
 if TYPE_CHECKING:  # The API reads manifests, and loads no format.
     from weighbridge.stages.state import JobState

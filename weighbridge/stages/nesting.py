@@ -3,9 +3,11 @@
 import os
 from contextlib import suppress
 
-from weighbridge.errors import StorageError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError
+from weighbridge.contract.file_names import MANIFEST_NAME
 from weighbridge.stages.claims import is_running, read_holder
-from weighbridge.stages.protocol import MANIFEST_NAME, JobContext
+from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.locations import is_local, open_folder, split
 
 
@@ -20,12 +22,12 @@ def refuse_nesting(job: JobContext) -> None:
             raise StorageError(code, f"{message}; choose a folder outside it")
 
 
-def _use_of(location: str, job: JobContext) -> tuple[str, str] | None:
+def _use_of(location: str, job: JobContext) -> tuple[ErrorCode, str] | None:
     folder = open_folder(location)
     with suppress(StorageError):  # Our rights may end below it.
         held = read_holder(folder)
         if held and is_running(held.claim, folder, job):
-            return "destination_busy", f"is being written by job {held.claim.job_id}"
+            return ErrorCode.DESTINATION_BUSY, f"is being written by job {held.claim.job_id}"
         if folder.file(MANIFEST_NAME):
-            return "destination_not_empty", "holds a published result"
+            return ErrorCode.DESTINATION_NOT_EMPTY, "holds a published result"
     return None

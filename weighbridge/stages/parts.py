@@ -10,11 +10,12 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from weighbridge import storable
-from weighbridge.errors import StorageError
-from weighbridge.report import Document
+from weighbridge.contract.document import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError
 from weighbridge.stages import workspace
 from weighbridge.stages.protocol import JobContext
+from weighbridge.storage import storable
 from weighbridge.storage.files import Entry, File, MemoryFile
 
 Span = tuple[int, int]
@@ -22,7 +23,7 @@ Span = tuple[int, int]
 
 def _hash_code() -> str:
     digest = hashlib.sha256()
-    for folder, _, names in sorted(os.walk(Path(storable.__file__).parent)):
+    for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
         for name in sorted(name for name in names if name.endswith(".py")):
             digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()
@@ -101,4 +102,4 @@ class StoredParts(Mapping[str, Iterable[Any]]):
             yield from storable.load(content, self._files)
         except (ValueError, TypeError, LookupError, EOFError, BadGzipFile, zlib.error) as error:
             message = f"the stored plan {self._file().uri} is damaged ({error}); retry the job"
-            raise StorageError("storage_error", message) from error
+            raise StorageError(ErrorCode.STORAGE_ERROR, message) from error

@@ -1,13 +1,14 @@
 """The first unit: pins the inputs, claims the destination, stores the plan and names the stages."""
 
-from weighbridge.inputs import pin_inputs, require_copyable
-from weighbridge.planning import Conversion, plan_conversion
+from weighbridge.contract.job import StageName
 from weighbridge.stages.claims import staged_name
+from weighbridge.stages.conversion import Conversion, plan_conversion
 from weighbridge.stages.dealing import save_shares
 from weighbridge.stages.destination import Destination
-from weighbridge.stages.protocol import PUBLISH, JobContext, Schedule, Stage, UnitResult
+from weighbridge.stages.inputs import pin_inputs, require_copyable
+from weighbridge.stages.protocol import JobContext, Schedule, Stage, UnitResult
 from weighbridge.stages.publish import is_uploaded
-from weighbridge.stages.state import CALIBRATE, CHECK, CONVERT, GENERATE, STORE, JobState
+from weighbridge.stages.state import JobState
 
 
 def plan(job: JobContext) -> UnitResult:
@@ -33,16 +34,16 @@ def _stages(conversion: Conversion) -> list[Stage]:
     # Not under `auto`: reading, hashing and writing bound these stages, and a GPU does none.
     on_gpu = conversion.request.device == "gpu"
     if conversion.request.needs_calibration:
-        stages.append(Stage.on(conversion.request.device, CALIBRATE, [source_bytes]))
+        stages.append(Stage.on(conversion.request.device, StageName.CALIBRATE, [source_bytes]))
     if files := conversion.blueprint.files:
         converting = [file.size * source_bytes // output_bytes for file in files]
-        stages.append(Stage(name=CONVERT, unit_bytes=converting, needs_gpu=on_gpu))
-        stages.append(Stage(name=STORE, unit_bytes=[0]))
+        stages.append(Stage(name=StageName.CONVERT, unit_bytes=converting, needs_gpu=on_gpu))
+        stages.append(Stage(name=StageName.STORE, unit_bytes=[0]))
     if conversion.level != "none":
         units = conversion.check_units
         total = (conversion.reference or conversion.source).stored_bytes
         shares = [file.size * total // output_bytes for file in files] or [total // units] * units
-        stages.append(Stage(name=CHECK, unit_bytes=shares, needs_gpu=on_gpu))
+        stages.append(Stage(name=StageName.CHECK, unit_bytes=shares, needs_gpu=on_gpu))
     if conversion.level == "generation":
-        stages.append(Stage.on(conversion.request.device, GENERATE, [source_bytes]))
-    return [*stages, Stage(name=PUBLISH, unit_bytes=[0])]
+        stages.append(Stage.on(conversion.request.device, StageName.GENERATE, [source_bytes]))
+    return [*stages, Stage(name=StageName.PUBLISH, unit_bytes=[0])]

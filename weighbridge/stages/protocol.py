@@ -12,23 +12,17 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from weighbridge.job import Failure, Output
-from weighbridge.report import Document, Verdict
-from weighbridge.versions import SparseRequest
+from weighbridge.contract.document import Document
+from weighbridge.contract.job import Failure, Output, StageName
+from weighbridge.contract.report import Verdict
+from weighbridge.contract.versions import SparseRequest
 
-PLAN = "plan"
-PUBLISH = "publish"
-ABANDON = "abandon"
-EXCLUSIVE_STAGES = (PLAN, "store", PUBLISH, ABANDON)
+EXCLUSIVE_STAGES = (StageName.PLAN, StageName.STORE, StageName.PUBLISH, StageName.ABANDON)
 """They change what the destination shows, so a scheduler must never let two attempts overlap."""
 
-REPORT_NAME = "weighbridge-report.json"
-MANIFEST_NAME = "weighbridge-manifest.json"
 ENDED_NAME = "ended.json"
 """A service keeps an ended job's record under this name in the job's workspace."""
 
-ENDED_BEFORE = "ended_before"
-"""A unit fails with this code if it finds that record, which means that the ledger lost it."""
 
 UnitResult = dict[str, Any]
 """A small JSON object. Anything large is put in the job's workspace."""

@@ -5,30 +5,25 @@ import logging
 from functools import partial
 
 from weighbridge.checkpoint import CONFIG_NAME
-from weighbridge.errors import StorageError
-from weighbridge.job import Failure, OutputFile
-from weighbridge.parallel import Pool
-from weighbridge.report import Report
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError
+from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.job import Failure, OutputFile, StageName
+from weighbridge.contract.report import Report
 from weighbridge.stages import workspace
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.manifest import make_manifest
-from weighbridge.stages.protocol import (
-    MANIFEST_NAME,
-    REPORT_NAME,
-    JobContext,
-    OnProgress,
-    Outcome,
-    Results,
-    UnitResult,
-)
+from weighbridge.stages.protocol import JobContext, OnProgress, Outcome, Results, UnitResult
 from weighbridge.stages.published import describe, published_outcome, success
-from weighbridge.stages.state import CONVERT, JobState
+from weighbridge.stages.state import JobState
 from weighbridge.stages.verdict import make_report
 from weighbridge.storage.files import CHUNK_BYTES, File, taken
 from weighbridge.storage.locations import is_local, open_folder
+from weighbridge.storage.parallel import Pool
 
 # `enforce: false` waives limits on quality. It cannot waive a file that is not what was written.
-_NEVER_WAIVED = {"damaged_in_storage", "unreadable_output"}
+_NEVER_WAIVED = {FindingCode.DAMAGED_IN_STORAGE, FindingCode.UNREADABLE_OUTPUT}
 
 _log = logging.getLogger(__name__)
 
@@ -85,7 +80,7 @@ def _rejection(state: JobState, report: Report) -> Failure | None:
     if not failures:
         return None
     others = f" (and {len(failures) - 1} more in the report)" if len(failures) > 1 else ""
-    return Failure(code="validation_failed", message=failures[0].message + others)
+    return Failure(code=ErrorCode.VALIDATION_FAILED, message=failures[0].message + others)
 
 
 def _write_all(
@@ -99,7 +94,9 @@ def _write_all(
     summary, destination = state.summary, Destination(state.job)
     folder, documents = destination.folder, state.documents(results)
     config = documents.pop(CONFIG_NAME, None)
-    weights = zip(summary.files, workspace.load_all(state.job, results[CONVERT]), strict=True)
+    weights = zip(
+        summary.files, workspace.load_all(state.job, results[StageName.CONVERT]), strict=True
+    )
     files = [OutputFile(name=f.name, size=f.size, sha256=done["sha256"]) for f, done in weights]
 
     def move(name: str) -> None:

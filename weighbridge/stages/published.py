@@ -4,11 +4,12 @@ import hashlib
 
 from pydantic import ValidationError
 
-from weighbridge.errors import WeighbridgeError
-from weighbridge.job import Output, OutputFile
+from weighbridge.contract.errors import WeighbridgeError
+from weighbridge.contract.file_names import MANIFEST_NAME
+from weighbridge.contract.job import Output, OutputFile
 from weighbridge.stages.claims import list_claims
 from weighbridge.stages.manifest import Manifest
-from weighbridge.stages.protocol import MANIFEST_NAME, JobContext, Outcome
+from weighbridge.stages.protocol import JobContext, Outcome
 from weighbridge.storage.locations import open_folder
 
 _CONFIG_NAME = "config.json"

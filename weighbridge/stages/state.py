@@ -6,25 +6,25 @@ from functools import cached_property
 from typing import Any, cast
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
-from weighbridge.engine import FileMap, Segments
-from weighbridge.errors import WeighbridgeError
-from weighbridge.formats.documents import fixed_json
+from weighbridge.checkpoint.json_files import fixed_json
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import WeighbridgeError
+from weighbridge.contract.findings import Finding
+from weighbridge.contract.job import StageName
 from weighbridge.formats.registry import read_checkpoint
-from weighbridge.inputs import Inputs, inputs_from_json, inputs_to_json, pinned_files
-from weighbridge.parallel import Pool
-from weighbridge.planning import Conversion, Summary, plan_conversion
 from weighbridge.quality.pairing import Pair, pair_tensors
-from weighbridge.quality.texts import Document, calibration_text, evaluation_text, read_documents
-from weighbridge.report import Finding
+from weighbridge.runner.texts import Text, calibration_text, evaluation_text, read_texts
 from weighbridge.stages import workspace
 from weighbridge.stages.claims import staged_name
+from weighbridge.stages.conversion import Conversion, Summary, plan_conversion
+from weighbridge.stages.inputs import Inputs, inputs_from_json, inputs_to_json, pinned_files
 from weighbridge.stages.parts import StoredParts, save_parts
-from weighbridge.stages.protocol import PLAN, JobContext, Results, UnitResult
+from weighbridge.stages.protocol import JobContext, Results, UnitResult
 from weighbridge.storage.files import PRIVATE_FOLDER, File, MemoryFile
 from weighbridge.storage.locations import is_local, open_folder
+from weighbridge.storage.parallel import Pool
 from weighbridge.storage.snapshot import Snapshot
-
-CALIBRATE, CONVERT, STORE, CHECK, GENERATE = "calibrate", "convert", "store", "check", "generate"
+from weighbridge.writing.engine import FileMap, Segments
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class JobState:
     @classmethod
     def restore(cls, job: JobContext, results: Results) -> "JobState":
         """Opens the stored plan or, if another version has stored it, plans the job again."""
-        planned = workspace.load(job, results[PLAN][0])
+        planned = workspace.load(job, results[StageName.PLAN][0])
         inputs = inputs_from_json(planned["inputs"], job.workspace)
         if parts := StoredParts.open(job, planned.get("parts"), pinned_files(inputs)):
             summary = Summary.model_validate(planned["summary"])
@@ -91,7 +91,7 @@ class JobState:
         state = cls.of(job, plan_conversion(job.request, inputs))
         if state.fingerprint != planned["fingerprint"]:
             raise WeighbridgeError(
-                "version_mismatch",
+                ErrorCode.VERSION_MISMATCH,
                 "this worker plans the job differently from the one that began it; run one "
                 "version of Weighbridge on all workers, and submit the job again",
             )
@@ -137,10 +137,10 @@ class JobState:
             for part in pool.map(self._parts.__getitem__, names):
                 yield from part
 
-    def texts(self, field: str) -> list[Document]:
+    def texts(self, field: str) -> list[Text]:
         """Returns the text that `field` names, or else our own."""
         if field in self.inputs:
-            return read_documents(field, self.inputs[field])
+            return read_texts(field, self.inputs[field])
         return [evaluation_text() if field == "validation.text_uri" else calibration_text()]
 
     def stored_name(self, name: str) -> str:
@@ -161,7 +161,7 @@ class JobState:
     def documents(self, results: Results) -> dict[str, bytes]:
         """Returns the index, the config and the like, which wait for the verdict."""
         notes: dict[str, Any] = {}
-        for written in workspace.load_all(self.job, results[CONVERT]):
+        for written in workspace.load_all(self.job, results[StageName.CONVERT]):
             notes |= written["notes"]
         makers: Mapping[str, Callable[[Mapping[str, Any]], bytes]] = self._part("documents")
         return {name: make(notes) for name, make in makers.items()}

@@ -2,32 +2,35 @@
 
 import heapq
 
-from weighbridge.formats.layouts import CONFIG_MISMATCH
+from weighbridge.contract.finding_codes import Cause, FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.job import StageName
+from weighbridge.contract.report import CheckName, Report
 from weighbridge.quality.checks import CHECK_NAMES, Examination, not_run, scope_of, to_check
 from weighbridge.quality.gates import gravest_first, verdict_of
 from weighbridge.quality.moved_weights import Drift
-from weighbridge.quality.names_and_shapes import CLASS_FACTS, UNCONFIRMED
 from weighbridge.quality.unmeasured_gates import unmeasured_gates
-from weighbridge.report import CheckName, Finding, Report
 from weighbridge.stages import workspace
 from weighbridge.stages.calibrate import load_calibration
 from weighbridge.stages.check import Checked, gather_checks
 from weighbridge.stages.generate import Generated
 from weighbridge.stages.protocol import Results
-from weighbridge.stages.state import GENERATE, JobState
+from weighbridge.stages.state import JobState
 
 _WORST_TENSORS = 10
 _UNREADABLE = "The checkpoint could not be read."
 # What a reader says of a source is moot, or said again as a failure, when it is the candidate.
-_OF_SOURCES = (CONFIG_MISMATCH, "kv_scales_dropped")
+_OF_SOURCES = (FindingCode.CONFIG_MISMATCH, FindingCode.KV_SCALES_DROPPED)
 
 
 def make_report(state: JobState, results: Results) -> Report:
     summary, request = state.summary, state.request
     checked, drift = gather_checks(state, results)
     generated = Generated()
-    if GENERATE in results:
-        generated = Generated.model_validate(workspace.load(state.job, results[GENERATE][0]))
+    if StageName.GENERATE in results:
+        generated = Generated.model_validate(
+            workspace.load(state.job, results[StageName.GENERATE][0])
+        )
     planned = [f for f in state.findings() if request.target or f.code not in _OF_SOURCES]
     examinations = _examinations(state, checked, generated, drift, planned)
     why_not_run = None if generated.was_run else examinations["model"].account
@@ -85,20 +88,20 @@ def _examinations(
         and to_check(made["loading"]).status in ("pass", "warn")
     ):
         # The class itself has now said that the names and shapes fit.
-        overruled = (UNCONFIRMED, CLASS_FACTS)
+        overruled = (Cause.UNCONFIRMED, Cause.CLASS_FACTS)
         confirmed = [each for each in made["structure"].findings if each.cause not in overruled]
         made["structure"] = made["structure"].model_copy(update={"findings": confirmed})
     elif "structure" in made:
         standing = [
-            each.model_copy(update={"cause": None}) if each.cause == CLASS_FACTS else each
+            each.model_copy(update={"cause": None}) if each.cause == Cause.CLASS_FACTS else each
             for each in made["structure"].findings
         ]
         made["structure"] = made["structure"].model_copy(update={"findings": standing})
     if summary.level == "weights":
-        skipped = (each.message for each in planned if each.code == "generation_skipped")
+        skipped = (each.message for each in planned if each.code == FindingCode.GENERATION_SKIPPED)
         reason = next(skipped, "The level is `weights`; `auto` also builds and runs the model.")
         made |= {name: not_run(name, reason) for name in ("loading", "model")}
-    is_unreadable = any(each.code == "unreadable_output" for each in checked.findings)
+    is_unreadable = any(each.code == FindingCode.UNREADABLE_OUTPUT for each in checked.findings)
     otherwise = _UNREADABLE if is_unreadable else "The worker's release did not have this check."
     return {name: made.get(name) or not_run(name, otherwise) for name in CHECK_NAMES}
 
@@ -130,5 +133,5 @@ def _changed_since(state: JobState, versions: list[str | None]) -> list[Finding]
         moved = file is None and state.summary.is_staged and state.folder.file(planned.name)
         if not moved and (file.version if file else None) != version:
             message = f"{planned.name} changed after it was checked"
-            findings.append(Finding(severity="fail", code="damaged_in_storage", message=message))
+            findings.append(finding("fail", FindingCode.DAMAGED_IN_STORAGE, message))
     return findings

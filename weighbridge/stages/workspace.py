@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from weighbridge.errors import StorageError
-from weighbridge.parallel import Pool
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError
 from weighbridge.stages.protocol import JobContext, UnitResult
 from weighbridge.storage.files import File
 from weighbridge.storage.locations import is_local, open_folder
+from weighbridge.storage.parallel import Pool
 
 _MAX_INLINE_BYTES = 8000
 _FOLDER = "units"
@@ -50,7 +51,7 @@ def find(job: JobContext, name: str) -> File:
     file = open_folder(job.workspace).file(name)
     if file is None:
         raise StorageError(
-            "not_found",
+            ErrorCode.NOT_FOUND,
             f"{job.workspace}/{name} is gone; every worker must reach the same WEIGHBRIDGE_STORE",
         )
     return file

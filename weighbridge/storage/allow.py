@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge.storage.locations import HUB_TYPE, absolute, is_local
 
 
@@ -37,7 +38,7 @@ def require_allowed(field: str, location: str, allow: Sequence[str] | None) -> N
     if is_local(location) and _is_cached_blob(location, allow):
         return
     raise RequestError(
-        "not_allowed",
+        ErrorCode.NOT_ALLOWED,
         f"{field}: {location} is outside the places that this service may use, or links to "
         "something that is; ask its operator to add it to WEIGHBRIDGE_ALLOW",
     )

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from weighbridge.errors import StorageError, TransientError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError, TransientError
 from weighbridge.storage.read_cache import ReadCache
 
 CHUNK_BYTES = 8 << 20
@@ -94,7 +95,7 @@ class File(ABC):
 
     def _changed(self) -> StorageError:
         return StorageError(
-            "file_changed",
+            ErrorCode.FILE_CHANGED,
             f"{self.uri} changed while the job was reading it; submit the job again once "
             "nothing is writing to it",
         )
@@ -210,12 +211,12 @@ class UploadGoneError(TransientError):
 
 def upload_gone(uri: str) -> UploadGoneError:
     message = f"the store dropped the unfinished upload of {uri}, so it must be written again"
-    return UploadGoneError("storage_unavailable", message)
+    return UploadGoneError(ErrorCode.STORAGE_UNAVAILABLE, message)
 
 
 def taken(uri: str) -> StorageError:
     return StorageError(
-        "destination_not_empty",
+        ErrorCode.DESTINATION_NOT_EMPTY,
         f"{uri} was written by someone else during the job, and is left as it is; move it away "
         "and retry, or choose a destination of its own",
     )

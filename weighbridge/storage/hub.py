@@ -11,7 +11,8 @@ from huggingface_hub.errors import HfUriError, RemoteEntryNotFoundError, Revisio
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from weighbridge.errors import RequestError, StorageError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, StorageError
 from weighbridge.storage.files import Entry, File, Listing, ReadableFolder
 from weighbridge.storage.hub_errors import TIMEOUT_SECONDS, explained, not_cached
 from weighbridge.storage.hub_file import HubFile
@@ -106,12 +107,14 @@ def _parse(uri: str) -> HfUri:
         parsed = parse_hf_uri(re.sub("(?<!:)/+", "/", uri))
     except HfUriError as error:
         form = "hf://[datasets/]org/name[@revision][/path]"
-        raise RequestError("invalid_request", f"{uri} is not like {form}: {error.msg}") from None
+        raise RequestError(
+            ErrorCode.INVALID_REQUEST, f"{uri} is not like {form}: {error.msg}"
+        ) from None
     if parsed.is_bucket:
         message = f"{uri}: a bucket has no commit to pin; download it, or use a repository"
-        raise RequestError("invalid_request", message)
+        raise RequestError(ErrorCode.INVALID_REQUEST, message)
     # Both become part of a path in the cache, which these would leave.
     revision = parsed.revision or ""
     if revision.startswith("/") or ".." in f"{revision}/{parsed.path_in_repo}".split("/"):
-        raise RequestError("invalid_request", f"{uri} leads out of its repository")
+        raise RequestError(ErrorCode.INVALID_REQUEST, f"{uri} leads out of its repository")
     return parsed

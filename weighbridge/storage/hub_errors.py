@@ -13,7 +13,8 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import parse_ratelimit_headers
 
-from weighbridge.errors import RequestError, StorageError, TransientError, WeighbridgeError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, StorageError, TransientError, WeighbridgeError
 from weighbridge.storage.retries import asked_wait
 
 TIMEOUT_SECONDS = 60
@@ -27,21 +28,21 @@ def explained(uri: str) -> Iterator[None]:
     except HfHubHTTPError as error:
         raise _translate(error, uri) from error
     except HFValidationError as error:
-        raise RequestError("invalid_request", f"{uri}: {error}") from error
+        raise RequestError(ErrorCode.INVALID_REQUEST, f"{uri}: {error}") from error
     except httpx2.HTTPError as error:
         failure = f"cannot read {uri}: {error!r}"
         if "CERTIFICATE_VERIFY_FAILED" in failure:
-            raise StorageError("storage_error", f"{failure}; set SSL_CERT_FILE") from error
+            raise StorageError(ErrorCode.STORAGE_ERROR, f"{failure}; set SSL_CERT_FILE") from error
         raise unavailable(f"the Hub does not answer; {failure}") from error
 
 
 def unavailable(message: str, retry_after: float | None = None) -> TransientError:
-    return TransientError("hub_unavailable", message, retry_after)
+    return TransientError(ErrorCode.HUB_UNAVAILABLE, message, retry_after)
 
 
 def not_cached(uri: str) -> StorageError:
     return StorageError(
-        "not_found",
+        ErrorCode.NOT_FOUND,
         f"{uri} is not in the Hub's cache on this machine, and HF_HUB_OFFLINE is set; fetch it "
         "with `hf download`, or unset HF_HUB_OFFLINE",
     )
@@ -65,18 +66,18 @@ def _translate(error: HfHubHTTPError, uri: str) -> WeighbridgeError:
         return unavailable(message, asked_wait(headers))
     if isinstance(error, GatedRepoError):
         cure = "accept its terms on the Hub, and set HF_TOKEN where the job runs"
-        return StorageError("access_denied", f"{uri} is gated ({answer}); {cure}")
+        return StorageError(ErrorCode.ACCESS_DENIED, f"{uri} is gated ({answer}); {cure}")
     if isinstance(error, RevisionNotFoundError):
         return StorageError(
-            "not_found",
+            ErrorCode.NOT_FOUND,
             f"{uri}: there is no such branch, tag or commit; write a slash in its name as %2F",
         )
     if isinstance(error, RepositoryNotFoundError) or status == 404:
         cure = "check the name, or set HF_TOKEN where the job runs"
         return StorageError(
-            "not_found", f"{uri} is not on the Hub, or is private ({answer}); {cure}"
+            ErrorCode.NOT_FOUND, f"{uri} is not on the Hub, or is private ({answer}); {cure}"
         )
     if status in (401, 403):
         cure = "check HF_TOKEN where the job runs"
-        return StorageError("access_denied", f"the Hub refuses {uri} ({answer}); {cure}")
-    return StorageError("storage_error", f"cannot read {uri} ({answer})")
+        return StorageError(ErrorCode.ACCESS_DENIED, f"the Hub refuses {uri} ({answer}); {cure}")
+    return StorageError(ErrorCode.STORAGE_ERROR, f"cannot read {uri} ({answer})")

@@ -15,7 +15,8 @@ import httpx2
 from huggingface_hub import constants, get_hf_file_metadata
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from weighbridge.errors import StorageError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError
 from weighbridge.storage.files import Entry, File
 from weighbridge.storage.hub_errors import TIMEOUT_SECONDS, explained, not_cached, unavailable
 from weighbridge.storage.read_cache import ReadCache
@@ -107,7 +108,7 @@ class HubFile(File):
                 self._raise_for(link, response)
             if response.status_code != 206 and stop - start != self.size:
                 raise StorageError(
-                    "storage_error",
+                    ErrorCode.STORAGE_ERROR,
                     f"the server of {self.uri} ignores ranges; download the model, and name "
                     "its folder as the source",
                 )

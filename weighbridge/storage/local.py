@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from weighbridge.errors import RequestError, StorageError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, StorageError
 from weighbridge.storage.files import (
     PRIVATE_FOLDER,
     Entry,
@@ -25,13 +26,13 @@ from weighbridge.storage.marks import draft_prefix, has_mark, is_private, mark_n
 from weighbridge.storage.writeback import Writeback
 
 _CODES = {
-    errno.ENOENT: "not_found",
-    errno.EACCES: "access_denied",
-    errno.EPERM: "access_denied",
-    errno.EROFS: "access_denied",
-    errno.ENOSPC: "no_space",
-    errno.EFBIG: "no_space",
-    errno.EDQUOT: "no_space",
+    errno.ENOENT: ErrorCode.NOT_FOUND,
+    errno.EACCES: ErrorCode.ACCESS_DENIED,
+    errno.EPERM: ErrorCode.ACCESS_DENIED,
+    errno.EROFS: ErrorCode.ACCESS_DENIED,
+    errno.ENOSPC: ErrorCode.NO_SPACE,
+    errno.EFBIG: ErrorCode.NO_SPACE,
+    errno.EDQUOT: ErrorCode.NO_SPACE,
 }
 
 
@@ -40,7 +41,7 @@ def _explained(action: str, path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        code = _CODES.get(error.errno or 0, "storage_error")
+        code = _CODES.get(error.errno or 0, ErrorCode.STORAGE_ERROR)
         raise StorageError(code, f"cannot {action} {path}: {error.strerror}") from error
 
 
@@ -199,7 +200,7 @@ class LocalFolder(Folder):
         for folder in Path(name).parents[:-1]:
             if os.path.islink(self._root / folder):  # noqa: PTH114 - pathlib raises on EACCES
                 raise RequestError(
-                    "not_allowed",
+                    ErrorCode.NOT_ALLOWED,
                     f"{self._root / folder} is a link, and nothing is written through one; "
                     "remove it, or choose another destination",
                 )

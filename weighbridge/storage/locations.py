@@ -4,8 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from weighbridge.errors import RequestError
-from weighbridge.request import JobRequest
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.contract.request import JobRequest
 from weighbridge.storage.files import Folder, ReadableFolder
 from weighbridge.storage.local import LocalFolder
 
@@ -46,14 +47,14 @@ def require_text(field: str, location: str) -> None:
     """Refuses a path in another encoding than UTF-8, which no JSON document can name."""
     if re.search("[\ud800-\udfff]", location):
         shown = location.encode(errors="surrogateescape").decode(errors="backslashreplace")
-        raise RequestError("invalid_request", f"{field}: {shown} is not UTF-8; rename it")
+        raise RequestError(ErrorCode.INVALID_REQUEST, f"{field}: {shown} is not UTF-8; rename it")
 
 
 def require_plain_destination(location: str) -> None:
     names = location.removeprefix("s3://").rstrip("/").split("/")
     if not is_local(location) and {"", ".", ".."} & {*names[1:]}:
         problem = "has `//`, `.` or `..` in it, which some stores fold away; leave that out"
-        raise RequestError("invalid_request", f"destination: {location} {problem}")
+        raise RequestError(ErrorCode.INVALID_REQUEST, f"destination: {location} {problem}")
 
 
 def with_absolute_paths(request: JobRequest) -> JobRequest:
@@ -72,7 +73,9 @@ def with_absolute_paths(request: JobRequest) -> JobRequest:
 
 def open_folder(location: str, writer: str | None = None) -> Folder:
     if location.startswith("hf://"):
-        raise RequestError("invalid_request", f"{location} is read-only; use s3:// or a path")
+        raise RequestError(
+            ErrorCode.INVALID_REQUEST, f"{location} is read-only; use s3:// or a path"
+        )
     if location.startswith("s3://"):
         from weighbridge.storage.s3 import S3Folder
 

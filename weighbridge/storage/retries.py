@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential_jitter
 
-from weighbridge.errors import TransientError
+from weighbridge.contract.errors import TransientError
 from weighbridge.storage.settings import storage_settings
 
 T = TypeVar("T")

@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from weighbridge.errors import RequestError, StorageError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, StorageError
 from weighbridge.storage.files import Entry, File, Folder, Listing, Upload, taken, upload_gone
 from weighbridge.storage.marks import has_mark, is_private, mark_name
 from weighbridge.storage.s3_client import bucket_and_key, call, call_unless
@@ -55,7 +56,9 @@ class S3Folder(Folder):
 
     def __init__(self, uri: str, writer: str | None = None) -> None:
         if not bucket_and_key(uri)[0]:
-            raise RequestError("invalid_request", f"{uri} names no bucket; use s3://bucket/prefix")
+            raise RequestError(
+                ErrorCode.INVALID_REQUEST, f"{uri} names no bucket; use s3://bucket/prefix"
+            )
         self.uri, self.writer = uri.rstrip("/"), writer
         self._bucket, self._prefix = bucket_and_key(f"{self.uri}/")
         self._metadata = {_MARK: writer} if writer else {}
@@ -102,7 +105,7 @@ class S3Folder(Folder):
             head = fetch()
         except StorageError as error:
             # S3 calls a missing key forbidden, unless the caller may list the bucket.
-            if error.code != "access_denied":
+            if error.code != ErrorCode.ACCESS_DENIED:
                 raise
             is_listed = any(entry.name == name for entry in self._starting_with(name).files)
             head = fetch() if is_listed else None
@@ -186,7 +189,9 @@ class S3Folder(Folder):
         old, new = self._head(name), self._head(new_name)
         if old is None:
             if new is None:
-                raise StorageError("not_found", f"{self._uri_of(name)} was deleted during the job")
+                raise StorageError(
+                    ErrorCode.NOT_FOUND, f"{self._uri_of(name)} was deleted during the job"
+                )
             return
         if new is None:
             self.commit(new_name, self._copy(old, new_name, on_progress))

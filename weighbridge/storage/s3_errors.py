@@ -5,7 +5,13 @@ from contextlib import contextmanager
 
 from botocore import exceptions
 
-from weighbridge.errors import NoCredentialsError, StorageError, TransientError, WeighbridgeError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import (
+    NoCredentialsError,
+    StorageError,
+    TransientError,
+    WeighbridgeError,
+)
 from weighbridge.storage.retries import asked_wait
 
 # They come with a status that looks final, or with 200. Some are from STS or KMS.
@@ -75,39 +81,45 @@ def explained(action: str, uri: str) -> Iterator[None]:
         raise _translate(error, f"{failure}: {error}") from error
     except _NETWORK_ERRORS as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise StorageError("storage_error", f"{failure}: {error}; set AWS_CA_BUNDLE") from error
+            raise StorageError(
+                ErrorCode.STORAGE_ERROR, f"{failure}: {error}; set AWS_CA_BUNDLE"
+            ) from error
         raise _unavailable(f"S3 does not answer; {failure}: {error}") from error
     except (exceptions.CredentialRetrievalError, exceptions.MetadataRetrievalError) as error:
         raise _unavailable(f"the source of AWS credentials fails; {failure}: {error}") from error
     except exceptions.NoCredentialsError as error:
         raise NoCredentialsError(
-            "access_denied",
+            ErrorCode.ACCESS_DENIED,
             f"{failure}: no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
             "AWS_PROFILE, or name a public bucket in WEIGHBRIDGE_S3_UNSIGNED_BUCKETS",
         ) from error
     except exceptions.BotoCoreError as error:
-        raise StorageError("storage_error", f"{failure}: {error}") from error
+        raise StorageError(ErrorCode.STORAGE_ERROR, f"{failure}: {error}") from error
 
 
 def _translate(error: exceptions.ClientError, failure: str) -> WeighbridgeError:
     status, code = status_of(error), error.response.get("Error", {}).get("Code")
     if status == 507 or code in _FULL_CODES:
-        return StorageError("no_space", failure)
+        return StorageError(ErrorCode.NO_SPACE, failure)
     if status == 501 or code == "NotImplemented":
         needs = "If-None-Match on writes, and UploadPartCopy for a file that loads without a config"
-        return StorageError("storage_error", f"{failure}; a destination's store needs {needs}")
+        return StorageError(
+            ErrorCode.STORAGE_ERROR, f"{failure}; a destination's store needs {needs}"
+        )
     if code in _PASSING_CODES or status >= 500 or status in (408, 429, 499):
         headers = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
         return _unavailable(f"S3 is busy or failing; {failure}", asked_wait(headers))
     if code in _CREDENTIAL_CODES:
-        return StorageError("access_denied", f"{failure}; renew or correct the AWS_* credentials")
+        return StorageError(
+            ErrorCode.ACCESS_DENIED, f"{failure}; renew or correct the AWS_* credentials"
+        )
     if status in (401, 403):
         needs = _NEEDS.get(error.operation_name, "other AWS_* credentials")
-        return StorageError("access_denied", f"{failure}; this needs {needs}")
+        return StorageError(ErrorCode.ACCESS_DENIED, f"{failure}; this needs {needs}")
     if status == 404:
-        return StorageError("not_found", f"{failure}; check the bucket and the key")
-    return StorageError("storage_error", failure)
+        return StorageError(ErrorCode.NOT_FOUND, f"{failure}; check the bucket and the key")
+    return StorageError(ErrorCode.STORAGE_ERROR, failure)
 
 
 def _unavailable(message: str, retry_after: float | None = None) -> TransientError:
-    return TransientError("storage_unavailable", message, retry_after)
+    return TransientError(ErrorCode.STORAGE_UNAVAILABLE, message, retry_after)

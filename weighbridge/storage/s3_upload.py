@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from weighbridge.errors import WeighbridgeError
+from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.storage.files import Upload, upload_gone
 from weighbridge.storage.s3_client import bucket_and_key, call, call_unless
 

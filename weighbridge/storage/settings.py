@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 
 _PREFIX = "WEIGHBRIDGE_"
 _Buckets = Annotated[
@@ -44,4 +45,4 @@ def _parse(variables: tuple[tuple[str, str], ...]) -> StorageSettings:
         return StorageSettings.model_validate({name: text for name, text in variables if text})
     except ValidationError as error:
         problems = (": ".join([*map(str, e["loc"][:1]), e["msg"]]) for e in error.errors())
-        raise RequestError("invalid_setting", "; ".join(problems)) from None
+        raise RequestError(ErrorCode.INVALID_SETTING, "; ".join(problems)) from None

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 
-from weighbridge.errors import StorageError, TransientError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError, TransientError
 from weighbridge.storage.files import Folder
 from weighbridge.storage.locations import join, open_folder
 from weighbridge.storage.retries import retry
@@ -32,7 +33,7 @@ def shared_answer(
         if (answer := _read(folder, name)) not in (None, stale):
             return answer
         if not folder.create(turn, b""):
-            raise _NoAnswerYet("hub_unavailable", "another worker is asking the Hub")
+            raise _NoAnswerYet(ErrorCode.HUB_UNAVAILABLE, "another worker is asking the Hub")
         return None
 
     with suppress(_NoAnswerYet):

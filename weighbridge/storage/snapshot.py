@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weighbridge.errors import StorageError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.files import Entry, File, ReadableFolder
 from weighbridge.storage.locations import absolute, is_local, join, open_readable, split
@@ -44,7 +45,7 @@ def take_snapshot(
     snapshot = _of_file(location, workspace) or _of_folder(open_readable(location, workspace))
     if not snapshot.files:
         raise StorageError(
-            "not_found", f"{field}: there are no files at {location}{_hint(location)}"
+            ErrorCode.NOT_FOUND, f"{field}: there are no files at {location}{_hint(location)}"
         )
     if is_local(location):
         for file in snapshot.files.values():
@@ -70,7 +71,7 @@ def _of_file(location: str, workspace: str | None) -> Snapshot | None:
         named = folder.file(parts[1])
     except StorageError as error:
         # Credentials that are limited to a prefix may not ask about the key `prefix` itself.
-        if error.code == "access_denied" and location.startswith("s3://"):
+        if error.code == ErrorCode.ACCESS_DENIED and location.startswith("s3://"):
             return None
         raise
     if named is None:

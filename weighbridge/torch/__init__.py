@@ -1,6 +1,6 @@
 """The parts of Weighbridge that work on torch tensors and modules."""
 
-from weighbridge.encoding import InputQuantization
+from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.torch.amx_ops import amx_pack_module
 from weighbridge.torch.fp4 import (
     Fp4QuantizedTensor,

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge.torch.arrays import numpy_dtype, to_numpy, to_torch
 from weighbridge_kernels import amx
 
@@ -53,7 +54,9 @@ def amx_pack_module(
     """
     kind = type(module).__name__
     if getattr(module, "use_intel_amx_backend", False):
-        raise RequestError("already_packed", f"this {kind} is already packed; pack a module once")
+        raise RequestError(
+            ErrorCode.ALREADY_PACKED, f"this {kind} is already packed; pack a module once"
+        )
     weights = _oriented_weights(module, weight_names, transpose_dims)
     if reason := next(filter(None, map(_obstacle, weights, weights.values())), None):
         warnings.warn(f"{kind} is not packed: {reason}", stacklevel=2)
@@ -81,7 +84,7 @@ def _oriented_weights(
     names = [names] if isinstance(names, str) else names
     if not names or (transpose_dims and len(transpose_dims) != len(names)):
         raise RequestError(
-            "invalid_request",
+            ErrorCode.INVALID_REQUEST,
             "give one or more `weight_names`, and as many `transpose_dims` or none",
         )
     weights = {}
@@ -89,12 +92,14 @@ def _oriented_weights(
         weight = getattr(module, name, None)
         if not isinstance(weight, torch.Tensor):
             raise RequestError(
-                "invalid_request", f"weight_names: {type(module).__name__} has no tensor {name!r}"
+                ErrorCode.INVALID_REQUEST,
+                f"weight_names: {type(module).__name__} has no tensor {name!r}",
             )
         weights[name] = weight.detach().transpose(*dims) if dims else weight.detach()
     if len({weight.device for weight in weights.values()}) > 1:
         raise RequestError(
-            "invalid_request", f"{', '.join(names)} lie on several devices; move them to the CPU"
+            ErrorCode.INVALID_REQUEST,
+            f"{', '.join(names)} lie on several devices; move them to the CPU",
         )
     return weights
 

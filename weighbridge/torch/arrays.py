@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from weighbridge.formats.stored import read_finite
-from weighbridge.parallel import Pool
-from weighbridge.tensor import Band, Tensor
+from weighbridge.checkpoint import Band, Tensor
+from weighbridge.storage.parallel import Pool
+from weighbridge.writing.stored import read_finite
 from weighbridge_kernels.dtypes import Array, DType
 
 

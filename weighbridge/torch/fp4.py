@@ -11,8 +11,8 @@ from typing import Self
 import torch
 from torch import nn
 
-from weighbridge.formats.stored import largest
 from weighbridge.torch.arrays import to_numpy, to_torch
+from weighbridge.writing.stored import largest
 from weighbridge_kernels import fp4, swizzle
 from weighbridge_kernels.dtypes import F32
 

@@ -6,18 +6,19 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import RequestError
-from weighbridge.formats.gguf.packed import packed_data, packed_names, stays_packed
-from weighbridge.formats.gguf.tensor import GgmlTensor
-from weighbridge.formats.gguf.types import TYPES
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.checkpoint.config import FLOAT_DTYPES
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.formats.containers.gguf.types import TYPES
+from weighbridge.formats.layouts.gguf_blocks import packed_data, packed_names, stays_packed
 from weighbridge.formats.registry import read_checkpoint
-from weighbridge.formats.stored import FLOAT_DTYPES, plain_dtype
-from weighbridge.parallel import Pool
+from weighbridge.formats.schemes.ggml import GgmlTensor
+from weighbridge.storage.parallel import Pool
 from weighbridge.storage.snapshot import take_snapshot
-from weighbridge.tensor import Tensor
 from weighbridge.torch.arrays import load_tensor
 from weighbridge.torch.module_names import ModuleNames
+from weighbridge.writing.stored import plain_dtype
 from weighbridge_kernels.dtypes import DType
 
 Location = str | os.PathLike[str]
@@ -53,7 +54,9 @@ def iter_weights(
     tensors = checkpoint.tensors
     if model is None:
         if prefix:
-            raise RequestError("invalid_request", "prefix: it names a part of `model`; pass both")
+            raise RequestError(
+                ErrorCode.INVALID_REQUEST, "prefix: it names a part of `model`; pass both"
+            )
         named = dict(tensors)
         to_pack = {name for name, tensor in tensors.items() if stays_packed(tensor)}
     else:
@@ -69,13 +72,15 @@ def _submodule(model: nn.Module, prefix: str) -> nn.Module:
     try:
         return model.get_submodule(prefix.rstrip("."))
     except AttributeError as error:
-        raise RequestError("invalid_request", f"prefix: {error}") from None
+        raise RequestError(ErrorCode.INVALID_REQUEST, f"prefix: {error}") from None
 
 
 def _float_dtype(dtype: torch.dtype | None) -> DType | None:
     name = str(dtype).removeprefix("torch.")
     if dtype is not None and name not in FLOAT_DTYPES:
-        raise RequestError("invalid_request", f"dtype: use one of {', '.join(FLOAT_DTYPES)}")
+        raise RequestError(
+            ErrorCode.INVALID_REQUEST, f"dtype: use one of {', '.join(FLOAT_DTYPES)}"
+        )
     return FLOAT_DTYPES.get(name)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from torch import nn
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 
 # vLLM's diffusion models load these under their parts' names, and join them themselves.
 _FUSED = {
@@ -53,8 +54,8 @@ class ModuleNames:
         unfilled = [name for name, value in self._parameters.items() if id(value) not in filled]
         unused = [name for name in self._stored if name not in self.yielded]
         for code, names, problem in (
-            ("unused_tensor", unused, "tensors that the module has no place for"),
-            ("missing_tensor", unfilled, "nothing for some of the module's parameters"),
+            (ErrorCode.UNUSED_TENSOR, unused, "tensors that the module has no place for"),
+            (ErrorCode.MISSING_TENSOR, unfilled, "nothing for some of the module's parameters"),
         ):
             if names:
                 raise RequestError(

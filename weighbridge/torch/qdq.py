@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from weighbridge.encoding import InputQuantization
+from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge_kernels.fp4 import E2M1_MAX
 from weighbridge_kernels.fp8 import E4M3_MAX
 from weighbridge_kernels.gpu import support

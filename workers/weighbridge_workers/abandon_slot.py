@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from weighbridge.errors import TransientError
-from weighbridge.stages.protocol import ABANDON
+from weighbridge.contract.errors import TransientError
+from weighbridge.contract.job import StageName
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.records import ABANDON_TAG, UnitName
 from weighbridge_workers.roster import new_worker
@@ -50,7 +50,7 @@ def _waiting_units(ledger: Ledger) -> list[UnitName]:
     records = ledger.store.tagged(ABANDON_TAG, None, RECORDS_PER_READ)
     cutoff = ledger.store.now() - _LOOK_SECONDS if records else 0
     return [
-        UnitName(record.context.id, ABANDON, number)
+        UnitName(record.context.id, StageName.ABANDON, number)
         for record in records
         for number, unit in record.units.items()
         if unit.state == "queued" and unit.since <= cutoff

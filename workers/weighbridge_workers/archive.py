@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from weighbridge.errors import WeighbridgeError
-from weighbridge.job import Event
+from weighbridge.contract.errors import WeighbridgeError
+from weighbridge.contract.job import Event
 from weighbridge.stages.protocol import ENDED_NAME, JobContext
 from weighbridge.stages.published import published_outcome
 from weighbridge.storage.locations import join, open_folder

@@ -13,7 +13,7 @@ from pathlib import Path
 from celery import signals
 from tenacity import Retrying, before_sleep_log, retry_if_exception_type, wait_fixed
 
-from weighbridge.errors import TransientError
+from weighbridge.contract.errors import TransientError
 from weighbridge_workers.celery_queues import TASK_NAME, CeleryQueues
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.reaper import Reaper

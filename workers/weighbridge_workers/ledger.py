@@ -10,11 +10,12 @@ from typing import Literal, Protocol
 
 from pydantic import ValidationError
 
-from weighbridge.errors import RequestError, TransientError, WeighbridgeError
-from weighbridge.job import Failure, Job, Status
-from weighbridge.stages.protocol import ENDED_BEFORE, PLAN, JobContext, Results, UnitResult
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, TransientError, WeighbridgeError
+from weighbridge.contract.job import Failure, Job, StageName, Status
+from weighbridge.contract.versions import NewerFormatError
+from weighbridge.stages.protocol import JobContext, Results, UnitResult
 from weighbridge.storage.retries import outage_seconds
-from weighbridge.versions import NewerFormatError
 from weighbridge_workers import archive, transitions
 from weighbridge_workers.outages import Patience
 from weighbridge_workers.records import (
@@ -40,7 +41,12 @@ from weighbridge_workers.stores.protocol import (
 _JOBS_PER_SWEEP = 500
 _ARCHIVE_DOWN_SECONDS = 30
 # A unit that runs again, after the ledger has lost what followed it, fails with one of these.
-_CODES_OF_LOST_WRITES = {"destination_busy", "destination_not_empty", "file_changed", "not_found"}
+_CODES_OF_LOST_WRITES = {
+    ErrorCode.DESTINATION_BUSY,
+    ErrorCode.DESTINATION_NOT_EMPTY,
+    ErrorCode.FILE_CHANGED,
+    ErrorCode.NOT_FOUND,
+}
 
 _log = logging.getLogger(__name__)
 
@@ -90,7 +96,7 @@ class Ledger:
         """Returns the job that `key` made, unless it was made from another request."""
         if record.idempotency != key:
             raise RequestError(
-                "idempotency_key_reused",
+                ErrorCode.IDEMPOTENCY_KEY_REUSED,
                 f"this Idempotency-Key made job {record.context.id} from another request; "
                 "send that request again, or use a new key",
             )
@@ -99,7 +105,7 @@ class Ledger:
     def _insert(self, context: JobContext, key: Idempotency | None, limit: float) -> JobRecord:
         if self.store.counts().get(UNFINISHED_JOBS, 0) >= limit:
             raise TransientError(
-                "too_many_jobs",
+                ErrorCode.TOO_MANY_JOBS,
                 f"{limit} jobs are queued or running, which is this service's limit "
                 "(WEIGHBRIDGE_MAX_JOBS); submit again when some have ended",
             )
@@ -176,7 +182,7 @@ class Ledger:
         retry_after: float | None = None,
     ) -> None:
         """Ends an attempt. `later` is for an outage, whose server may have named `retry_after`."""
-        if error.code == ENDED_BEFORE and self.restore_ending(claim.context):
+        if error.code == ErrorCode.ENDED_BEFORE and self.restore_ending(claim.context):
             return
         unit, token = claim.unit, claim.token
         how = Patience(self._outage_seconds, retry_after) if retry == "later" else retry
@@ -186,12 +192,12 @@ class Ledger:
 
     def _blame_lost_writes(self, unit: UnitName, error: Failure) -> Failure:
         record = self.store.get(unit.job_id)
-        if unit.stage == PLAN or self.store.last_loss() <= record.created_at:
+        if unit.stage == StageName.PLAN or self.store.last_loss() <= record.created_at:
             return error
         message = (
             f"the ledger lost its last writes while the job ran; retry the job ({error.message})"
         )
-        return Failure(code=transitions.LEDGER_LOST, message=message)
+        return Failure(code=ErrorCode.LEDGER_LOST, message=message)
 
     def hand_back(self, claim: Claim) -> None:
         unit, token = claim.unit, claim.token

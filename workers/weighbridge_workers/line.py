@@ -1,6 +1,6 @@
 """Puts a job's units in line for a worker, or makes them rest until a later time."""
 
-from weighbridge.stages.protocol import ABANDON
+from weighbridge.contract.job import StageName
 from weighbridge_workers.records import CPU_QUEUE, GPU_QUEUE, Change, Message, Unit, UnitName
 
 REMINDER_SECONDS = 5.0
@@ -23,7 +23,7 @@ def fill(change: Change) -> None:
     # Resting units count, or an outage would draw the whole backlog into failing attempts.
     in_line = sum(unit.state != "running" for unit in record.units.values())
     for _ in range(min(UNITS_IN_LINE - in_line, len(record.backlog))):
-        enqueue(change, record.backlog.pop(0), urgent=record.stage.name == ABANDON)
+        enqueue(change, record.backlog.pop(0), urgent=record.stage.name == StageName.ABANDON)
 
 
 def enqueue(change: Change, number: int, urgent: bool) -> None:

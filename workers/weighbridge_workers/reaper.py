@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from weighbridge.errors import TransientError
-from weighbridge.job import Worker
+from weighbridge.contract.errors import TransientError
+from weighbridge.contract.job import Worker
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.scratch import clear_abandoned_folders
 from weighbridge_workers.transitions import LEASE_SECONDS

@@ -11,15 +11,24 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from weighbridge.job import Event, EventType, Failure, Job, Progress, Status, Waiting
-from weighbridge.stages.protocol import ABANDON, JobContext, Outcome, Stage, UnitResult
-from weighbridge.versions import SCHEMA_VERSION, NewerFormatError, SchemaVersion
+from weighbridge.contract.job import (
+    Event,
+    EventType,
+    Failure,
+    Job,
+    Progress,
+    StageName,
+    Status,
+    Waiting,
+)
+from weighbridge.contract.versions import SCHEMA_VERSION, NewerFormatError, SchemaVersion
+from weighbridge.stages.protocol import JobContext, Outcome, Stage, UnitResult
 
 CPU_QUEUE = "cpu"
 GPU_QUEUE = "gpu"
 QUEUES = (CPU_QUEUE, GPU_QUEUE)
 EVERY_JOB_TAG = "all"
-ABANDON_TAG = f"stage:{ABANDON}"
+ABANDON_TAG = f"stage:{StageName.ABANDON}"
 UNFINISHED_JOBS = "unfinished_jobs"
 
 ChoreName = Literal["archive", "webhook"]
@@ -177,7 +186,7 @@ class JobRecord(_Stored):
             *(label_tag(f"{name}={value}") for name, value in labels),
             *(worker_tag(unit.worker) for unit in self.units.values() if unit.worker),
             *([self.idempotency.tag] if self.idempotency else []),
-            *([ABANDON_TAG] if self.units and self.stage.name == ABANDON else []),
+            *([ABANDON_TAG] if self.units and self.stage.name == StageName.ABANDON else []),
         }
 
     def load(self) -> dict[str, float]:
@@ -225,7 +234,9 @@ class JobRecord(_Stored):
             cause = unit.cause or "it met a passing fault"
             message = f"{self.stage.name} waits until {moment(unit.due):%H:%M:%S} UTC: {cause}"
             return Waiting(code="next_attempt", queue=queue, message=message)
-        if queue not in served_queues and self.stage.name != ABANDON:  # The API runs that one.
+        if (
+            queue not in served_queues and self.stage.name != StageName.ABANDON
+        ):  # The API runs that one.
             message = (
                 f"no worker serves the {queue} queue; "
                 f"start one with `weighbridge worker --queues {queue}`"

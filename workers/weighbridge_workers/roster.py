@@ -5,7 +5,7 @@ import socket
 from importlib.metadata import version
 from pathlib import Path
 
-from weighbridge.job import Fleet, Queue, RunningUnit, Worker
+from weighbridge.contract.job import Fleet, Queue, RunningUnit, Worker
 from weighbridge_workers.records import CPU_QUEUE, QUEUES, moment, worker_tag
 from weighbridge_workers.stores.protocol import Store
 from weighbridge_workers.transitions import LEASE_SECONDS

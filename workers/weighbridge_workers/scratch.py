@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from weighbridge.errors import TransientError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError
 
 _PREFIX = "weighbridge-scratch-"
 _LOCKING_SECONDS = 2
@@ -31,7 +32,7 @@ def reporting_full_disk() -> Iterator[None]:
         yield
     except OSError as error:
         message = f"cannot write a temporary file ({error.strerror}); make room, or set TMPDIR"
-        raise TransientError("no_space", message) from error
+        raise TransientError(ErrorCode.NO_SPACE, message) from error
 
 
 def clear_abandoned_folders() -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Self
 
-from weighbridge.job import Job
+from weighbridge.contract.job import Job
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.reaper import Reaper
 from weighbridge_workers.records import QUEUES, Message, UnitName

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 from tenacity import Retrying, retry_if_exception_type, wait_fixed
 
-from weighbridge.errors import TransientError
-from weighbridge.job import Failure
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError
+from weighbridge.contract.job import Failure
+from weighbridge.contract.versions import NewerFormatError
 from weighbridge.stages.protocol import EXCLUSIVE_STAGES
-from weighbridge.versions import NewerFormatError
 from weighbridge_workers import transitions
 from weighbridge_workers.ledger import Claim, Ledger
 from weighbridge_workers.records import UnitName
@@ -84,7 +85,7 @@ class Supervisor:
             self._order(claim, lease_end, scratch)
             reply = self._watch(claim)
         except ProcessDiedError as error:
-            reply = _failure("unit_crashed", str(error))
+            reply = _failure(ErrorCode.UNIT_CRASHED, str(error))
         except BaseException as error:
             self._process.stop()
             if not isinstance(error, Exception):
@@ -117,7 +118,7 @@ class Supervisor:
                 done_bytes, last_progress = message["done_bytes"], time.monotonic()
             if time.monotonic() - last_progress > self._pace.stall_seconds:
                 return _failure(
-                    "unit_stalled",
+                    ErrorCode.UNIT_STALLED,
                     f"it made no progress for {self._pace.stall_seconds:g} s; if it is only slow, "
                     "raise WEIGHBRIDGE_STALL_SECONDS",
                 )

@@ -11,18 +11,10 @@ import math
 from collections.abc import Collection
 from typing import Literal
 
-from weighbridge.errors import WeighbridgeError
-from weighbridge.job import EventType, Failure
-from weighbridge.stages.protocol import (
-    ABANDON,
-    PLAN,
-    PUBLISH,
-    JobContext,
-    Outcome,
-    Schedule,
-    Stage,
-    UnitResult,
-)
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import WeighbridgeError
+from weighbridge.contract.job import EventType, Failure, StageName
+from weighbridge.stages.protocol import JobContext, Outcome, Schedule, Stage, UnitResult
 from weighbridge_workers import line, outages
 from weighbridge_workers.outages import Patience
 from weighbridge_workers.records import (
@@ -45,7 +37,6 @@ MAX_CLOSING_ATTEMPTS = 6
 
 STAGE_SECONDS_BOUNDS = (1, 3, 10, 30, 100, 300, 1000, 3000, 10000, float("inf"))
 
-LEDGER_LOST = "ledger_lost"
 
 Retry = Literal["now", "never"] | Patience
 
@@ -55,7 +46,7 @@ class JobStateError(WeighbridgeError):
 
 
 def submit(context: JobContext, now: float) -> Change:
-    stage = Stage(name=PLAN, unit_bytes=[0])
+    stage = Stage(name=StageName.PLAN, unit_bytes=[0])
     change = Change(JobRecord(context=context, stage=stage, created_at=now), now)
     again = f" as a retry of {context.retry_of}" if context.retry_of else ""
     change.note("submitted", f"submitted{again}")
@@ -104,12 +95,12 @@ def commit(change: Change, name: UnitName, token: str, result: UnitResult) -> bo
         _note(change, name.number, "unit_finished", f"finished in {change.now - unit.since:.1f} s")
         change.counts[f"bytes/{name.stage}"] += size
         change.counts[f"unit_seconds/{name.stage}"] += change.now - unit.since
-    if name.stage == PLAN:
+    if name.stage == StageName.PLAN:
         record.later_stages = list(Schedule.model_validate(result).stages)
         record.total_bytes = sum(sum(stage.unit_bytes) for stage in record.later_stages)
-    elif name.stage == PUBLISH:
+    elif name.stage == StageName.PUBLISH:
         record.outcome = Outcome.model_validate(result)
-    elif name.stage == ABANDON and result:
+    elif name.stage == StageName.ABANDON and result:
         _succeed_after_all(change, Outcome.model_validate(result))
     outages.note_success(change)
     _remove(change, name.number)
@@ -138,11 +129,11 @@ def hand_back(change: Change, name: UnitName, token: str) -> None:
 def cancel(change: Change, lost_writes_at: float = 0) -> None:
     record = change.record
     if record.finished_at is not None and record.status != "cancelled":
-        raise JobStateError("job_ended", f"the job has already ended as {record.status}")
+        raise JobStateError(ErrorCode.JOB_ENDED, f"the job has already ended as {record.status}")
     if record.abort:
         return
-    if record.stage.name == PUBLISH:
-        raise JobStateError("job_publishing", "the job is being published; it is too late")
+    if record.stage.name == StageName.PUBLISH:
+        raise JobStateError(ErrorCode.JOB_PUBLISHING, "the job is being published; it is too late")
     change.note("cancel_requested", "cancelling")
     if record.started_at is None and lost_writes_at > record.created_at:
         record.started_at = change.now  # It may have started, and then holds its destination.
@@ -158,7 +149,7 @@ def reap(change: Change, expire_leases: bool, empty_queues: Collection[str]) -> 
             continue
         if unit.state == "running":
             if expire_leases:
-                error = Failure(code="worker_lost", message="its worker stopped answering")
+                error = Failure(code=ErrorCode.WORKER_LOST, message="its worker stopped answering")
                 _end_attempt(change, number, error, "now")
         elif unit.state == "resting" or unit.queue in empty_queues:
             line.enqueue(change, number, urgent=True)
@@ -180,12 +171,12 @@ def revive(change: Change, reruns: bool, was_cancelled: bool, has_published: boo
     """Takes up a job of which only the submission is known: it starts again, or is abandoned."""
     record = change.record
     record.started_at = change.now
-    change.note("unit_stopped", "its progress was lost with the ledger", code=LEDGER_LOST)
+    change.note("unit_stopped", "its progress was lost with the ledger", code=ErrorCode.LEDGER_LOST)
     if was_cancelled:
         cancel(change)
     elif has_published or not reruns:
         message = "the ledger was lost while the job ran; retry the job"
-        _abort(change, "failed", Failure(code=LEDGER_LOST, message=message))
+        _abort(change, "failed", Failure(code=ErrorCode.LEDGER_LOST, message=message))
     # A unit from before the loss may still be writing, until its lease ends.
     cause = "the ledger lost the job, and its earlier work must stop first"
     line.rest(change, 0, change.now + (0 if has_published else LEASE_SECONDS), cause)
@@ -203,7 +194,10 @@ def note_recheck(change: Change, outcome: Outcome | None) -> None:
 def _succeed_after_all(change: Change, outcome: Outcome) -> None:
     record = change.record
     record.outcome, record.abort = outcome, None
-    record.stage, record.committed_bytes = Stage(name=PUBLISH, unit_bytes=[0]), record.total_bytes
+    record.stage, record.committed_bytes = (
+        Stage(name=StageName.PUBLISH, unit_bytes=[0]),
+        record.total_bytes,
+    )
 
 
 def _find(record: JobRecord, name: UnitName) -> Unit | None:
@@ -217,7 +211,7 @@ def _held(record: JobRecord, name: UnitName, token: str) -> Unit | None:
 
 def _is_draining(record: JobRecord) -> bool:
     """`abandon` must wait for running units, or they could write after it has cleared up."""
-    return record.abort is not None and record.stage.name != ABANDON
+    return record.abort is not None and record.stage.name != StageName.ABANDON
 
 
 def _note(change: Change, number: int, kind: EventType, what: str, code: str | None = None) -> None:
@@ -252,7 +246,7 @@ def _end_attempt(change: Change, number: int, error: Failure, retry: Retry) -> N
             return
         message = f"{record.stage.name} {account}, last because: {error.message}"
         error = Failure(code=error.code, message=message)
-    if record.stage.name == ABANDON and _may_have_published(record.abort):
+    if record.stage.name == StageName.ABANDON and _may_have_published(record.abort):
         record.recheck = Chore(due=change.now)
     if record.abort:
         _remove(change, number)  # The first cause stands, even if `abandon` fails too.
@@ -271,7 +265,11 @@ def _try_again(change: Change, number: int, error: Failure, retry: Retry) -> str
         return outages.wait_out(change, number, error.message, retry)
     unit = record.units[number]
     failures = unit.attempts - unit.passing_faults
-    limit = MAX_CLOSING_ATTEMPTS if record.stage.name in (PUBLISH, ABANDON) else MAX_ATTEMPTS
+    limit = (
+        MAX_CLOSING_ATTEMPTS
+        if record.stage.name in (StageName.PUBLISH, StageName.ABANDON)
+        else MAX_ATTEMPTS
+    )
     if failures >= limit:
         return f"failed {failures} times"
     line.enqueue(change, number, urgent=True)
@@ -281,13 +279,15 @@ def _try_again(change: Change, number: int, error: Failure, retry: Retry) -> str
 def _may_have_published(abort: Abort | None) -> bool:
     if abort is None:
         return False
-    return abort.stage == PUBLISH or (abort.error is not None and abort.error.code == LEDGER_LOST)
+    return abort.stage == StageName.PUBLISH or (
+        abort.error is not None and abort.error.code == ErrorCode.LEDGER_LOST
+    )
 
 
 def _abort(change: Change, status: Literal["failed", "cancelled"], error: Failure | None) -> None:
     record = change.record
     record.abort = Abort(status=status, error=error, stage=record.stage.name)
-    if error and error.code != "file_changed":
+    if error and error.code != ErrorCode.FILE_CHANGED:
         record.context = record.context.model_copy(update={"keeps_shards": True})
     record.units = {n: unit for n, unit in record.units.items() if unit.state == "running"}
     record.backlog, record.pause = [], None
@@ -306,10 +306,10 @@ def _advance(change: Change) -> None:
     if not record.abort:
         _time_stage(change)
     # A job that never started has nothing to clear, and must not need a worker to be cancelled.
-    if record.outcome or record.stage.name == ABANDON or record.started_at is None:
+    if record.outcome or record.stage.name == StageName.ABANDON or record.started_at is None:
         end(change)
     elif record.abort:
-        _enter(change, Stage(name=ABANDON, unit_bytes=[0]))
+        _enter(change, Stage(name=StageName.ABANDON, unit_bytes=[0]))
     else:
         _enter(change, record.later_stages.pop(0))
 

@@ -23,7 +23,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from weighbridge.errors import TransientError, WeighbridgeError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge_workers.tuning import begin_loading, finish_loading, tune_libraries
 
 _PROGRESS_SECONDS = 0.1
@@ -100,9 +101,9 @@ def _run(function: Callable[..., Any], order: dict[str, Any], parent: _Parent) -
     except WeighbridgeError as error:
         return _failure(error.code, error.message, "never")
     except MemoryError:
-        return _failure("out_of_memory", "memory ran out", "now")
+        return _failure(ErrorCode.OUT_OF_MEMORY, "memory ran out", "now")
     except Exception as error:
-        failure = _failure("internal_error", f"{type(error).__name__}: {error}", "now")
+        failure = _failure(ErrorCode.INTERNAL_ERROR, f"{type(error).__name__}: {error}", "now")
         return failure | {"traceback": traceback.format_exc()}
     finally:
         meter.close()

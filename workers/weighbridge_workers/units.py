@@ -1,15 +1,9 @@
 """Runs a unit for the ledger: the library's unit, once the store agrees that it is still due."""
 
-from weighbridge.errors import StorageError, WeighbridgeError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError, WeighbridgeError
 from weighbridge.stages import units
-from weighbridge.stages.protocol import (
-    ENDED_BEFORE,
-    ENDED_NAME,
-    JobContext,
-    OnProgress,
-    Results,
-    UnitResult,
-)
+from weighbridge.stages.protocol import ENDED_NAME, JobContext, OnProgress, Results, UnitResult
 from weighbridge.storage.locations import open_folder
 
 
@@ -17,7 +11,9 @@ def run_unit(
     job: JobContext, stage: str, index: int, results: Results, on_progress: OnProgress
 ) -> UnitResult:
     if _has_ended(job):
-        raise WeighbridgeError(ENDED_BEFORE, "the job has ended, and the ledger has lost its end")
+        raise WeighbridgeError(
+            ErrorCode.ENDED_BEFORE, "the job has ended, and the ledger has lost its end"
+        )
     return units.run_unit(job, stage, index, results, on_progress)
 
 

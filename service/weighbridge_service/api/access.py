@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge_service.api.inputs import TheBackend
 from weighbridge_service.settings import Settings
 
@@ -31,13 +32,17 @@ async def require_access(request: Request, backend: TheBackend, credentials: _Cr
         return
     if credentials is None:
         message = "this service needs a token; send the header 'Authorization: Bearer TOKEN'"
-        raise RequestError("unauthorized", message)
+        raise RequestError(ErrorCode.UNAUTHORIZED, message)
     if _is_among(credentials.credentials, settings.tokens):
         return
     if not _is_among(credentials.credentials, settings.read_tokens):
-        raise RequestError("unauthorized", "the token is not known; ask the operator for one")
+        raise RequestError(
+            ErrorCode.UNAUTHORIZED, "the token is not known; ask the operator for one"
+        )
     if request.method != "GET":
-        raise RequestError("read_only_token", "this token may only read; use a read-write one")
+        raise RequestError(
+            ErrorCode.READ_ONLY_TOKEN, "this token may only read; use a read-write one"
+        )
 
 
 async def require_access_or_link(
@@ -49,7 +54,9 @@ async def require_access_or_link(
     job_id, name = request.path_params["id"], request.path_params["name"]
     expected = _signature(backend.settings, job_id, name, expires)
     if not _is_among(signature, [expected]) or int(expires) < time.time():
-        raise RequestError("invalid_link", "the link has expired or is wrong; ask for a new one")
+        raise RequestError(
+            ErrorCode.INVALID_LINK, "the link has expired or is wrong; ask for a new one"
+        )
     return None
 
 
@@ -74,7 +81,7 @@ def _refuse_other_sites(request: Request, public_url: str | None) -> None:
     # A page may point its own domain at this machine, and would then count as the same origin.
     if name != public.hostname and _may_be_a_strangers(name):
         raise RequestError(
-            "unknown_host",
+            ErrorCode.UNKNOWN_HOST,
             f"a service without tokens does not answer to the name {name!r}; set "
             "WEIGHBRIDGE_PUBLIC_URL to its address, or set WEIGHBRIDGE_API_TOKENS",
         )
@@ -82,7 +89,9 @@ def _refuse_other_sites(request: Request, public_url: str | None) -> None:
     from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
     follows_link = request.method == "GET" and headers.get("sec-fetch-dest") == "document"
     if headers.get("origin") not in ours or (from_elsewhere and not follows_link):
-        raise RequestError("cross_origin", "pages on other origins may not use this service")
+        raise RequestError(
+            ErrorCode.CROSS_ORIGIN, "pages on other origins may not use this service"
+        )
 
 
 def _may_be_a_strangers(name: str) -> bool:

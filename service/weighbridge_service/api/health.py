@@ -4,8 +4,9 @@ from typing import Literal
 
 from fastapi import APIRouter
 
-from weighbridge.errors import TransientError, WeighbridgeError
-from weighbridge.report import Document
+from weighbridge.contract.document import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge_service.api.inputs import TheBackend
 from weighbridge_service.api.problems import documented
 
@@ -28,5 +29,5 @@ def check_ready(backend: TheBackend) -> Health:
     try:
         backend.probe()
     except WeighbridgeError as error:
-        raise TransientError("not_ready", error.message) from error
+        raise TransientError(ErrorCode.NOT_READY, error.message) from error
     return Health()

@@ -7,9 +7,10 @@ from pydantic import BeforeValidator
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from weighbridge.errors import RequestError
-from weighbridge.request import JobRequest
-from weighbridge.request_parsing import parse_request
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.contract.parsing import parse_request
+from weighbridge.contract.request import JobRequest
 from weighbridge_service.backend import Backend
 
 MAX_BODY_BYTES = 1 << 20
@@ -44,7 +45,7 @@ def _parse(body: Any) -> JobRequest:
     """Gives the same messages as the command line: pydantic lets `RequestError` through."""
     if isinstance(body, bytes):
         message = "send the job as JSON, with the header 'Content-Type: application/json'"
-        raise RequestError("unsupported_media_type", message)
+        raise RequestError(ErrorCode.UNSUPPORTED_MEDIA_TYPE, message)
     return parse_request(body)
 
 

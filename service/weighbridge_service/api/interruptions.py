@@ -8,6 +8,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from weighbridge.contract.error_codes import ErrorCode
 from weighbridge_service.api.problems import problem_reply
 
 T = TypeVar("T")
@@ -32,7 +33,9 @@ class ShutdownReplies:
         except asyncio.CancelledError:
             if has_begun or scope["type"] != "http":
                 raise
-            reply = problem_reply(503, "not_ready", "this API process is shutting down; try again")
+            reply = problem_reply(
+                503, ErrorCode.NOT_READY, "this API process is shutting down; try again"
+            )
             await reply(scope, receive, send)
 
 

@@ -9,10 +9,11 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from weighbridge.errors import TransientError
-from weighbridge.job import Event, Job, Plan, Status
-from weighbridge.report import Document
-from weighbridge.stages.protocol import PLAN, JobContext
+from weighbridge.contract.document import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError
+from weighbridge.contract.job import Event, Job, Plan, StageName, Status
+from weighbridge.stages.protocol import JobContext
 from weighbridge_service.api.inputs import BODY_PROBLEMS, IdempotencyKey, RequestBody, TheBackend
 from weighbridge_service.api.interruptions import unless_hung_up
 from weighbridge_service.api.problems import documented
@@ -71,9 +72,9 @@ async def plan_job(request: RequestBody, call: Request, backend: TheBackend) -> 
     context = await run_in_threadpool(backend.admission.admit, request)
     if not _planners.acquire(blocking=False):
         message = f"{MAX_PLANS_AT_ONCE} plans are being made, which is the limit; try again soon"
-        raise TransientError("too_many_plans", message)
+        raise TransientError(ErrorCode.TOO_MANY_PLANS, message)
     try:
-        return await respond_from_subprocess(call, PLAN, context)
+        return await respond_from_subprocess(call, StageName.PLAN, context)
     finally:
         _planners.release()
 

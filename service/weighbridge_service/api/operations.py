@@ -9,9 +9,9 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from weighbridge.job import Fleet
-from weighbridge.report import Verdict
-from weighbridge.stages.protocol import ABANDON
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.job import Fleet, StageName
+from weighbridge.contract.report import Verdict
 from weighbridge_service.api.inputs import TheBackend
 from weighbridge_service.api.problems import documented
 from weighbridge_workers.ledger import Ledger
@@ -36,17 +36,44 @@ _ENDINGS = (
 )
 # The failures that an operator may have to act on. Those of bad input are an open set.
 _FAILURES = (
-    *("access_denied", "destination_busy", "destination_not_empty", "file_changed"),
-    *("hub_unavailable", "internal_error", "invalid_setting", "ledger_lost", "no_gpu", "no_space"),
-    *("not_allowed", "not_found", "out_of_gpu_memory", "out_of_memory", "run_failed"),
-    *("storage_error", "storage_unavailable", "unit_crashed", "unit_stalled"),
-    *("version_mismatch", "worker_lost"),
+    *(
+        ErrorCode.ACCESS_DENIED,
+        ErrorCode.DESTINATION_BUSY,
+        ErrorCode.DESTINATION_NOT_EMPTY,
+        ErrorCode.FILE_CHANGED,
+    ),
+    *(
+        ErrorCode.HUB_UNAVAILABLE,
+        ErrorCode.INTERNAL_ERROR,
+        ErrorCode.INVALID_SETTING,
+        ErrorCode.LEDGER_LOST,
+        ErrorCode.NO_GPU,
+        ErrorCode.NO_SPACE,
+    ),
+    *(
+        ErrorCode.NOT_ALLOWED,
+        ErrorCode.NOT_FOUND,
+        ErrorCode.OUT_OF_GPU_MEMORY,
+        ErrorCode.OUT_OF_MEMORY,
+        ErrorCode.RUN_FAILED,
+    ),
+    *(
+        ErrorCode.STORAGE_ERROR,
+        ErrorCode.STORAGE_UNAVAILABLE,
+        ErrorCode.UNIT_CRASHED,
+        ErrorCode.UNIT_STALLED,
+    ),
+    *(ErrorCode.VERSION_MISMATCH, ErrorCode.WORKER_LOST),
 )
 # Prometheus sees no increase in a series whose first sample is already 1.
 _ZEROS = dict.fromkeys(
     [
         *(f"jobs/{ending}" for ending in _ENDINGS),
-        *(f"{kind}/{stage}" for kind in ("bytes", "unit_seconds") for stage in (*_STAGES, ABANDON)),
+        *(
+            f"{kind}/{stage}"
+            for kind in ("bytes", "unit_seconds")
+            for stage in (*_STAGES, StageName.ABANDON)
+        ),
         *(f"stage_seconds/{stage}" for stage in _STAGES),
         *(f"failures/{code}" for code in _FAILURES),
         *("published_bytes", "webhooks/delivered", "webhooks/failed"),

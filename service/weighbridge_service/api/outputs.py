@@ -9,9 +9,11 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from weighbridge.errors import RequestError, StorageError
-from weighbridge.job import Download
-from weighbridge.report import Document, Report
+from weighbridge.contract.document import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, StorageError
+from weighbridge.contract.job import Download
+from weighbridge.contract.report import Report
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.locations import is_local, join, open_folder
 from weighbridge_service.api.access import sign_link
@@ -48,9 +50,13 @@ async def get_report(id: str, call: Request, backend: TheBackend) -> Response:
     """What weighing found. Jobs that succeeded or were rejected have a report."""
     job = await run_in_threadpool(backend.job, id)
     if job.finished_at is None:
-        raise JobStateError("job_not_ended", f"the job is {job.status}; it has no report yet")
+        raise JobStateError(
+            ErrorCode.JOB_NOT_ENDED, f"the job is {job.status}; it has no report yet"
+        )
     if job.status not in ("succeeded", "rejected"):
-        raise JobStateError("no_report", f"the job ended as {job.status}, so it has no report")
+        raise JobStateError(
+            ErrorCode.NO_REPORT, f"the job ended as {job.status}, so it has no report"
+        )
     context = await run_in_threadpool(backend.ledger.context, id)
     file = await run_in_threadpool(report_file, context)
     if file.size > _SMALL_REPORT_BYTES:
@@ -67,7 +73,7 @@ def list_downloads(
     """A link to each published file, presigned by S3 where the file is there."""
     output, settings = backend.job(id).output, backend.settings
     if output is None:
-        raise RequestError("not_published", "the job has published no files")
+        raise RequestError(ErrorCode.NOT_PUBLISHED, "the job has published no files")
     require_allowed("destination", output.uri, backend.admission.allow)
     names, expires = [file.name for file in output.files], int(time.time()) + expires_in
 
@@ -102,12 +108,14 @@ def get_file(id: str, name: str, backend: TheBackend) -> Response:
     output = backend.job(id).output
     published = next((file for file in output.files if file.name == name), None) if output else None
     if output is None or published is None:
-        raise RequestError("not_published", f"the job has published no file {name!r}")
+        raise RequestError(ErrorCode.NOT_PUBLISHED, f"the job has published no file {name!r}")
     # Whoever can write to the destination could since have put a link in the file's place.
     require_allowed("file", join(output.uri, name), backend.admission.allow)
     file = open_folder(output.uri).file(name)
     if file is None or file.size != published.size:
-        raise StorageError("file_gone", f"{name!r} has been removed or changed in {output.uri}")
+        raise StorageError(
+            ErrorCode.FILE_GONE, f"{name!r} has been removed or changed in {output.uri}"
+        )
     headers = {
         "Content-Length": str(file.size),
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2])}",

@@ -10,8 +10,9 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from weighbridge.errors import TransientError, WeighbridgeError
-from weighbridge.report import Document
+from weighbridge.contract.document import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge_workers.stores.protocol import UnknownJobError
 from weighbridge_workers.transitions import JobStateError
 
@@ -19,19 +20,19 @@ MEDIA_TYPE = "application/problem+json"
 
 _STATUS_OF_CODE = {
     "unauthorized": 401,
-    "not_allowed": 403,
-    "read_only_token": 403,
-    "cross_origin": 403,
-    "unknown_host": 403,
-    "invalid_link": 403,
-    "job_not_found": 404,
-    "no_report": 404,
-    "not_published": 404,
-    "file_gone": 410,
-    "unsupported_media_type": 415,
-    "too_many_jobs": 429,
-    "too_many_plans": 429,
-    "not_ready": 503,
+    ErrorCode.NOT_ALLOWED: 403,
+    ErrorCode.READ_ONLY_TOKEN: 403,
+    ErrorCode.CROSS_ORIGIN: 403,
+    ErrorCode.UNKNOWN_HOST: 403,
+    ErrorCode.INVALID_LINK: 403,
+    ErrorCode.JOB_NOT_FOUND: 404,
+    ErrorCode.NO_REPORT: 404,
+    ErrorCode.NOT_PUBLISHED: 404,
+    ErrorCode.FILE_GONE: 410,
+    ErrorCode.UNSUPPORTED_MEDIA_TYPE: 415,
+    ErrorCode.TOO_MANY_JOBS: 429,
+    ErrorCode.TOO_MANY_PLANS: 429,
+    ErrorCode.NOT_READY: 503,
 }
 _HEADERS_OF_STATUS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -39,10 +40,10 @@ _HEADERS_OF_STATUS = {
     503: {"Retry-After": "2"},
 }
 _CODE_OF_STATUS = {
-    400: "invalid_json",
-    404: "not_found",
-    405: "method_not_allowed",
-    413: "body_too_large",
+    400: ErrorCode.INVALID_JSON,
+    404: ErrorCode.NOT_FOUND,
+    405: ErrorCode.METHOD_NOT_ALLOWED,
+    413: ErrorCode.BODY_TOO_LARGE,
 }
 
 
@@ -82,7 +83,7 @@ def answer_errors_with_problems(app: FastAPI) -> None:
     async def lost_midway(_: Request, error: UnknownJobError) -> Response:
         # `Backend.job` has found it in this very call, and will restore it in the next.
         return problem_reply(
-            503, "ledger_unavailable", "the ledger has just lost the job; try again"
+            503, ErrorCode.LEDGER_UNAVAILABLE, "the ledger has just lost the job; try again"
         )
 
     @app.exception_handler(ClientDisconnect)
@@ -94,18 +95,20 @@ def answer_errors_with_problems(app: FastAPI) -> None:
         first = error.errors()[0]
         if first["type"] == "json_invalid":
             detail = f"the body is not JSON: {first['ctx']['error']} at character {first['loc'][1]}"
-            return problem_reply(400, "invalid_json", detail)
+            return problem_reply(400, ErrorCode.INVALID_JSON, detail)
         causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        return problem_reply(422, "invalid_request", "; ".join(causes))
+        return problem_reply(422, ErrorCode.INVALID_REQUEST, "; ".join(causes))
 
     @app.exception_handler(HTTPException)
     async def refused(_: Request, error: HTTPException) -> Response:
-        code = _CODE_OF_STATUS.get(error.status_code, "http_error")
+        code = _CODE_OF_STATUS.get(error.status_code, ErrorCode.HTTP_ERROR)
         return problem_reply(error.status_code, code, error.detail, error.headers)
 
     @app.exception_handler(Exception)
     async def bug(_: Request, error: Exception) -> Response:
-        return problem_reply(500, "internal_error", "the service failed; its log has the cause")
+        return problem_reply(
+            500, ErrorCode.INTERNAL_ERROR, "the service failed; its log has the cause"
+        )
 
 
 def problem_reply(

@@ -15,7 +15,8 @@ import psutil
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from weighbridge.errors import TransientError, WeighbridgeError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge.stages.protocol import JobContext
 from weighbridge_kernels import cgroups
 from weighbridge_service.api.interruptions import unless_hung_up
@@ -61,7 +62,7 @@ class Subprocesses:
                 return await self._run(kind, job, limit)
             except _OverLimitError:
                 raise WeighbridgeError(
-                    "out_of_memory",
+                    ErrorCode.OUT_OF_MEMORY,
                     f"the {kind} needs more than the {max(limit, 0) / 2**20:.0f} MiB that the API "
                     f"can spare; give the API more memory, or use `weighbridge {kind}`",
                 ) from None
@@ -75,7 +76,9 @@ class Subprocesses:
                 reply = await _reply_of(process, limit)
                 is_reusable = limit == LIGHT_BYTES and reply.get("retry") != "now"
             except ProcessDiedError as error:
-                raise TransientError("unit_crashed", f"the {kind} failed: {error}") from None
+                raise TransientError(
+                    ErrorCode.UNIT_CRASHED, f"the {kind} failed: {error}"
+                ) from None
             finally:
                 self._put_away(process, is_reusable)
             if "error" in reply:

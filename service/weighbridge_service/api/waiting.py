@@ -5,7 +5,7 @@ import time
 
 from fastapi.concurrency import run_in_threadpool
 
-from weighbridge.job import Job
+from weighbridge.contract.job import Job
 from weighbridge_service.backend import Backend
 
 _FASTEST_POLL_SECONDS = 0.01

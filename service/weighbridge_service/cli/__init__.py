@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from weighbridge.errors import RequestError, WeighbridgeError
+from weighbridge.contract.errors import RequestError, WeighbridgeError
 from weighbridge_service.cli.head_start import early_unit_process
 from weighbridge_service.cli.terminal import ExitStatus, fill_closed_streams, printable
 from weighbridge_service.cli.usage import EXAMPLES, Parser, suggestion

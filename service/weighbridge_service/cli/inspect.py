@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from weighbridge.inspection import inspect_checkpoint
+    from weighbridge.formats.inspection import inspect_checkpoint
     from weighbridge.storage.snapshot import take_snapshot
 
     inspection = inspect_checkpoint(take_snapshot("source", arguments.source))

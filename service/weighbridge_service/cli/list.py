@@ -7,8 +7,9 @@ from itertools import islice
 from typing import get_args
 
 from weighbridge.client import Client
-from weighbridge.errors import RequestError
-from weighbridge.job import Status
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.contract.job import Status
 from weighbridge_service.cli import remote
 from weighbridge_service.cli.terminal import ExitStatus
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     if arguments.limit < 1:
-        raise RequestError("invalid_request", "--limit must be 1 or more")
+        raise RequestError(ErrorCode.INVALID_REQUEST, "--limit must be 1 or more")
     with Client(arguments.url) as client:
         jobs = [*islice(client.jobs(arguments.status, dict(arguments.label)), arguments.limit)]
     if arguments.json:

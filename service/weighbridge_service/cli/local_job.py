@@ -10,11 +10,12 @@ from contextlib import closing, contextmanager
 from importlib import import_module
 from pathlib import Path
 
-from weighbridge.errors import WeighbridgeError
-from weighbridge.job import Job
-from weighbridge.request import JobRequest
+from weighbridge.contract.errors import WeighbridgeError
+from weighbridge.contract.file_names import REPORT_NAME
+from weighbridge.contract.job import Job
+from weighbridge.contract.request import JobRequest
 from weighbridge.stages.claims import this_process
-from weighbridge.stages.protocol import REPORT_NAME, JobContext
+from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.locations import is_local, join, open_folder
 from weighbridge_service import settings
 from weighbridge_service.admission import Admission

@@ -11,7 +11,7 @@ from weighbridge_service.cli.terminal import ExitStatus, printable
 from weighbridge_service.reports import SUFFIXES, save_report
 
 if TYPE_CHECKING:
-    from weighbridge.job import Job
+    from weighbridge.contract.job import Job
 
 WEIGHED = ("succeeded", "rejected")
 _EXIT_STATUS = {
@@ -63,7 +63,7 @@ def show_outcome(
 
 
 def _present(job: "Job", document: dict[str, Any], arguments: argparse.Namespace) -> None:
-    from weighbridge.report import Report
+    from weighbridge.contract.report import Report
 
     report = Report.model_validate(document)
     for path in arguments.report:

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from weighbridge.planning import plan_request
+    from weighbridge.stages.conversion import plan_request
     from weighbridge.storage.locations import with_absolute_paths
 
     plan = plan_request(with_absolute_paths(request_from_flags(arguments)), None)

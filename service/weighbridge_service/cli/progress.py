@@ -4,7 +4,7 @@ import shutil
 import sys
 import time
 
-from weighbridge.job import Job
+from weighbridge.contract.job import Job
 from weighbridge_service.cli.terminal import printable
 from weighbridge_service.reports.wording import byte_count
 

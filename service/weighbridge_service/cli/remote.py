@@ -3,8 +3,9 @@
 import argparse
 import sys
 
-from weighbridge.client import DEFAULT_URL, Client
-from weighbridge.job import Job
+from weighbridge.client import Client
+from weighbridge.client.connection import DEFAULT_URL
+from weighbridge.contract.job import Job
 from weighbridge_service.cli.outcome import WEIGHED, show_outcome
 from weighbridge_service.cli.progress import ProgressLine
 from weighbridge_service.cli.terminal import ExitStatus

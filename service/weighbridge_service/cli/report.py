@@ -2,7 +2,9 @@
 
 import argparse
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.contract.job import StageName
 from weighbridge_service.cli.outcome import report_path
 from weighbridge_service.cli.terminal import ExitStatus
 from weighbridge_service.reports import save_report
@@ -16,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from weighbridge.job import Job, Output, Progress
-    from weighbridge.report import Report
+    from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
+    from weighbridge.contract.job import Job, Output, Progress
+    from weighbridge.contract.report import Report
     from weighbridge.stages.manifest import Manifest
-    from weighbridge.stages.protocol import MANIFEST_NAME, PUBLISH, REPORT_NAME
     from weighbridge.storage.locations import absolute, open_folder
 
     folder = open_folder(absolute(arguments.result))
@@ -28,20 +30,20 @@ def main(arguments: argparse.Namespace) -> int:
         if file := folder.file(name):
             return file.read_all()
         message = f"{folder.uri} has no {name}; to weigh it, use `weighbridge validate --report`"
-        raise RequestError("no_report", message)
+        raise RequestError(ErrorCode.NO_REPORT, message)
 
     try:
         manifest = Manifest.model_validate_json(read(MANIFEST_NAME))
         report = Report.model_validate_json(read(REPORT_NAME))
     except ValueError:
         message = f"the manifest or report in {folder.uri} is damaged; validate the result again"
-        raise RequestError("no_report", message) from None
+        raise RequestError(ErrorCode.NO_REPORT, message) from None
     job = Job(
         id=manifest.job_id,
         status="succeeded",
         verdict=report.verdict,
         request=manifest.request,
-        progress=Progress(stage=PUBLISH, done_bytes=0, total_bytes=0),
+        progress=Progress(stage=StageName.PUBLISH, done_bytes=0, total_bytes=0),
         output=Output(uri=folder.uri, files=manifest.files),
         created_at=manifest.created_at,
     )

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from weighbridge.request import JobRequest
-from weighbridge.request_parsing import parse_request
+from weighbridge.contract.parsing import parse_request
+from weighbridge.contract.request import JobRequest
 
 Schema = dict[str, Any]
 

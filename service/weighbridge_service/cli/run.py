@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from weighbridge.request_parsing import read_job_file
+from weighbridge.contract.parsing import read_job_file
 from weighbridge_service.cli.local_job import run_and_show
 from weighbridge_service.cli.outcome import add_outcome_flags
 

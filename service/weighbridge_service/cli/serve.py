@@ -8,7 +8,8 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge_service.cli.terminal import ExitStatus
 from weighbridge_service.logs import log_to_stderr
 from weighbridge_service.settings import DEFAULT_DATA_FOLDER, read_settings
@@ -42,7 +43,7 @@ def main(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments.data_dir)
     if not (settings.has_tokens or arguments.allow_anonymous or _is_loopback(arguments.host)):
         raise RequestError(
-            "tokens_required",
+            ErrorCode.TOKENS_REQUIRED,
             f"on {arguments.host or 'every address'}, other machines could run and read jobs; set "
             "WEIGHBRIDGE_API_TOKENS, or pass --allow-anonymous if something else guards the port",
         )
@@ -84,7 +85,7 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, dualstack_ipv6=on_both)
     except (OSError, OverflowError) as error:
         message = f"cannot listen on {host}:{port}: {error}; choose another --host or --port"
-        raise RequestError("cannot_listen", message) from None
+        raise RequestError(ErrorCode.CANNOT_LISTEN, message) from None
     # Connections inherit it. asyncio sets it only on sockets that it made itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from weighbridge.client import Client
-from weighbridge.errors import RequestError
-from weighbridge.request_parsing import read_job_file
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.contract.parsing import read_job_file
 from weighbridge_service.cli import remote
 from weighbridge_service.cli.outcome import add_outcome_flags
 from weighbridge_service.cli.request_flags import add_request_flags, fields_from_flags
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     if arguments.report and not arguments.wait:
-        raise RequestError("invalid_request", "--report needs --wait")
+        raise RequestError(ErrorCode.INVALID_REQUEST, "--report needs --wait")
     fields = _fields(arguments)
     with Client(arguments.url) as client:
         job = client.submit(**fields, idempotency_key=arguments.idempotency_key)
@@ -48,10 +49,10 @@ def _fields(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.file:
         if fields:
             message = "--file holds the whole request; drop it, or SOURCE and the request's flags"
-            raise RequestError("invalid_request", message)
+            raise RequestError(ErrorCode.INVALID_REQUEST, message)
         fields = read_job_file(arguments.file).model_dump(mode="json", exclude_unset=True)
     elif "source" not in fields:
-        raise RequestError("invalid_request", "name a SOURCE, or a job file with --file")
+        raise RequestError(ErrorCode.INVALID_REQUEST, "name a SOURCE, or a job file with --file")
     elif "format" not in fields.get("target", ["format"]):
-        raise RequestError("invalid_request", "a target's options need --format")
+        raise RequestError(ErrorCode.INVALID_REQUEST, "a target's options need --format")
     return fields | {"labels": fields.get("labels", {}) | dict(arguments.label)}

@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from weighbridge.job import Job, Plan
-from weighbridge.report import Check, Finding, GateResult, Generation, Report
+from weighbridge.contract.findings import Finding
+from weighbridge.contract.job import Job, Plan
+from weighbridge.contract.report import Check, GateResult, Generation, Report
 from weighbridge_service.cli.terminal import printable
 from weighbridge_service.reports.wording import (
     byte_count,
@@ -23,7 +24,7 @@ from weighbridge_service.reports.wording import (
 )
 
 if TYPE_CHECKING:
-    from weighbridge.inspection import Inspection
+    from weighbridge.contract.inspection import Inspection
 
 _MAX_FINDINGS = 10
 _COLOURS = {

@@ -4,7 +4,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge_service import settings
 from weighbridge_service.logs import log_to_stderr
 from weighbridge_workers.gpu_check import gpu_obstacle
@@ -38,13 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     queues = [name.strip() for name in arguments.queues.split(",")]
     if not set(queues) <= set(QUEUES):
-        raise RequestError("invalid_setting", f"--queues: the queues are {' and '.join(QUEUES)}")
+        raise RequestError(
+            ErrorCode.INVALID_SETTING, f"--queues: the queues are {' and '.join(QUEUES)}"
+        )
     if arguments.concurrency < 1:
-        raise RequestError("invalid_setting", "--concurrency must be 1 or more")
+        raise RequestError(ErrorCode.INVALID_SETTING, "--concurrency must be 1 or more")
     redis_url = settings.redis_url()
     if redis_url is None:
         raise RequestError(
-            "invalid_setting",
+            ErrorCode.INVALID_SETTING,
             "a worker needs WEIGHBRIDGE_REDIS_URL; without it, `weighbridge serve` runs the jobs",
         )
     from weighbridge_workers.celery_worker import run_worker
@@ -66,6 +69,6 @@ def _servable(queues: list[str]) -> list[str]:
         "CUDA build, and the driver's libraries on LD_LIBRARY_PATH"
     )
     if CPU_QUEUE not in queues:
-        raise RequestError("no_gpu", message)
-    _log.error("%s", message, extra={"code": "no_gpu"})
+        raise RequestError(ErrorCode.NO_GPU, message)
+    _log.error("%s", message, extra={"code": ErrorCode.NO_GPU})
     return [CPU_QUEUE]

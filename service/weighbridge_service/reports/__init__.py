@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from weighbridge.errors import StorageError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import StorageError
 
 if TYPE_CHECKING:
-    from weighbridge.job import Job
-    from weighbridge.report import Report
+    from weighbridge.contract.job import Job
+    from weighbridge.contract.report import Report
 
 SUFFIXES = (".html", ".md", ".json")
 
@@ -21,4 +22,6 @@ def save_report(job: "Job", report: "Report", path: Path) -> None:
     try:
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
-        raise StorageError("report_not_saved", f"cannot write {path}: {error.strerror}") from None
+        raise StorageError(
+            ErrorCode.REPORT_NOT_SAVED, f"cannot write {path}: {error.strerror}"
+        ) from None

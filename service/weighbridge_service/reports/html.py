@@ -4,8 +4,8 @@ import base64
 import json
 import re
 
-from weighbridge.job import Job
-from weighbridge.report import Report
+from weighbridge.contract.job import Job
+from weighbridge.contract.report import Report
 from weighbridge_service.dashboard import STATIC_FOLDER
 
 _ENTRY = "saved_report.js"

@@ -7,8 +7,8 @@ link, a mention, an emoji or a formula of it, which escaping alone would not pre
 import re
 from collections.abc import Iterable, Sequence
 
-from weighbridge.job import Job
-from weighbridge.report import Report
+from weighbridge.contract.job import Job
+from weighbridge.contract.report import Report
 from weighbridge_service.cli.terminal import printable
 from weighbridge_service.reports import wording
 

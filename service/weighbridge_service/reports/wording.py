@@ -1,8 +1,9 @@
 """A report's figures in words, for the terminal and for Markdown."""
 
-from weighbridge.job import Job
-from weighbridge.report import Finding, Generation, Report
-from weighbridge.request import JobRequest
+from weighbridge.contract.findings import Finding
+from weighbridge.contract.job import Job
+from weighbridge.contract.report import Generation, Report
+from weighbridge.contract.request import JobRequest
 
 
 def byte_count(size: float) -> str:

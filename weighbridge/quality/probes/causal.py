@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge.quality.probes.predictions import Samples, measurement_of, take_samples
 from weighbridge.quality.probes.trial import Measurement, Trial
 from weighbridge.quality.scoring import Scores, layer_drift
@@ -55,7 +56,7 @@ def score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
         new_tokens = min(validation.max_new_tokens, context - max(map(len, encoded), default=0))
         if new_tokens < 1:
             raise RequestError(
-                "invalid_request",
+                ErrorCode.INVALID_REQUEST,
                 f"validation.prompts: a prompt fills the model's {context} positions; shorten it",
             )
         with layer_by_layer(model, new_tokens, advance):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from weighbridge.formats.embedder import read_embedder
+from weighbridge.checkpoint.embedder import read_embedder
 from weighbridge.quality.probes.media import MEDIA_ARGUMENTS, Inputs, media_inputs
 from weighbridge.quality.probes.outputs import Cosines
 from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFilter
 
-from weighbridge.formats.small_files import PROCESSOR_FILES, small_files_folder
+from weighbridge.checkpoint.small_files import PROCESSOR_FILES, small_files_folder
 from weighbridge.quality.probes.trial import arguments_of
 from weighbridge.runner.classes import UnknownClassError
 from weighbridge.runner.models import Model

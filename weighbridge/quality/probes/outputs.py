@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from weighbridge.quality.checks import finding
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import finding
+from weighbridge.contract.report import Outputs
 from weighbridge.quality.probes.trial import Measurement
 from weighbridge.quality.scoring import mean_cosine
-from weighbridge.report import Outputs
 
 
 class Cosines:
@@ -28,7 +29,9 @@ class Cosines:
 
     def measurement(self, kind: str, account: str) -> Measurement:
         if not self._cosines:
-            broken = finding("fail", "does_not_run", "The model's outputs hold NaN or Inf.")
+            broken = finding(
+                "fail", FindingCode.DOES_NOT_RUN, "The model's outputs hold NaN or Inf."
+            )
             outputs = Outputs(kind=kind, inputs=self.inputs)
             return Measurement(
                 account, outputs=outputs, findings=[] if self._is_finite else [broken]

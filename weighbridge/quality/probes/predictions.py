@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any
 
-from weighbridge.quality.checks import finding
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.report import Generation, Sample
 from weighbridge.quality.probes.trial import Measurement, Trial
 from weighbridge.quality.scoring import Scores
-from weighbridge.quality.texts import DEFAULT_PROMPTS
-from weighbridge.report import Finding, Generation, Sample
 from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.forward import Tokens
 from weighbridge.runner.models import Model
+from weighbridge.runner.texts import DEFAULT_PROMPTS
 
 _STEADY_TOKENS = 512
 # A model that has learned nothing has a perplexity near the size of its vocabulary.
@@ -29,13 +30,13 @@ def take_samples(trial: Trial, answer: Callable[[Model, Sequence[str]], list[Tok
             "The model was streamed, and is read again for each new token, so it continued no "
             "prompts. Set `validation.prompts` to have it do so."
         )
-        return [], [finding("info", "no_samples", message)]
+        return [], [finding("info", FindingCode.NO_SAMPLES, message)]
     prompts = DEFAULT_PROMPTS if prompts is None else prompts
     try:
         expected, actual = trial.on_both(lambda model: answer(model, prompts))
     except CannotRun as obstacle:
         message = f"The model was scored, but continued no prompts, as {obstacle}."
-        return [], [finding("warn", "no_samples", message)]
+        return [], [finding("warn", FindingCode.NO_SAMPLES, message)]
     rows = zip(prompts, expected or repeat(None), actual, strict=False)
     return [_sample(trial.tokenizer, *row) for row in rows], []
 
@@ -76,7 +77,9 @@ def _caveats(generation: Generation, vocabulary: int) -> list[Finding]:
     is_alone = generation.reference_perplexity is None
     perplexity = generation.candidate_perplexity if is_alone else generation.reference_perplexity
     if is_alone and not math.isfinite(perplexity or math.nan):
-        findings.append(finding("fail", "does_not_run", "The model's predictions hold NaN or Inf."))
+        findings.append(
+            finding("fail", FindingCode.DOES_NOT_RUN, "The model's predictions hold NaN or Inf.")
+        )
     elif (perplexity or 0) > _NEAR_CHANCE * vocabulary:
         whose, so = (
             ("model", "it may be broken")
@@ -87,8 +90,8 @@ def _caveats(generation: Generation, vocabulary: int) -> list[Finding]:
             f"The {whose}'s perplexity, {perplexity:.0f}, is near chance for {vocabulary} tokens, "
             f"so {so}."
         )
-        findings.append(finding("warn", "near_chance", message))
+        findings.append(finding("warn", FindingCode.NEAR_CHANCE, message))
     if generation.tokens < _STEADY_TOKENS:
         message = f"Only {generation.tokens} tokens were scored, so the figures are rough."
-        findings.append(finding("info", "few_tokens", message))
+        findings.append(finding("info", FindingCode.FEW_TOKENS, message))
     return findings

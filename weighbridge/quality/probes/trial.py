@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
-from weighbridge.formats.side_files import has_tokenizer
-from weighbridge.quality.texts import Document
-from weighbridge.report import Finding, Generation, Outputs
-from weighbridge.request import Validation
+from weighbridge.checkpoint.side_files import has_tokenizer
+from weighbridge.contract.findings import Finding
+from weighbridge.contract.report import Generation, Outputs
+from weighbridge.contract.request import Validation
 from weighbridge.runner.faults import CannotRun, attempt
 from weighbridge.runner.memory import Footprint
 from weighbridge.runner.models import Model
 from weighbridge.runner.processors import load_tokenizer
+from weighbridge.runner.texts import Text
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ class Measurement:
 class Trial:
     reference: Model | None
     candidate: Model
-    documents: Sequence[Document]
+    documents: Sequence[Text]
     validation: Validation
     footprint: Footprint
     advance: Callable[[float], None]

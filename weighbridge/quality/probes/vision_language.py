@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from weighbridge.quality.checks import finding
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import finding
 from weighbridge.quality.probes.causal import CausalProbe, score_and_sample
 from weighbridge.quality.probes.media import CAPTION, media_inputs
 from weighbridge.quality.probes.predictions import measurement_of
@@ -34,7 +35,7 @@ class VisionLanguageProbe(CausalProbe):
             reason = f"No picture went through the tower, as {obstacle}."
             measured = measurement_of(trial, scores, samples, f"{on_text}. {reason}")
             is_beyond_us = isinstance(obstacle, UnknownClassError) or lacks_library(obstacle)
-            not_run = finding("info" if is_beyond_us else "warn", "tower_not_run", reason)
+            not_run = finding("info" if is_beyond_us else "warn", FindingCode.TOWER_NOT_RUN, reason)
             return replace(measured, findings=[*measured.findings, not_run])
         scores.add(torch.tensor(caption[1:]), ours[1], theirs[1] if theirs else None)
         measured = measurement_of(

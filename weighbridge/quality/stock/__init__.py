@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import Literal
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.errors import RunError
-from weighbridge.formats.side_files import has_tokenizer, is_tokenizer_file
-from weighbridge.formats.small_files import GENERATION_FILES, PROCESSOR_FILES, small_files_folder
+from weighbridge.checkpoint.side_files import has_tokenizer, is_tokenizer_file
+from weighbridge.checkpoint.small_files import GENERATION_FILES, PROCESSOR_FILES, small_files_folder
+from weighbridge.contract.errors import RunError
+from weighbridge.contract.findings import Finding
 from weighbridge.quality.differences import differences
-from weighbridge.report import Finding
 
 Part = Literal["config", "generation", "tokenizer", "processor", "config alone"]
 
-TOKENIZER_SETTINGS_DIFFER = "tokenizer_settings_differ"
 
 _WITHOUT_TORCH = """
 import sys

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from weighbridge.contract.findings import Finding
 from weighbridge.quality.stock import Part
 from weighbridge.quality.stock.configs import (
     check_config,
@@ -12,7 +13,6 @@ from weighbridge.quality.stock.configs import (
 )
 from weighbridge.quality.stock.processors import compare_processors
 from weighbridge.quality.stock.tokenizers import compare_tokenizers
-from weighbridge.report import Finding
 
 _COMPARISONS: dict[Part, Callable[[Path, Path], list[Finding]]] = {
     "config": compare_configs,

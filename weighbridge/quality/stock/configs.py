@@ -9,13 +9,13 @@ from typing import Any
 import transformers
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.catalog import generates_tokens
 from weighbridge.families.class_facts import facts_of
-from weighbridge.quality.checks import finding
 from weighbridge.quality.differences import Difference, describe, differences
 from weighbridge.quality.stop_tokens import stop_tokens_differ
 from weighbridge.quality.vocabulary import GENERATION_NAME, as_ids
-from weighbridge.report import Finding
 from weighbridge.runner.faults import CannotRun, attempt, lacks_library
 
 # These are for training, for what a call returns, or about the files. Stop tokens and tied
@@ -44,7 +44,7 @@ def compare_configs(reference: Path, candidate: Path) -> list[Finding]:
         ours = _stock_config(candidate)
     except CannotRun as obstacle:
         message = f"The reference's {CONFIG_NAME} loads, but the candidate's fails, as {obstacle}."
-        return [finding("fail", "invalid_config", message)]
+        return [finding("fail", FindingCode.INVALID_CONFIG, message)]
     words = _words_in_source(theirs) | _words_in_source(ours)
     changed = [
         each
@@ -63,7 +63,9 @@ def check_config(folder: Path) -> list[Finding]:
         _stock_config(folder)
     except CannotRun as obstacle:
         if not lacks_library(obstacle):
-            return [finding("fail", "invalid_config", f"{CONFIG_NAME} fails, as {obstacle}.")]
+            return [
+                finding("fail", FindingCode.INVALID_CONFIG, f"{CONFIG_NAME} fails, as {obstacle}.")
+            ]
     return []
 
 
@@ -127,10 +129,10 @@ def _findings(effective: list[Difference], idle: list[Difference]) -> list[Findi
     findings = []
     if effective:
         message = f"The config differs from the reference's ({describe(effective)}); is this meant?"
-        findings.append(finding("warn", "config_differs", message))
+        findings.append(finding("warn", FindingCode.CONFIG_DIFFERS, message))
     if idle:
         message = f"The config differs in settings that the model does not use ({describe(idle)})."
-        findings.append(finding("info", "config_differs", message))
+        findings.append(finding("info", FindingCode.CONFIG_DIFFERS, message))
     return findings
 
 
@@ -145,7 +147,7 @@ def compare_generation_configs(reference: Path, candidate: Path) -> list[Finding
         message = (
             f"The reference's {GENERATION_NAME} loads, but the candidate's fails, as {obstacle}."
         )
-        return [finding("fail", "invalid_config", message)]
+        return [finding("fail", FindingCode.INVALID_CONFIG, message)]
     changed = [
         each
         for each in differences(theirs, ours)
@@ -157,7 +159,7 @@ def compare_generation_configs(reference: Path, candidate: Path) -> list[Finding
         f"The model generates with other settings than the reference ({describe(changed)}); copy "
         f"{GENERATION_NAME} over."
     )
-    differs = finding("warn", "generation_config_differs", message)
+    differs = finding("warn", FindingCode.GENERATION_CONFIG_DIFFERS, message)
     return [differs, *_compare_default_stops(reference, candidate)]
 
 

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from weighbridge.formats.small_files import PROCESSOR_FILES
-from weighbridge.quality.checks import finding
+from weighbridge.checkpoint.small_files import PROCESSOR_FILES
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.quality.differences import describe, differences
-from weighbridge.report import Finding
 from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.processors import load_feature_extractor, load_image_processor
 
@@ -41,12 +41,12 @@ def _missing(candidate: Path, obstacle: str) -> list[Finding]:
         message = (
             f"The reference's {PROCESSOR_FILES[0]} loads, but the candidate's fails, as {obstacle}."
         )
-        return [finding("fail", "invalid_config", message)]
+        return [finding("fail", FindingCode.INVALID_CONFIG, message)]
     message = (
         f"{PROCESSOR_FILES[0]} is missing, so no processor loads, and the model can be given no "
         "image or sound; copy it over, or save the processor with the model."
     )
-    return [finding("fail", "missing_side_file", message)]
+    return [finding("fail", FindingCode.MISSING_SIDE_FILE, message)]
 
 
 def _compare(theirs: dict[str, Any], ours: dict[str, Any]) -> list[Finding]:
@@ -54,4 +54,4 @@ def _compare(theirs: dict[str, Any], ours: dict[str, Any]) -> list[Finding]:
     if not changed:
         return []
     message = f"The processor differs from the reference's ({describe(changed)}); is this meant?"
-    return [finding("warn", "processor_differs", message)]
+    return [finding("warn", FindingCode.PROCESSOR_DIFFERS, message)]

@@ -8,14 +8,13 @@ from typing import Any, Literal
 
 import tokenizers
 
-from weighbridge.formats.embedder import EMBEDDER_SETTINGS_NAME
-from weighbridge.quality.checks import finding
+from weighbridge.checkpoint.embedder import EMBEDDER_SETTINGS_NAME
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.quality.differences import describe, differences
-from weighbridge.quality.stock import TOKENIZER_SETTINGS_DIFFER
-from weighbridge.quality.texts import evaluation_text
-from weighbridge.report import Finding
 from weighbridge.runner.faults import CannotRun, attempt
 from weighbridge.runner.processors import load_tokenizer_from
+from weighbridge.runner.texts import evaluation_text
 
 # Each shows a step that ordinary text may not: normal forms, case, spaces, digits, rare bytes.
 _UNUSUAL_TEXTS = (
@@ -44,7 +43,7 @@ def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
             message = (
                 f"transformers could not compare the tokenizers: in the reference, {obstacle}."
             )
-            return [finding("info", "tokenizer_not_compared", message)]
+            return [finding("info", FindingCode.TOKENIZER_NOT_COMPARED, message)]
     else:
         try:
             ours = load_tokenizer_from(candidate)
@@ -55,12 +54,14 @@ def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
                 of_settings = _compare_settings(theirs, ours)
         except CannotRun as obstacle:
             message = f"The reference's tokenizer works, but the candidate fails, as {obstacle}."
-            return [finding("fail", "does_not_run", message)]
+            return [finding("fail", FindingCode.DOES_NOT_RUN, message)]
         if not problems and not _is_saved_from(theirs, candidate):
             problems = list(_compare_files(reference, candidate, "warn"))
     first_of_each = dict(reversed(problems))
     of_texts = [
-        finding(severity, "tokenizer_differs", f"{problem}; copy the reference's files over.")
+        finding(
+            severity, FindingCode.TOKENIZER_DIFFERS, f"{problem}; copy the reference's files over."
+        )
         for severity, problem in first_of_each.items()
         if severity == "fail" or "fail" not in first_of_each
     ]
@@ -154,7 +155,7 @@ def _compare_settings(theirs: Any, ours: Any) -> list[Finding]:
     if not (changed := list(differences(settings(theirs), settings(ours)))):
         return []
     message = f"The tokenizer's settings differ ({describe(changed)}); is this meant?"
-    return [finding("warn", TOKENIZER_SETTINGS_DIFFER, message)]
+    return [finding("warn", FindingCode.TOKENIZER_SETTINGS_DIFFER, message)]
 
 
 def _is_saved_from(loaded: Any, candidate: Path) -> bool:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from weighbridge.errors import TransientError, WeighbridgeError
-from weighbridge.job import Event, Worker
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import TransientError, WeighbridgeError
+from weighbridge.contract.job import Event, Worker
 from weighbridge.stages.protocol import UnitResult
 from weighbridge_workers.records import Change, JobRecord, UnitName
 
@@ -16,12 +17,12 @@ RECORDS_PER_READ = 20
 
 class UnknownJobError(WeighbridgeError):
     def __init__(self, job_id: str) -> None:
-        super().__init__("job_not_found", f"there is no job {job_id!r}")
+        super().__init__(ErrorCode.JOB_NOT_FOUND, f"there is no job {job_id!r}")
 
 
 class LedgerUnavailableError(TransientError):
     def __init__(self, cause: Exception) -> None:
-        super().__init__("ledger_unavailable", f"the ledger cannot be used: {cause}")
+        super().__init__(ErrorCode.LEDGER_UNAVAILABLE, f"the ledger cannot be used: {cause}")
 
 
 class Store(Protocol):

@@ -22,7 +22,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from weighbridge.job import Event, Worker
+from weighbridge.contract.job import Event, Worker
 from weighbridge.stages.protocol import UnitResult
 from weighbridge_workers.records import (
     UNFINISHED_JOBS,

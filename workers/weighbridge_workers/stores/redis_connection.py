@@ -9,7 +9,8 @@ from urllib.parse import parse_qs, urlsplit
 import redis
 from redis.exceptions import ClusterCrossSlotError, ClusterDownError
 
-from weighbridge.errors import RequestError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge_workers.stores.protocol import LedgerUnavailableError
 
 PREFIX = "weighbridge:"
@@ -24,11 +25,11 @@ def connect(url: str) -> Any:
     base, _, query = url.partition("?")
     if not _is_usable(base) or urlsplit(base).scheme == "unix":
         message = "WEIGHBRIDGE_REDIS_URL must look like redis://[:password@]host:port/0"
-        raise RequestError("invalid_setting", message)
+        raise RequestError(ErrorCode.INVALID_SETTING, message)
     if not _is_usable(url):
         wrong = [option for option in query.split("&") if not _is_usable(f"{base}?{option}")]
         raise RequestError(
-            "invalid_setting",
+            ErrorCode.INVALID_SETTING,
             f"WEIGHBRIDGE_REDIS_URL: redis-py does not take {', '.join(parse_qs('&'.join(wrong)))} "
             "as given; check the option's name and value, and use rediss:// with ssl_ options",
         )
@@ -67,7 +68,7 @@ def check_setup(client: Any) -> None:
     with reporting_outages(client):
         if _is_cluster(client):
             raise RequestError(
-                "invalid_setting",
+                ErrorCode.INVALID_SETTING,
                 "WEIGHBRIDGE_REDIS_URL names a Redis in cluster mode, where the ledger's "
                 "transactions cannot run; use one with cluster mode disabled",
             )

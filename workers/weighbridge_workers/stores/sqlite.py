@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from weighbridge.job import Event, Worker
+from weighbridge.contract.job import Event, Worker
 from weighbridge.stages.protocol import UnitResult
 from weighbridge_workers.records import Change, JobRecord, UnitName, read_record, readable_records
 from weighbridge_workers.stores.protocol import LedgerUnavailableError, T, UnknownJobError

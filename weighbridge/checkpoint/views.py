@@ -1,0 +1,150 @@
+"""Tensors made of other tensors' rows. Nothing is read until rows are asked for."""
+
+import math
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from weighbridge.checkpoint.encoding import Encoding
+from weighbridge.checkpoint.tensor import Tensor
+from weighbridge_kernels.dtypes import Array, DType
+
+
+class View(Tensor):
+    """Takes its encoding and its share of stored bytes from `whole`, and by default its name."""
+
+    def __init__(
+        self,
+        whole: Tensor,
+        shape: tuple[int, ...],
+        dtype: DType | None = None,
+        name: str | None = None,
+    ) -> None:
+        size = whole.stored_bytes * math.prod(shape) // max(whole.rows * whole.cols, 1)
+        dtype = whole.dtype if dtype is None else dtype
+        super().__init__(name or whole.name, shape, dtype, whole.encoding, size, whole.remote)
+        self.whole = whole
+
+
+class RowRange(View):
+    """The rows from `first` on, under a new name and shape. The length of a row stays."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor, first: int = 0) -> None:
+        super().__init__(whole, shape, name=name)
+        if self.cols != whole.cols or first + self.rows > whole.rows:
+            raise ValueError(f"{shape} from row {first} is no part of {whole.name} {whole.shape}")
+        self.first = first
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        return self.whole.read(self.first + start, self.first + stop, dtype)
+
+    def row_errors(self, reference: Array, start: int, stop: int) -> Array:
+        return self.whole.row_errors(reference, self.first + start, self.first + stop)
+
+
+class Transposed(View):
+    """A matrix is read whole, and held until as many rows as it has have been asked for."""
+
+    def __init__(self, whole: Tensor) -> None:
+        super().__init__(whole, (whole.cols, whole.rows))
+        self._lock = threading.Lock()
+        self._matrix: Array | None = None
+        self._rows_left = 0
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        with self._lock:
+            matrix = self._matrix
+            if matrix is None:
+                matrix, self._rows_left = self.whole.read(), self.rows
+            self._rows_left -= stop - start
+            self._matrix = matrix if self._rows_left > 0 else None
+        # Gathered first, so that the transpose itself stays in the cache.
+        return np.ascontiguousarray(np.ascontiguousarray(matrix[:, start:stop]).T)
+
+
+def matrices_of(tensor: Tensor) -> list[Tensor]:
+    """One for each expert of a 3-D tensor."""
+    if len(tensor.shape) != 3:
+        return [tensor]
+    count, rows, cols = tensor.shape
+    return [RowRange(tensor.name, (rows, cols), tensor, index * rows) for index in range(count)]
+
+
+class Concatenated(Tensor):
+    """The rows of several tensors, one after another."""
+
+    def __init__(self, name: str, parts: Sequence[Tensor]) -> None:
+        dtypes = {part.dtype for part in parts}
+        super().__init__(
+            name,
+            (sum(part.rows for part in parts), parts[0].cols),
+            dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
+            coarsest_encoding(parts),
+            sum(part.stored_bytes for part in parts),
+            any(part.remote for part in parts),
+        )
+        self.parts = parts
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        pieces = []
+        for part in self.parts:
+            if start < part.rows and stop > 0:
+                pieces.append(part.read(max(start, 0), min(stop, part.rows), dtype))
+            start, stop = start - part.rows, stop - part.rows
+        if len(pieces) == 1:
+            return pieces[0]
+        return np.concatenate(pieces) if pieces else np.empty((0, self.cols), dtype)
+
+
+def stacked(name: str, shape: tuple[int, ...], parts: Sequence[Tensor]) -> Tensor:
+    """The rows of all parts, in any shape that holds them."""
+    return RowRange(name, shape, parts[0] if len(parts) == 1 else Concatenated(name, parts))
+
+
+def coarsest_encoding(tensors: Sequence[Tensor]) -> Encoding:
+    return min((t.encoding for t in tensors), key=lambda kind: kind.tolerance.min_sqnr_db.warn)
+
+
+class Reshaped(View):
+    """The same elements in the same order, under a new name and shape."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor) -> None:
+        super().__init__(whole, shape, name=name)
+        if self.rows * self.cols != whole.rows * whole.cols:
+            raise ValueError(f"{whole.name} {whole.shape} cannot take the shape {shape}")
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        begin, end, cols = start * self.cols, stop * self.cols, max(self.whole.cols, 1)
+        elements = self.whole.read(begin // cols, -(-end // cols), dtype).reshape(-1)
+        return elements[begin % cols :][: end - begin].reshape(stop - start, self.cols)
+
+
+class PickedRows(View):
+    """From each run of `group` rows, those that `picked` lists, in its order."""
+
+    def __init__(self, whole: Tensor, group: int, picked: Array) -> None:
+        super().__init__(whole, (whole.rows // group * len(picked), whole.cols))
+        self.group = group
+        self.picked = picked
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        if start == stop:
+            return np.empty((0, self.cols), dtype)
+        groups, places = np.divmod(np.arange(start, stop), len(self.picked))
+        rows = groups * self.group + self.picked[places]
+        first = int(rows.min())
+        values: Array = self.whole.read(first, int(rows.max()) + 1, dtype)[rows - first]
+        return values
+
+
+class ColumnRange(View):
+    """The columns from `first` on, under a new name and shape. The number of rows stays."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor, first: int = 0) -> None:
+        super().__init__(whole, shape, name=name)
+        self.first = first
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        rows = self.whole.read(start, stop, dtype)
+        return np.ascontiguousarray(rows[:, self.first : self.first + self.cols])

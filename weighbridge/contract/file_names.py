@@ -1,0 +1,4 @@
+"""The names of the files that Weighbridge adds to a published checkpoint."""
+
+REPORT_NAME = "weighbridge-report.json"
+MANIFEST_NAME = "weighbridge-manifest.json"

@@ -1,0 +1,212 @@
+"""A job as users see it, and the dry run that comes before one."""
+
+from datetime import datetime
+from enum import StrEnum, auto
+from typing import Literal
+
+from weighbridge.contract.document import Document
+from weighbridge.contract.findings import Finding
+from weighbridge.contract.report import Verdict
+from weighbridge.contract.request import JobRequest
+from weighbridge.contract.versions import SCHEMA_VERSION, SchemaVersion
+
+Status = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
+
+
+class StageName(StrEnum):
+    """A job's stages run in this order."""
+
+    PLAN = auto()
+    """One unit pins the inputs, refuses what cannot be done, claims the destination, and stores
+    the plan."""
+    CALIBRATE = auto()
+    """One unit measures activations, if the target needs that."""
+    CONVERT = auto()
+    """A unit for each file uploads it, but does not complete the upload, so rivals do no harm."""
+    STORE = auto()
+    """One unit completes the accepted uploads, writes lost ones again, reads the headers back,
+    and deals the tensors out to `check`."""
+    CHECK = auto()
+    """A unit for each file compares its tensors with the reference's, and verifies their hashes
+    from the same reads. The first also checks the whole checkpoint."""
+    GENERATE = auto()
+    """One unit runs both models."""
+    PUBLISH = auto()
+    """One unit confirms that the checked files are unchanged, gives the verdict, and writes the
+    small files."""
+    ABANDON = auto()
+    """One unit clears the destination of a job that failed or was cancelled."""
+
+
+class Action(StrEnum):
+    """A plan says which of these a job does to each tensor of the source."""
+
+    QUANTIZE = auto()
+    """It is rounded to the target's codes."""
+    COPY = auto()
+    """It is written as it is."""
+    CAST = auto()
+    """It is written in another floating-point dtype."""
+    DECODE = auto()
+    """It is quantized in the source, and is written as floats."""
+    PACK = auto()
+    """Its values or codes are stored in another arrangement, and are not quantized again."""
+    DROP = auto()
+    """It is not written, as the runtime computes it."""
+
+
+class Progress(Document):
+    stage: str
+    done_bytes: int
+    total_bytes: int
+    """The work of all stages together, in source bytes. Zero until the job is planned."""
+
+
+class OutputFile(Document):
+    name: str
+    size: int
+    sha256: str
+
+
+class Output(Document):
+    uri: str
+    files: list[OutputFile]
+
+
+class Failure(Document):
+    code: str
+    message: str
+
+
+class Waiting(Document):
+    code: Literal["no_worker", "free_worker", "next_attempt"]
+    queue: str
+    message: str
+
+
+class Job(Document):
+    schema_version: SchemaVersion = SCHEMA_VERSION
+    id: str
+    status: Status
+    verdict: Verdict | None = None
+    request: JobRequest
+    retry_of: str | None = None
+    progress: Progress
+    waiting_for: Waiting | None = None
+    """Why no worker is on the job just now, or why some of its units rest."""
+
+    output: Output | None = None
+    """What was published. Only a job with a target that succeeded has it."""
+
+    error: Failure | None = None
+    created_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+EventType = Literal[
+    "submitted",
+    "unit_started",
+    "unit_finished",
+    "unit_reused",
+    "unit_failed",
+    "unit_stopped",
+    "cancel_requested",
+    "ended",
+    "webhook_delivered",
+    "webhook_failed",
+]
+
+
+class Event(Document):
+    number: int
+    """Counts from 1 within the job."""
+
+    at: datetime
+    type: EventType
+    message: str
+    stage: str | None = None
+    unit: int | None = None
+    """Counts from 0 within the stage."""
+
+    attempt: int | None = None
+    worker: str | None = None
+    code: str | None = None
+    """Of the error, if there was one."""
+
+
+class Download(OutputFile):
+    url: str
+    """Needs no token. It is a path on the service's host, unless it leads to S3."""
+
+    expires_at: datetime
+
+
+class RunningUnit(Document):
+    job_id: str
+    stage: str
+    unit: int
+    started_at: datetime
+
+
+class Worker(Document):
+    id: str
+    queues: list[str]
+    slots: int
+    """How many units it runs at once."""
+
+    version: str
+    seen_at: datetime
+    running: list[RunningUnit] = []  # noqa: RUF012 - pydantic copies defaults
+
+
+class Queue(Document):
+    name: str
+    waiting: int
+    """Units that could start now, over all jobs."""
+
+    running: int
+    slots: int
+    """Of the live workers that serve it."""
+
+
+class Fleet(Document):
+    workers: list[Worker]
+    queues: list[Queue]
+
+
+class TensorFate(Document):
+    name: str
+    shape: tuple[int, ...]
+    action: str
+    """One of `quantize`, `copy`, `cast`, `decode`, `pack` and `drop`."""
+
+    reason: str
+
+
+class PlannedFile(Document):
+    name: str
+    size: int
+
+
+class Plan(Document):
+    source: str
+    """The source, pinned where its storage has versions."""
+
+    source_format: str
+    source_bytes: int
+    output_bytes: int | None
+    """Null for a job that only validates."""
+
+    quantized_share: float
+    """The share of the source's bytes that lies in tensors that will be quantized."""
+
+    tensor_parallel_sizes: list[int] | None
+    """Those at which vLLM can split the quantized layers. Null where that is not known."""
+
+    files: list[PlannedFile]
+    """The weight files."""
+
+    side_files: list[str]
+    tensors: list[TensorFate]
+    findings: list[Finding]

@@ -1,0 +1,165 @@
+"""What a user may ask for: the body of `POST /jobs`, and a job file."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from weighbridge.contract.options import Options
+from weighbridge.contract.targets import Fp8Target, Target, TorchTarget
+
+
+def _added_later() -> Any:
+    """Returns a field that is left out of documents while unset, so older releases read them."""
+    return Field(None, exclude_if=lambda value: value is None)
+
+
+def _check_location(location: str) -> str:
+    if re.search(r"[\x00-\x1f]", location):
+        raise ValueError("a location may not hold control characters")
+    scheme, separator, _ = location.partition("://")
+    if separator and scheme not in ("hf", "s3"):
+        raise ValueError(f"{scheme}:// is not supported; use hf://org/name, s3://bucket or a path")
+    return location
+
+
+def _number_as_text(value: Any) -> Any:
+    # YAML reads the label `build: 17` as a number.
+    return str(value) if type(value) is int else value
+
+
+Location = Annotated[str, Field(min_length=1, max_length=2048), AfterValidator(_check_location)]
+LabelText = Annotated[str, Field(max_length=256), BeforeValidator(_number_as_text)]
+
+
+class Gates(Options):
+    """Limits at which a job fails. Those left out follow the format."""
+
+    min_sqnr_db: float | None = None
+    min_row_sqnr_db: float | None = None
+    max_gain_error: Annotated[float, Field(ge=0)] | None = None
+    max_kl_mean: Annotated[float, Field(ge=0)] | None = None
+    max_perplexity_ratio: Annotated[float, Field(gt=0)] | None = None
+    min_top1_agreement: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_cosine: Annotated[float, Field(ge=-1, le=1)] | None = _added_later()
+    """For a model that predicts no tokens, and for what a model makes of an image or a sound."""
+
+
+class Validation(Options):
+    """How the stored result is weighed."""
+
+    level: Literal["auto", "generation", "weights", "none"] = "auto"
+    """`auto` is `generation` where the model can run, else `weights`."""
+
+    text_uri: Location | None = None
+    """A text file, or JSON Lines of `text` or `messages`, to score in place of our own text."""
+
+    tokens: Annotated[int, Field(ge=16, le=65536)] = 2048
+    """How many tokens of the text are scored."""
+
+    prompts: (
+        Annotated[
+            tuple[Annotated[str, Field(min_length=1, max_length=8192)], ...], Field(max_length=64)
+        ]
+        | None
+    ) = None
+    """For both models to continue, and people to read. Default: four, unless streaming."""
+
+    max_new_tokens: Annotated[int, Field(ge=1, le=1024)] = 24
+    enforce: bool = True
+    """Whether a failed gate keeps the result from being published."""
+
+    gates: Gates = Gates()
+
+
+class Webhook(Options):
+    """Where the service reports the job's end, signed as Standard Webhooks describes."""
+
+    url: Annotated[str, Field(max_length=2048, pattern=r"^https?://[^/?#@\\\s]+(/[!-~]*)?$")]
+
+
+class Calibration(Options):
+    """The text from which static scales are measured."""
+
+    text_uri: Location | None = None
+    """A text file, or JSON Lines of `text` or `messages`. Default: our own text."""
+
+    tokens: Annotated[int, Field(ge=16, le=262144)] = 16384
+    """The most tokens of it that are used."""
+
+
+class JobRequest(Options):
+    """A checkpoint to convert, weigh and publish, or only to weigh."""
+
+    source: Location
+    """`hf://org/name[@revision][/path]`, `s3://bucket/prefix` or a path: a folder or one file."""
+
+    target: Target | None = None
+    """Without it, the job only validates `source`, and writes nothing."""
+
+    reference: Location | None = None
+    """What quality is measured against. Default: the source, or none if there is no `target`."""
+
+    destination: Location | None = None
+    """A new or empty folder or S3 prefix. Default: the result store, under the job's id."""
+
+    config_from: Location | None = None
+    """A folder whose `config.json` and tokenizer stand in for the source's."""
+
+    validation: Validation = Validation()
+    calibration: Calibration | None = None
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` runs models on a GPU if there is one. `gpu` also converts and weighs there."""
+
+    labels: Annotated[dict[LabelText, LabelText], Field(max_length=64)] = {}  # noqa: RUF012
+    webhook: Webhook | None = None
+
+    @model_validator(mode="after")
+    def _check_destination(self) -> Self:
+        if self.destination and self.destination.startswith("hf://"):
+            raise ValueError("destination: the Hub is read-only here; use s3:// or a path")
+        if self.target is None and self.destination:
+            raise ValueError("a job with a `destination` needs a `target`")
+        if self.target is None and self.validation.level == "none":
+            raise ValueError("a job with no `target` only validates, so its level cannot be `none`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if self.config_from and self.keeps_stored_names:
+            raise ValueError("config_from: no config describes a GGUF's `stored` names; drop one")
+        return self
+
+    @model_validator(mode="after")
+    def _check_calibration(self) -> Self:
+        if self.calibration and not self.needs_calibration:
+            raise ValueError("calibration: only `activations: static` and `kv_cache` use it")
+        return self
+
+    @property
+    def calibrates_inputs(self) -> bool:
+        return getattr(self.target, "activations", None) == "static"
+
+    @property
+    def calibrates_kv_cache(self) -> bool:
+        return isinstance(self.target, Fp8Target) and self.target.kv_cache
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.calibrates_inputs or self.calibrates_kv_cache
+
+    @property
+    def keeps_stored_names(self) -> bool:
+        return isinstance(self.target, TorchTarget) and self.target.names == "stored"
+
+    def locations(self) -> dict[str, str]:
+        """Every location that the request names, by field."""
+        named = {
+            "source": self.source,
+            "reference": self.reference,
+            "destination": self.destination,
+            "config_from": self.config_from,
+            "validation.text_uri": self.validation.text_uri,
+            "calibration.text_uri": self.calibration.text_uri if self.calibration else None,
+        }
+        return {field: location for field, location in named.items() if location}

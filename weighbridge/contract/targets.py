@@ -1,0 +1,163 @@
+"""The formats that a request may ask for, each with its options."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, ByteSize, Field, model_validator
+
+from weighbridge.contract.options import Options
+
+
+def _check_pattern(pattern: str) -> str:
+    if pattern.startswith("re:"):
+        try:
+            re.compile(pattern.removeprefix("re:"))
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return pattern
+
+
+ModulePattern = Annotated[str, Field(min_length=1, max_length=512), AfterValidator(_check_pattern)]
+
+
+class _Target(Options):
+    max_shard_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards."""
+
+
+class QuantizingTarget(_Target):
+    skip: Annotated[tuple[ModulePattern, ...], Field(max_length=1024)] = ()
+    """Modules to leave unquantized: globs, or regular expressions after `re:`."""
+
+    quantize_lm_head: bool | None = None
+    """Default: false, except in the `scale-weight` layout."""
+
+
+class Fp8Target(QuantizingTarget):
+    """FP8 E4M3 weights with their scales."""
+
+    format: Literal["fp8"]
+    layout: Literal["compressed-tensors", "scale-weight", "deepseek", "modelopt"] = (
+        "compressed-tensors"
+    )
+    granularity: Literal["channel", "tensor", "block"] | None = None
+    """What one scale covers; a block is 128 x 128. The default follows the layout."""
+
+    activations: Literal["dynamic", "static", "none"] = "dynamic"
+    """How the runtime quantizes inputs. `static` is calibrated, and the default in `modelopt`."""
+
+    hardware: Literal["any", "gaudi2", "gaudi3"] = "any"
+    """`gaudi2` has no code above 240."""
+
+    weight_backoff: Annotated[float, Field(ge=1 / 64, le=1)] | None = None
+    """The share of the FP8 range that weights use. Default: 1; 0.5 for Gaudi and `scale-weight`."""
+
+    input_backoff: Annotated[float, Field(ge=1 / 64, le=1)] | None = None
+    """The same for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`."""
+
+    power_of_two_scales: bool = False
+    """Rounds each scale up to a power of two (`ue8m0`)."""
+
+    kv_cache: bool = False
+    """Also calibrates scales for an FP8 KV cache."""
+
+    @property
+    def default_granularity(self) -> str:
+        return {"compressed-tensors": "channel", "deepseek": "block"}.get(self.layout, "tensor")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_activations(cls, fields: Any) -> Any:
+        is_modelopt = isinstance(fields, dict) and fields.get("layout") == "modelopt"
+        return {"activations": "static", **fields} if is_modelopt else fields
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        fixed = self.default_granularity
+        if self.layout != "compressed-tensors" and self.granularity not in (None, fixed):
+            raise ValueError(
+                f"layout {self.layout!r} has one scale per {fixed}; drop `granularity`"
+            )
+        only = {"deepseek": "dynamic", "modelopt": "static"}.get(self.layout, self.activations)
+        if self.activations != only:
+            raise ValueError(f"layout {self.layout!r} has {only} inputs; drop `activations`")
+        if self.activations == "static" and self.granularity == "block":
+            raise ValueError("no runtime takes blocks with static inputs; drop one of the two")
+        if self.input_backoff and self.activations != "static":
+            raise ValueError("`input_backoff` is for `activations: static`; set that, or drop it")
+        if self.kv_cache and self.layout not in ("compressed-tensors", "modelopt"):
+            raise ValueError(f"layout {self.layout!r} has no KV-cache scales; drop `kv_cache`")
+        return self
+
+
+class Nvfp4Target(QuantizingTarget):
+    """4-bit weights with an FP8 scale for every 16."""
+
+    format: Literal["nvfp4"]
+    layout: Literal["compressed-tensors", "modelopt"] = "compressed-tensors"
+    scale_search: bool = True
+    """Gives each block the best of nine scales. Without it, the bytes are ModelOpt's."""
+
+    activations: Literal["none", "static"] = "none"
+    """`static` has the runtime quantize inputs to 4 bits too, under a calibrated global scale."""
+
+    swizzled_scales: bool = False
+    """Also writes the scales in 128 x 4 tiles, in files of their own."""
+
+
+class Mxfp4Target(QuantizingTarget):
+    """4-bit weights with a power of two for every 32."""
+
+    format: Literal["mxfp4"]
+
+
+class TorchTarget(_Target):
+    """Plain floating-point weights."""
+
+    format: Literal["torch"]
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """`auto` keeps each plain tensor's dtype, and decodes quantized ones to the model's."""
+
+    container: Literal["safetensors", "pt"] = "safetensors"
+    """`pt` is one file, `model.pt`, for `torch.load`."""
+
+    packed: bool = False
+    """Keep a GGUF's blocks, as `qweight` and `qweight_type`."""
+
+    names: Literal["model", "stored"] = "model"
+    """`stored` keeps a GGUF's own names and undoes no transform, whatever its family."""
+
+    @model_validator(mode="after")
+    def _check_container(self) -> Self:
+        if self.container == "pt" and self.max_shard_size:
+            raise ValueError("container 'pt' is one file; drop `max_shard_size`")
+        return self
+
+
+class AmxTarget(QuantizingTarget):
+    """Weights packed for SGLang's Intel AMX kernels."""
+
+    format: Literal["amx"]
+    layout: Literal["sglang", "tensors"] = "sglang"
+    """`sglang` is rank files for its `sharded_state` loader; `tensors` keeps any model's names."""
+
+    tp: Annotated[int, Field(ge=1)] = 1
+    """The tensor-parallel size that SGLang will run at. It must divide the heads."""
+
+    quantize: Literal["none", "int8", "fp8"] = "none"
+    """int8 per channel, or FP8 in blocks. A block FP8 source keeps its codes, unless `int8`."""
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        if self.layout == "tensors" and self.tp != 1:
+            raise ValueError("layout 'tensors' is not split into ranks; drop `tp`")
+        if self.layout == "sglang" and self.quantize_lm_head:
+            raise ValueError("SGLang never quantizes the head; drop `quantize_lm_head`")
+        if self.quantize == "none" and (self.skip or self.quantize_lm_head):
+            raise ValueError("`skip` and `quantize_lm_head` say what to quantize; set `quantize`")
+        return self
+
+
+Target = Annotated[
+    Fp8Target | Nvfp4Target | Mxfp4Target | TorchTarget | AmxTarget, Field(discriminator="format")
+]

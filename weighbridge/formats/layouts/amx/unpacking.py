@@ -1,0 +1,107 @@
+"""Reads packed weights as floats, and checks on the way whatever else the AMX kernels rely on."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from weighbridge.checkpoint import Tensor
+from weighbridge.checkpoint.tensor import plain_encoding
+from weighbridge.checkpoint.views import View, matrices_of
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError
+from weighbridge.formats.layouts.amx.packing import Shape, scale_slot
+from weighbridge.formats.schemes.fp8 import Fp8Tensor, fp8_encoding
+from weighbridge.formats.schemes.fp8_rounding import BLOCK
+from weighbridge.formats.schemes.int8 import Int8Tensor
+from weighbridge_kernels import amx, floats
+from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, I8, Array, DType
+
+METADATA_KEY = "weighbridge_amx"
+"""Nothing in a packed tensor shows that it is packed, so each file's header says so."""
+
+_FP8_ENCODING = fp8_encoding("block", None)
+
+
+def file_metadata(record: Mapping[str, Any]) -> dict[str, str]:
+    return {"format": "pt", METADATA_KEY: json.dumps(record, separators=(",", ":"))}
+
+
+def damaged(where: str, problem: str) -> CheckpointError:
+    return CheckpointError(
+        ErrorCode.INCONSISTENT_CHECKPOINT,
+        f"{where}: {problem}; pack it again from the original model",
+    )
+
+
+class Unpacked(View):
+    """One packed matrix, in its stored dtype."""
+
+    def __init__(self, packed: Tensor) -> None:
+        super().__init__(packed, amx.unpacked_shape(packed.shape, packed.dtype))
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        if start == stop:
+            return np.empty((0, self.cols), self.dtype)
+        if self.dtype == F32:
+            return amx.unpack(self.whole.read())[start:stop]
+        first = start - start % amx.BLOCK_ROWS
+        last = min(stop + -stop % amx.BLOCK_ROWS, self.rows)
+        try:
+            rows = amx.unpack(self.whole.read(first, last))
+        except ValueError:
+            raise damaged(self.name, "an int8 row's compensation is not its sum") from None
+        return rows[start - first : stop - first]
+
+
+class Narrowed(View):
+    """Values of the model's dtype that are stored as float32."""
+
+    def __init__(self, widened: Tensor, dtype: DType) -> None:
+        super().__init__(widened, widened.shape, dtype)
+        self.encoding = plain_encoding(dtype)
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        stored = self.whole.read(start, stop)
+        values = floats.cast(stored, self.dtype)
+        if floats.cast(values, F32).tobytes() != stored.tobytes():
+            raise damaged(self.name, f"it holds values that are no {self.dtype}")
+        return values
+
+
+class StoredWeights:
+    """Stored tensors that are taken one by one, each in the shape and dtype that it must have."""
+
+    def __init__(self, where: str, tensors: Mapping[str, Tensor]) -> None:
+        self.where = where
+        self.left = dict(tensors)
+
+    def find(self, name: str) -> Tensor:
+        if name not in self.left:
+            raise damaged(self.where, f"{name} is missing")
+        return self.left[name]
+
+    def take(self, name: str, dtype: DType, shape: Shape) -> Tensor:
+        tensor = self.find(name)
+        if (tensor.dtype, tensor.shape) != (dtype, shape):
+            found = f"{tensor.dtype} {tensor.shape}"
+            raise damaged(self.where, f"{name} is {found}, and should be {dtype} {shape}")
+        return self.left.pop(name)
+
+    def take_packed(self, name: str, dtype: DType, shape: Shape) -> list[Tensor]:
+        """A weight of `shape` that was packed from `dtype`, as a matrix for each expert."""
+        try:
+            if dtype not in (BF16, F16, E4M3, I8) or 0 in shape:
+                raise ValueError(f"{dtype} {shape} is no packed weight")
+            packed_shape, packed_dtype = amx.packed_form(shape, dtype)
+        except ValueError as error:
+            raise damaged(self.where, f"{name}: {error}") from None
+        packed = self.take(name, packed_dtype, packed_shape)
+        matrices: list[Tensor] = [Unpacked(matrix) for matrix in matrices_of(packed)]
+        if dtype in (BF16, F16):
+            return [Narrowed(matrices[0], dtype)] if packed_dtype == F32 else matrices
+        pairs = zip(matrices, matrices_of(self.take(*scale_slot(name, shape, dtype))), strict=True)
+        if dtype == E4M3:
+            return [Fp8Tensor(codes, scales, BLOCK, _FP8_ENCODING) for codes, scales in pairs]
+        return [Int8Tensor(codes, scales) for codes, scales in pairs]

@@ -1,0 +1,125 @@
+"""What a family of language models declares, and the rules and settings that most of them share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from weighbridge.checkpoint import Config
+from weighbridge.formats.containers.gguf.metadata import Metadata
+from weighbridge.formats.layouts.llama_cpp.facts import Facts
+from weighbridge.formats.layouts.llama_cpp.rope import rope_config
+from weighbridge.formats.layouts.llama_cpp.rules import Rule
+from weighbridge.formats.layouts.llama_cpp.transforms import Transform
+
+HEAD = Rule("output", "lm_head", "vocab hidden", when="untied")
+
+
+def ends(norm_undo: Transform | None = None) -> list[Rule]:
+    return [
+        Rule("token_embd", "model.embed_tokens", "vocab hidden"),
+        Rule("output_norm", "model.norm", "hidden", norm_undo),
+        HEAD,
+    ]
+
+
+NORMS = [
+    Rule("attn_norm", "input_layernorm", "hidden"),
+    Rule("ffn_norm", "post_attention_layernorm", "hidden"),
+]
+
+
+def attention(
+    undo: Transform | None = None,
+    bias: bool | str = "attention_bias",
+    output_bias: bool | str = "attention_bias",
+) -> list[Rule]:
+    return [
+        Rule("attn_q", "self_attn.q_proj", "heads*head hidden", undo, bias),
+        Rule("attn_k", "self_attn.k_proj", "kv_heads*head hidden", undo, bias),
+        Rule("attn_v", "self_attn.v_proj", "kv_heads*head hidden", bias=bias),
+        Rule("attn_output", "self_attn.o_proj", "hidden heads*head", bias=output_bias),
+    ]
+
+
+def head_norms(undo: Transform | None = None) -> list[Rule]:
+    return [Rule(f"attn_{part}_norm", f"self_attn.{part}_norm", "head", undo) for part in "qk"]
+
+
+def mlp(
+    stored: str = "", module: str = "mlp", width: str = "ffn", bias: bool | str = False
+) -> list[Rule]:
+    return [
+        Rule(f"ffn_gate{stored}", f"{module}.gate_proj", f"{width} hidden", bias=bias),
+        Rule(f"ffn_up{stored}", f"{module}.up_proj", f"{width} hidden", bias=bias),
+        Rule(f"ffn_down{stored}", f"{module}.down_proj", f"hidden {width}", bias=bias),
+    ]
+
+
+def experts(
+    module: str = "mlp", names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+) -> list[Rule]:
+    gate, up, down = (f"{module}.experts.{{expert}}.{name}" for name in names)
+    return [
+        Rule("ffn_gate_inp", f"{module}.gate", "experts hidden"),
+        Rule("ffn_gate_exps", gate, "experts expert_ffn hidden"),
+        Rule("ffn_up_exps", up, "experts expert_ffn hidden"),
+        Rule("ffn_down_exps", down, "experts hidden expert_ffn"),
+    ]
+
+
+def attention_sizes(metadata: Metadata) -> dict[str, int]:
+    """Zero for a size that the tensors must give."""
+    heads = metadata.count("attention.head_count")
+    metadata.ignore("attention.value_length")
+    return {
+        "heads": heads,
+        "kv_heads": metadata.count("attention.head_count_kv", heads),
+        "head": metadata.count("attention.key_length", 0),
+    }
+
+
+@dataclass(frozen=True)
+class LanguageFamily:
+    model_type: str
+    class_name: str
+    config: Callable[[Facts], Config]
+    layer: Sequence[Rule]
+    dense: Sequence[Rule] = ()
+    sparse: Sequence[Rule] = ()
+    """For the layers that have a router, in place of `dense`."""
+
+    outside: Sequence[Rule] = tuple(ends())
+    layers_name: str = "model.layers"
+    sizes: Callable[[Metadata], dict[str, int]] = attention_sizes
+
+
+def decoder_config(facts: Facts) -> Config:
+    metadata, sizes = facts.metadata, facts.sizes
+    return {
+        "hidden_size": sizes["hidden"],
+        "intermediate_size": sizes.get("ffn") or metadata.count("feed_forward_length"),
+        "num_hidden_layers": sizes["layers"],
+        "num_attention_heads": sizes["heads"],
+        "num_key_value_heads": sizes["kv_heads"],
+        "max_position_embeddings": metadata.count("context_length"),
+        "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
+        **{flag: value for flag, value in facts.flags.items() if flag.endswith("_bias")},
+    }
+
+
+def llama_config(facts: Facts) -> Config:
+    head = facts.sizes["head"]
+    return {
+        **decoder_config(facts),
+        "head_dim": head,
+        **facts.usual(hidden_act="silu"),
+        **rope_config(facts, head),
+    }
+
+
+def routing_config(facts: Facts, count_key: str) -> Config:
+    if not facts.sparse_layers:
+        raise facts.metadata.invalid("expert_count", "has no router to go with it")
+    used = facts.metadata.count("expert_used_count")
+    if used > facts.sizes["experts"]:
+        raise facts.metadata.invalid("expert_used_count", "is more than there are experts")
+    return {count_key: facts.sizes["experts"], "num_experts_per_tok": used}

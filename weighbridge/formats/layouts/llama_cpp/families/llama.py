@@ -1,0 +1,64 @@
+"""Llama, and the families whose converters derive from its. Mistral is stored as a Llama."""
+
+from weighbridge.checkpoint import Config
+from weighbridge.formats.layouts.llama_cpp.facts import Facts
+from weighbridge.formats.layouts.llama_cpp.families.decoder import (
+    NORMS,
+    LanguageFamily,
+    attention,
+    experts,
+    llama_config,
+    mlp,
+    routing_config,
+)
+from weighbridge.formats.layouts.llama_cpp.transforms import unpermute
+
+_LAYER = [*NORMS, *attention(unpermute)]
+_MLP = mlp(bias="mlp_bias")
+_NO_WINDOW = "the converter does not store Mistral's, and only the first Mistral 7B has one"
+
+
+def _llama(facts: Facts) -> Config:
+    facts.infer("sliding_window", None, _NO_WINDOW)
+    return llama_config(facts)
+
+
+def _mixtral(facts: Facts) -> Config:
+    return {
+        **llama_config(facts),
+        **routing_config(facts, "num_local_experts"),
+        "intermediate_size": facts.sizes["expert_ffn"],
+        **facts.usual(sliding_window=None),
+    }
+
+
+def _granite(facts: Facts) -> Config:
+    number = facts.metadata.number
+    if not facts.metadata.flag("rope.scaling.finetuned", True):
+        facts.unsettled.append("it is a Granite without rotary embeddings")
+    return llama_config(facts) | {
+        "attention_multiplier": number("attention.scale", facts.sizes["head"] ** -0.5),
+        "embedding_multiplier": number("embedding_scale", 1.0),
+        "residual_multiplier": number("residual_scale", 1.0),
+        "logits_scaling": number("logit_scale", 1.0),
+    }
+
+
+def _smollm3(facts: Facts) -> Config:
+    layers = facts.sizes["layers"]
+    rotates = facts.metadata.numbers("attention.rope_pattern", layers, None)
+    if rotates is None:
+        rotates = facts.infer("no_rope_layers", [int(n % 4 != 3) for n in range(layers)])
+    return llama_config(facts) | {"no_rope_layers": [int(bool(flag)) for flag in rotates]}
+
+
+LLAMA = LanguageFamily("llama", "LlamaForCausalLM", _llama, _LAYER, _MLP)
+GRANITE = LanguageFamily("granite", "GraniteForCausalLM", _granite, _LAYER, _MLP)
+SMOLLM3 = LanguageFamily("smollm3", "SmolLM3ForCausalLM", _smollm3, _LAYER, _MLP)
+MIXTRAL = LanguageFamily(
+    "mixtral",
+    "MixtralForCausalLM",
+    _mixtral,
+    layer=[*NORMS, *attention(unpermute, bias=False, output_bias=False)],
+    sparse=experts("block_sparse_moe", ("w1", "w3", "w2")),
+)

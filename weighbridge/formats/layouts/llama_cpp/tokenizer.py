@@ -1,0 +1,161 @@
+"""A GGUF's vocabulary as `tokenizer.json`: byte-level BPE, or SentencePiece's BPE."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from weighbridge.formats.containers.gguf.metadata import Metadata
+from weighbridge.formats.layouts.llama_cpp.splitting import Splitting
+
+_SPACE = "\u2581"
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # llama.cpp's token types
+_ADDED = (_UNKNOWN, _CONTROL, _USER_DEFINED)
+_BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": True,
+    "use_regex": False,
+}
+
+JsonObject = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[str]
+    types: list[int]
+
+    @classmethod
+    def read(cls, keys: Metadata) -> "Vocabulary":
+        """Less the filler with which the converter pads it to the embedding's rows."""
+        tokens = keys.texts("tokens")
+        types = keys.numbers("token_type", len(tokens), [_NORMAL] * len(tokens))
+        size = len(tokens)
+        while size and types[size - 1] == _UNUSED and tokens[size - 1].startswith("[PAD"):
+            size -= 1
+        return cls(tokens[:size], types[:size])
+
+    def ids(self) -> dict[str, int]:
+        """Of two equal tokens, the first counts."""
+        ids = dict(zip(self.tokens, count()))
+        if len(ids) < len(self.tokens):
+            ids.update(reversed(list(zip(self.tokens, count()))))
+        return ids
+
+
+def byte_level(keys: Metadata, vocabulary: Vocabulary, splitting: Splitting) -> JsonObject:
+    ids = vocabulary.ids()
+    merges = keys.texts("merges")
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if " " in right or left not in ids or right not in ids or left + right not in ids:
+            raise keys.invalid("merges", f"holds {merge[:80]!r}, which joins no two tokens")
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
+    return {
+        "added_tokens": _added_tokens(vocabulary, ids, normalized=False),
+        "normalizer": {"type": "NFC"} if splitting.composes else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
+        "decoder": _BYTE_LEVEL,
+        "model": {
+            "type": "BPE",
+            "ignore_merges": splitting.whole_words,
+            "vocab": ids,
+            "merges": merges,
+        },
+    }
+
+
+def sentencepiece(keys: Metadata, vocabulary: Vocabulary, adds_space: bool) -> JsonObject:
+    if not adds_space:
+        # The converter spells out the spaces of user-defined tokens, such as Gemma's indents.
+        tokens = [token.replace(" ", _SPACE) for token in vocabulary.tokens]
+        vocabulary = Vocabulary(tokens, vocabulary.types)
+    ids = vocabulary.ids()
+    scores = keys.numbers("scores", len(keys.texts("tokens")))
+    unknown = (token for token in ids if vocabulary.types[ids[token]] == _UNKNOWN)
+    escape = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+    prepend = {"type": "Prepend", "prepend": _SPACE}
+    decoders: list[JsonObject] = [
+        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if adds_space:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "added_tokens": _added_tokens(vocabulary, ids, normalized=not adds_space),
+        "normalizer": {"type": "Sequence", "normalizers": [prepend] * adds_space + [escape]},
+        "pre_tokenizer": None,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {
+            "type": "BPE",
+            "unk_token": next(unknown, None),
+            "fuse_unk": True,
+            "byte_fallback": True,
+            "vocab": ids,
+            "merges": _merges_by_score(vocabulary, ids, scores),
+        },
+    }
+
+
+def _merges_by_score(
+    vocabulary: Vocabulary, ids: dict[str, int], scores: Sequence[float]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever neighbours make the piece of the highest score."""
+    pieces = {token for token, index in ids.items() if vocabulary.types[index] == _NORMAL}
+    lengths = {len(piece) for piece in pieces}
+    merges = []
+    for piece in sorted(pieces, key=lambda piece: (-scores[ids[piece]], ids[piece])):
+        halves = [
+            (piece[:cut], piece[cut:])
+            for cut in range(len(piece) - 1, 0, -1)
+            if cut in lengths and piece[:cut] in pieces and piece[cut:] in pieces
+        ]
+        merges += halves
+    return merges
+
+
+def _added_tokens(
+    vocabulary: Vocabulary, ids: dict[str, int], normalized: bool
+) -> list[JsonObject]:
+    """`normalized`: whether user-defined tokens are looked for after the normalizer has run."""
+    return [
+        {
+            "id": index,
+            "content": token,
+            "single_word": False,
+            "lstrip": False,
+            "rstrip": False,
+            "normalized": normalized and kind == _USER_DEFINED,
+            "special": kind != _USER_DEFINED,
+        }
+        for index, kind in enumerate(vocabulary.types)
+        if kind in _ADDED and (token := vocabulary.tokens[index]) and ids[token] == index
+    ]
+
+
+def framing(document: JsonObject, first: str | None, last: str | None) -> JsonObject:
+    """The post-processor that puts these tokens around each text."""
+    ids = document["model"]["vocab"]
+
+    def framed(text: str, type_id: int) -> list[JsonObject]:
+        before, after = (
+            [{"SpecialToken": {"id": token, "type_id": type_id}}] if token else []
+            for token in (first, last)
+        )
+        return [*before, {"Sequence": {"id": text, "type_id": type_id}}, *after]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": framed("A", 0),
+        "pair": framed("A", 0) + framed("B", 1),
+        "special_tokens": {
+            token: {"id": token, "ids": [ids[token]], "tokens": [token]}
+            for token in (first, last)
+            if token
+        },
+    }

@@ -1,0 +1,71 @@
+"""`pytorch_model.bin`, single or sharded, and `.pt` state dicts."""
+
+import re
+
+from weighbridge.checkpoint import Checkpoint, Config
+from weighbridge.checkpoint.side_files import read_config, select_side_files
+from weighbridge.checkpoint.tensor import PlainTensor
+from weighbridge.formats.containers.pytorch.archive import read_archive
+from weighbridge.formats.containers.safetensors.shards import (
+    INDEX_SUFFIX,
+    ambiguous,
+    merge_shards,
+    read_index,
+    shard_file,
+)
+from weighbridge.formats.layouts.detection import decode_layout
+from weighbridge.storage.snapshot import Snapshot
+
+_USUAL_NAMES = [
+    f"{stem}.bin{index}"
+    for stem in ("pytorch_model", "diffusion_pytorch_model", "adapter_model")
+    for index in ("", INDEX_SUFFIX)
+]
+_PART = re.compile(r"(.*)-\d+-of-\d+\.bin")
+
+
+def _candidates(snapshot: Snapshot) -> list[str]:
+    if snapshot.named:
+        is_ours = snapshot.named.removesuffix(INDEX_SUFFIX).endswith((".bin", ".pt", ".pth"))
+        return [snapshot.named] if is_ours else []
+    names = [name for name in snapshot.files if "/" not in name]
+    usual = [name for name in _USUAL_NAMES if name in names]
+    parts = [name for name in names if _PART.fullmatch(name)]
+    return usual or parts[:1] or [name for name in names if name.endswith((".pt", ".pth"))]
+
+
+def recognizes(snapshot: Snapshot) -> bool:
+    return bool(_candidates(snapshot))
+
+
+def read(snapshot: Snapshot) -> Checkpoint:
+    name, *others = _candidates(snapshot)
+    if others:
+        raise ambiguous(snapshot, [name, *others])
+    if part := _PART.fullmatch(name):
+        name = shard_file(snapshot, f"{part[1]}.bin{INDEX_SUFFIX}", name).name
+    homes = read_index(snapshot, name) if name.endswith(INDEX_SUFFIX) else {}
+    files = [shard_file(snapshot, shard, name) for shard in sorted(set(homes.values())) or [name]]
+    tensors = merge_shards(snapshot, [t for file in files for t in read_archive(file)], homes)
+    config = read_config(snapshot)
+    stored = Checkpoint(
+        uri=snapshot.uri,
+        format="pytorch",
+        config=config,
+        tensors=_without_tied_head(tensors, config),
+        side_files=select_side_files(snapshot),
+    )
+    return decode_layout(stored)
+
+
+def _without_tied_head(
+    tensors: dict[str, PlainTensor], config: Config | None
+) -> dict[str, PlainTensor]:
+    """A pickle names tied weights twice, where safetensors leaves the head out."""
+    head = tensors.get("lm_head.weight")
+    if head is None or config is None or config.get("tie_word_embeddings") is False:
+        return tensors
+    place = (head.file, head.offset, head.shape)
+    if sum((t.file, t.offset, t.shape) == place for t in tensors.values()) > 1:
+        return {name: tensor for name, tensor in tensors.items() if tensor is not head}
+    return tensors

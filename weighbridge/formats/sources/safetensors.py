@@ -1,0 +1,31 @@
+"""Safetensors checkpoints, plain or in one of the quantized layouts."""
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint.side_files import read_config, select_side_files
+from weighbridge.formats.containers.safetensors.shards import INDEX_SUFFIX, SUFFIX, read_shards
+from weighbridge.formats.layouts.amx import tensors_reader
+from weighbridge.formats.layouts.detection import decode_layout
+from weighbridge.formats.layouts.modelopt import declared_beside
+from weighbridge.formats.layouts.swizzled import attach_swizzled
+from weighbridge.storage.snapshot import Snapshot
+
+
+def recognizes(snapshot: Snapshot) -> bool:
+    names = [snapshot.named] if snapshot.named else snapshot.files
+    return any("/" not in name and name.endswith((SUFFIX, SUFFIX + INDEX_SUFFIX)) for name in names)
+
+
+def read(snapshot: Snapshot) -> Checkpoint:
+    tensors, metadata = read_shards(snapshot)
+    stored = Checkpoint(
+        uri=snapshot.uri,
+        format="safetensors",
+        config=read_config(snapshot),
+        tensors=tensors,
+        side_files=select_side_files(snapshot),
+    )
+    if tensors_reader.recognizes(metadata):
+        return tensors_reader.decode(stored, metadata)
+    checkpoint = decode_layout(stored, declared_beside(snapshot))
+    attach_swizzled(checkpoint, snapshot)
+    return checkpoint

@@ -1,0 +1,236 @@
+"""From a request and its inputs' headers to all that the job will do. Jobs are refused here."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.checkpoint.side_files import has_tokenizer
+from weighbridge.contract.document import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError, RequestError
+from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding, finding_of_error
+from weighbridge.contract.job import Plan, PlannedFile, TensorFate
+from weighbridge.contract.request import JobRequest
+from weighbridge.families.catalog import architecture_of, generates_tokens, is_diffusers
+from weighbridge.families.class_facts import facts_of
+from weighbridge.families.language_part import is_language_part, language_part
+from weighbridge.formats.registry import as_seen_by, design_output, read_checkpoint
+from weighbridge.runner.texts import read_texts
+from weighbridge.stages.inputs import Inputs, pin_inputs, require_copyable
+from weighbridge.storage.files import File
+from weighbridge.writing.blueprint import Blueprint
+
+Level = Literal["generation", "weights", "none"]
+
+_CHECK_UNIT_BYTES = 1_000_000_000
+_MAX_CHECK_UNITS = 500
+_NOTHING = Blueprint(files=[], config=None, fates=[], documents={})
+
+
+class Summary(Document):
+    """Holds what every unit knows of its job's plan. Nothing in it grows with the tensors."""
+
+    level: Level
+    source_format: str
+    source_bytes: int
+    has_reference: bool
+    files: list[PlannedFile]
+    output_names: list[str]
+    is_staged: bool
+    seal: str
+    check_units: int
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Holds a job's whole plan, which is a pure function of the request and the pinned inputs."""
+
+    request: JobRequest
+    inputs: Inputs
+    source: Checkpoint
+    reference: Checkpoint | None
+    blueprint: Blueprint
+    """Empty for a job that only validates."""
+
+    level: Level
+    findings: Sequence[Finding]
+
+    @property
+    def side_files(self) -> dict[str, File]:
+        if self.request.target is None:
+            return {}
+        ours = {*self.blueprint.documents, *(file.name for file in self.blueprint.files)}
+        return {name: file for name, file in self.source.side_files.items() if name not in ours}
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(file.size for file in self.blueprint.files)
+
+    @property
+    def check_units(self) -> int:
+        by_size = min(_MAX_CHECK_UNITS, 1 + self.source.stored_bytes // _CHECK_UNIT_BYTES)
+        return len(self.blueprint.files) or by_size
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether the weight files wait under other names until the verdict."""
+        return self.blueprint.loads_without_config or self.blueprint.config is None
+
+    @property
+    def seal(self) -> str:
+        """The file that is written last, and whose presence means that all is published."""
+        return MANIFEST_NAME if self.blueprint.config is None else CONFIG_NAME
+
+    def output_names(self) -> list[str]:
+        weights = [file.name for file in self.blueprint.files]
+        small = [*self.side_files, *self.blueprint.documents, REPORT_NAME, MANIFEST_NAME, self.seal]
+        return list(dict.fromkeys(weights + small))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for file in self.blueprint.files:
+            # This is `repr((name, segments))`, as every release hashes it, but piece by piece.
+            digest.update(f"({file.name!r}, [".encode())
+            for place, segment in enumerate(zip(file.map.tensors, file.map.sizes, strict=True)):
+                digest.update(f"{', ' if place else ''}{segment!r}".encode())
+            digest.update(b"])")
+        return digest.hexdigest()
+
+    def summary(self) -> Summary:
+        return Summary(
+            level=self.level,
+            source_format=self.source.format,
+            source_bytes=self.source.stored_bytes,
+            has_reference=self.reference is not None,
+            files=[PlannedFile(name=file.name, size=file.size) for file in self.blueprint.files],
+            output_names=self.output_names(),
+            is_staged=self.is_staged,
+            seal=self.seal,
+            check_units=self.check_units,
+        )
+
+    def to_plan(self) -> Plan:
+        quantized = {fate.name for fate in self.blueprint.fates if fate.action == "quantize"}
+        taken = sum(t.stored_bytes for name, t in self.source.tensors.items() if name in quantized)
+        return Plan(
+            source=self.source.uri,
+            source_format=self.source.format,
+            source_bytes=self.source.stored_bytes,
+            output_bytes=self.output_bytes if self.request.target else None,
+            quantized_share=round(taken / max(self.source.stored_bytes, 1), 4),
+            tensor_parallel_sizes=self.blueprint.tensor_parallel_sizes,
+            files=[PlannedFile(name=file.name, size=file.size) for file in self.blueprint.files],
+            side_files=list(self.side_files),
+            tensors=[TensorFate(**fate._asdict()) for fate in self.blueprint.fates],
+            findings=list(self.findings),
+        )
+
+
+def plan_request(request: JobRequest, allow: Sequence[str] | None = None) -> Plan:
+    conversion = plan_conversion(request, pin_inputs(request, allow))
+    if request.target:
+        require_copyable(conversion.inputs["source"], conversion.side_files)
+    return conversion.to_plan()
+
+
+def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
+    reference, as_stored = None, request.keeps_stored_names
+    if "reference" in inputs:
+        reference = read_checkpoint(inputs["reference"], None, as_stored)
+    try:
+        source = read_checkpoint(inputs["source"], inputs.get("config_from"), as_stored)
+    except CheckpointError as error:
+        if request.target or error.code != ErrorCode.INCONSISTENT_CHECKPOINT:
+            raise
+        return _found_wanting(request, inputs, error)
+    blueprint, of_reference = _NOTHING, []
+    if reference and is_language_part(source, reference):
+        reference, of_reference = language_part(reference), [_lacks_towers(source)]
+    if request.target:
+        source = as_seen_by(request.target, source)
+        reference = as_seen_by(request.target, reference) if reference else source
+        blueprint = design_output(source, request.target)
+    if request.needs_calibration and (obstacle := _calibration_obstacle(source)):
+        raise cannot_calibrate(obstacle)
+    level, notes = _choose_level(request, source, reference or source)
+    for field in inputs:
+        if field.endswith("text_uri"):
+            read_texts(field, inputs[field])
+    findings = [*source.findings, *of_reference, *blueprint.findings, *notes]
+    return Conversion(request, inputs, source, reference, blueprint, level, findings)
+
+
+def _lacks_towers(source: Checkpoint) -> Finding:
+    """A GGUF keeps its towers in a file of their own; any other format should have them."""
+    return finding(
+        "info" if source.format.startswith("gguf") else "warn",
+        FindingCode.LANGUAGE_MODEL_ONLY,
+        f"{source.uri} is only the reference's language model, and was compared with that.",
+    )
+
+
+def _found_wanting(request: JobRequest, inputs: Inputs, error: CheckpointError) -> Conversion:
+    """To a job that only validates, a checkpoint that contradicts itself is an answer."""
+    unread = Checkpoint(inputs["source"].uri, "unreadable", None, {}, {})
+    return Conversion(request, inputs, unread, None, _NOTHING, "weights", [finding_of_error(error)])
+
+
+def _choose_level(
+    request: JobRequest, source: Checkpoint, reference: Checkpoint
+) -> tuple[Level, list[Finding]]:
+    level = request.validation.level
+    if level == "weights" or level == "none":
+        return level, []
+    if obstacle := _generation_obstacle(source, reference):
+        return "weights", [skip_generation(request, obstacle)]
+    return "generation", []
+
+
+def _generation_obstacle(source: Checkpoint, reference: Checkpoint) -> str | None:
+    """Returns what already the files' names show to be missing, as a clause."""
+    for checkpoint in (source, reference):
+        if checkpoint.config is None:
+            return f"{checkpoint.uri} has no {CONFIG_NAME}"
+    if _takes_text(reference) and not any(has_tokenizer(c.side_files) for c in (source, reference)):
+        return f"{source.uri} has no tokenizer"
+    return None
+
+
+def _calibration_obstacle(source: Checkpoint) -> str | None:
+    if source.config is not None and not generates_tokens(source):
+        return f"{source.uri} is not a causal language model"
+    return _generation_obstacle(source, source)
+
+
+def _takes_text(checkpoint: Checkpoint) -> bool:
+    if generates_tokens(checkpoint) and architecture_of(checkpoint):
+        return True
+    if facts := facts_of(checkpoint):
+        return facts.main_input == "input_ids"
+    return not is_diffusers(checkpoint) and "preprocessor_config.json" not in checkpoint.side_files
+
+
+def cannot_calibrate(obstacle: str) -> RequestError:
+    return RequestError(
+        ErrorCode.CANNOT_CALIBRATE,
+        f"target: static scales come from running the model, which cannot be done, as {obstacle}; "
+        "leave out `activations: static` and `kv_cache`",
+    )
+
+
+def skip_generation(request: JobRequest, obstacle: str) -> Finding:
+    """Raises if generation was asked for by name."""
+    if request.validation.level == "generation":
+        raise RequestError(
+            ErrorCode.CANNOT_GENERATE,
+            f"validation.level: the model cannot be run, as {obstacle}; use `weights` or `auto`",
+        )
+    return finding("info", FindingCode.GENERATION_SKIPPED, f"The model was not run, as {obstacle}.")

@@ -1,0 +1,176 @@
+"""Streams one weight file: bands are made in parallel, then hashed and written front to back."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from weighbridge.storage.files import Upload
+from weighbridge.storage.parallel import Lane, Pool
+from weighbridge.storage.storable import storable
+from weighbridge_kernels.dtypes import Array
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Piece = bytes | Array
+
+_WRITES_IN_FLIGHT = 4
+
+
+class Stream:
+    """What a target writes a file's segments to."""
+
+    def __init__(self, pool: Pool, peaks: Mapping[str, float]) -> None:
+        self._pool = pool
+        self.peaks = peaks
+        """The largest activations that calibration saw."""
+
+        self._pending: deque[tuple[Callable[[], Any], Callable[[Any], None]]] = deque()
+        self._sink: Callable[[Piece], None] = lambda piece: None
+        self.scratch: dict[Any, Any] = {}
+        """For what one segment leaves to a later one of the same file."""
+
+        self.notes: dict[str, Any] = {}
+        """JSON that the target's `documents` gets, merged from all files."""
+
+    def submit(self, work: Callable[[], Piece]) -> None:
+        """Appends a piece that is made on another thread."""
+        self.then(self._pool.submit(work))
+
+    def then(self, work: Callable[[], Piece]) -> None:
+        """Appends a piece that is made only after all those before it have been."""
+        self._pending.append((work, self._sink))
+        self._drain(self._pool.window)
+
+    def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """A parallel pass that writes nothing, such as the search for a tensor's largest value."""
+        return self._pool.map(work, items)
+
+    def _drain(self, keep: int) -> None:
+        while len(self._pending) > keep:
+            work, sink = self._pending.popleft()
+            sink(work())
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of a file's bytes: a header, or one stored tensor."""
+
+    tensor: str | None
+    size: int
+    write: Callable[[Stream], None]
+    observe: Callable[[Stream, memoryview], None] | None = None
+    """Sees the segment's bytes in order, for a container that keeps a checksum of its own."""
+
+    @classmethod
+    def of(cls, content: bytes) -> "Segment":
+        return cls(None, len(content), lambda stream: stream.then(lambda: content))
+
+
+@storable
+@dataclass(frozen=True)
+class FileMap:
+    """Says which tensor each segment of a file holds, if any, and how large it is."""
+
+    name: str
+    tensors: Sequence[str | None]
+    sizes: Sequence[int]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+
+Segments = Callable[[], Iterable[Segment]]
+"""Makes a file's segments. It must be storable, as another process writes them."""
+
+
+class WeightFile:
+    def __init__(self, name: str, segments: Segments) -> None:
+        self.name, self.segments = name, segments
+        tensors, sizes = [], []
+        for segment in segments():
+            tensors.append(segment.tensor)
+            sizes.append(segment.size)
+        self.map = FileMap(name, tensors, sizes)
+        self.size = self.map.size
+
+
+@dataclass(frozen=True)
+class Written:
+    sha256: str
+    digests: list[str]
+    """Of each segment, so that damage to the stored file can be traced to a tensor."""
+
+    notes: dict[str, Any]
+
+
+def segment_hasher() -> xxhash.xxh3_64:
+    return xxhash.xxh3_64()
+
+
+class _SegmentSink:
+    def __init__(
+        self, segment: Segment, stream: Stream, forward: Callable[[memoryview], None]
+    ) -> None:
+        self.segment, self._stream, self._forward = segment, stream, forward
+        self.hasher = segment_hasher()
+        self.size = 0
+
+    def __call__(self, piece: Piece) -> None:
+        if isinstance(piece, bytes):
+            data = memoryview(piece)
+        else:
+            data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+        self.hasher.update(data)
+        self.size += len(data)
+        if self.size > self.segment.size:
+            raise self.wrong_size()
+        if self.segment.observe:
+            self.segment.observe(self._stream, data)
+        self._forward(data)
+
+    def wrong_size(self) -> RuntimeError:
+        segment = self.segment
+        return RuntimeError(f"{segment.tensor}: wrote {self.size} bytes of {segment.size}")
+
+
+def write_file(
+    segments: Iterable[Segment],
+    upload: Upload,
+    remote: bool,
+    on_written: Callable[[int], None],
+    peaks: Mapping[str, float],
+) -> Written:
+    sha256, digests = hashlib.sha256(), []
+    sinks: deque[_SegmentSink] = deque()
+
+    def close_full_sinks() -> None:
+        while sinks and sinks[0].size == sinks[0].segment.size:
+            digests.append(sinks.popleft().hasher.hexdigest())
+
+    def forward(data: memoryview) -> None:
+        sha256.update(data)
+        writes.put(data)
+        on_written(len(data))
+
+    with Pool(remote) as pool:
+        # SHA-256 cannot be shared between cores, so its thread should do little else.
+        writes = Lane(pool, upload.write, depth=0 if remote else _WRITES_IN_FLIGHT)
+        stream = Stream(pool, peaks)
+        for segment in segments:
+            sinks.append(_SegmentSink(segment, stream, forward))
+            stream._sink = sinks[-1]
+            segment.write(stream)
+            close_full_sinks()
+        stream._drain(0)
+        writes.drain()
+    close_full_sinks()
+    if sinks:
+        raise sinks[0].wrong_size()
+    return Written(sha256.hexdigest(), digests, stream.notes)
