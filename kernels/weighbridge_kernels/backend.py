@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -9,18 +10,18 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 Backend = Callable[..., Any]
-"""Gets the CPU's function and then its arguments, and gives the same result."""
+"""A back end gets the CPU's function and then its arguments, and gives the same result."""
 
-_in_use: list[Backend] = []
+_backend: ContextVar[Backend | None] = ContextVar("backend", default=None)
 
 
 def replaceable(kernel: Callable[P, R]) -> Callable[P, R]:
-    """Marks a kernel that `weighbridge_kernels.gpu` has too, under the same module and name."""
+    """Marks a kernel that has a twin in `weighbridge_kernels.gpu`."""
 
     @wraps(kernel)
     def call(*arguments: P.args, **options: P.kwargs) -> R:
-        for backend in _in_use:
-            result: R = backend(kernel, *arguments, **options)
+        if backend := _backend.get():
+            result: R = backend(call, *arguments, **options)
             return result
         return kernel(*arguments, **options)
 
@@ -29,9 +30,9 @@ def replaceable(kernel: Callable[P, R]) -> Callable[P, R]:
 
 @contextmanager
 def using(backend: Backend) -> Iterator[None]:
-    """Switches every thread of this process, as `cpu.use_instruction_set` does."""
-    _in_use.append(backend)
+    """Switches the caller's context only. Other threads follow if they are given a copy of it."""
+    token = _backend.set(backend)
     try:
         yield
     finally:
-        _in_use.remove(backend)
+        _backend.reset(token)

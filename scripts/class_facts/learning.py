@@ -17,7 +17,7 @@ from scripts.class_facts.describing import describe, trimmed
 from scripts.class_facts.guessing import best, companions, guess, needed_under_flag, refuted_by
 from scripts.class_facts.tracing import build, default_settings, parts_of
 from scripts.class_facts.varying import changed, other_values, shrunk, with_tying
-from weighbridge.families.catalog import DIFFUSION
+from weighbridge.families.catalog import FAMILIES
 from weighbridge.families.class_facts import (
     INDEX,
     LABELS,
@@ -224,4 +224,5 @@ def studied_classes():
             family: (transformers, name) for family, name in mapping.items() if type(name) is str
         }
     others = ("DiTTransformer2DModel", "SanaTransformer2DModel", "UNet2DModel")
-    return names | {name: (diffusers, name) for name in (*DIFFUSION, *others)}
+    diffusion = [name for name, family in FAMILIES.items() if family.kind == "diffusion"]
+    return names | {name: (diffusers, name) for name in (*diffusion, *others)}

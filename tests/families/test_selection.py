@@ -73,7 +73,7 @@ def check_selection(model, original_format):
         assert error.code == "unsupported_family"
         assert f" {model.config.model_type} model" in error.message
         return False
-    assert model.config.model_type in catalog.KNOWN
+    assert catalog.FAMILIES[model.config.model_type].kind
     taken = {name: t for name, t in source.tensors.items() if name not in kept}
     wanted = layers_to_quantize(model)
     # Saving may rename a weight, which stays the same object, or split it, which makes new ones.
@@ -106,7 +106,11 @@ def test_every_causal_family_is_selected_rightly_or_refused_by_name(subtests):
     assert [family for family in refused if f"`{family}`" not in manual] == []
 
 
-@pytest.mark.parametrize("family", sorted(catalog.MULTIMODAL))
+def of_kind(kind):
+    return sorted(name for name, family in catalog.FAMILIES.items() if family.kind == kind)
+
+
+@pytest.mark.parametrize("family", of_kind("multimodal"))
 def test_multimodal_families_keep_their_towers(family):
     audio = "audio" in family
     auto_class = (
@@ -115,12 +119,12 @@ def test_multimodal_families_keep_their_towers(family):
     assert check_selection(build(family, auto_class), original_format=True)
 
 
-@pytest.mark.parametrize("family", sorted(catalog.ENCODER_DECODER))
+@pytest.mark.parametrize("family", of_kind("encoder_decoder"))
 def test_encoder_decoders_have_the_layers_of_both_halves_selected(family):
     assert check_selection(build(family, transformers.AutoModelForSeq2SeqLM), original_format=True)
 
 
-@pytest.mark.parametrize("family", sorted(catalog.DIFFUSION))
+@pytest.mark.parametrize("family", of_kind("diffusion"))
 def test_diffusion_transformers_have_the_linear_layers_of_their_blocks_selected(family):
     with torch.device("meta"):
         model = getattr(diffusers, family)()

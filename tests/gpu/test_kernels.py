@@ -1,7 +1,5 @@
 """The Triton kernels against the NumPy references and the CPU's kernels."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import torch
@@ -14,6 +12,7 @@ from tests.kernels.arrays import (
     ragged_cases,
     unaligned_and_read_only,
 )
+from weighbridge.storage.parallel import Pool
 from weighbridge_kernels import backend, errors, floats, fp4, fp8, swizzle
 from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, FLOATS, U8
 from weighbridge_kernels.gpu import fp4 as gpu_fp4
@@ -200,9 +199,9 @@ def test_swizzle(agree, shape):
     agree(swizzle.swizzle, swizzle.swizzle, scales)
 
 
-def test_threads_share_the_backend(device):
+def test_a_pool_s_threads_share_the_backend(device):
     bands = [normal((4, 256), seed=seed) for seed in range(12)]
-    with backend.using(backend_on(device)), ThreadPoolExecutor(4) as pool:
+    with backend.using(backend_on(device)), Pool(remote=True) as pool:
         found = list(pool.map(lambda band: fp8.quantize_rows(band, 448)[0].tobytes(), bands))
     assert found == [fp8.quantize_rows(band, 448)[0].tobytes() for band in bands]
 

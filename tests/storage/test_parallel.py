@@ -2,10 +2,13 @@ import gc
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from weighbridge.storage.parallel import Lane, Pool
+from weighbridge_kernels import backend, floats
 
 
 @pytest.fixture(params=["1", "2", "5", "remote"])
@@ -67,3 +70,14 @@ def test_an_interrupt_is_not_lost_in_work_that_nobody_waits_for(monkeypatch):
         pool.submit(interrupted)
         with pytest.raises(KeyboardInterrupt):
             pool.submit(lambda: 1)()
+
+
+def test_a_back_end_reaches_a_pool_s_work_and_no_other_thread():
+    def largest(_=None):
+        return floats.amax(np.ones((1, 4), np.float32), (1, 4)).item()
+
+    with backend.using(lambda *_: np.array(7)), Pool(remote=True) as pool:
+        assert set(pool.map(largest, range(20))) == {7}
+        with ThreadPoolExecutor(1) as other_job:
+            assert other_job.submit(largest).result() == 1
+    assert largest() == 1

@@ -1,9 +1,10 @@
 """The one form that every reader gives and every target takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, Protocol
 
+from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.checkpoint.tensor import Tensor
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
@@ -27,29 +28,39 @@ def limit_tensors(uri: str, count: int) -> None:
 
 @storable
 @dataclass(frozen=True)
+class FormatRules:
+    """The checks know a stored format only by its rules. The defaults are those of plain files."""
+
+    stock_loading: Literal["plain", "quantized", "none"] = "plain"
+    """transformers loads the files as plain weights, under a quantization config, or not at all."""
+    holds_whole_model: bool = True
+    """The format has a place for a model's towers, and for all of its small files."""
+    kv_rounding: InputQuantization | None = None
+    faults: Callable[["Checkpoint", bool], Iterable[Finding]] | None = None
+    """Finds a runtime's faults that no values show, given whether we wrote the checkpoint."""
+
+
+@storable
+@dataclass(frozen=True)
 class Checkpoint:
     uri: str
     format: str
     config: Config | None
-    """The model's `config.json`, less anything that says how its weights are stored."""
-
+    """This is the model's `config.json`, less anything that says how its weights are stored."""
     tensors: Mapping[str, Tensor]
-    """Under their transformers or diffusers names. Scales are part of the weight they serve."""
-
+    """They have their transformers or diffusers names. Scales are part of the weight they serve."""
     side_files: Mapping[str, File]
-    """The tokenizer, the licence and the like."""
-
+    """These are the tokenizer, the licence and the like."""
     findings: Sequence[Finding] = ()
     kv_scales: Mapping[tuple[int, str], Tensor] = field(default_factory=dict)
-    """Those of an FP8 KV cache, by layer and `k` or `v`."""
+    """A quantized KV cache has a scale for each layer's `k` and `v`."""
     original_dtypes: Mapping[str, DType] = field(default_factory=dict)
-    """Of tensors that the format stores more widely than the model had them."""
-
+    """The model had these dtypes for tensors that the format stores more widely."""
     is_diffusers: bool = False
-    """Set by a reader that knows this without a config."""
-
+    """A reader sets this if it knows so without a config."""
     undecoded: "Checkpoint | None" = None
-    """For a quantized layout, the codes, scales and config as a stock loader finds them."""
+    """A quantized layout's codes, scales and config are here as a stock loader finds them."""
+    rules: FormatRules = FormatRules()
 
     def __post_init__(self) -> None:
         limit_tensors(self.uri, len(self.tensors))
@@ -59,9 +70,15 @@ class Checkpoint:
         return sum(tensor.stored_bytes for tensor in self.tensors.values())
 
     def setting(self, key: str, default: Any = None) -> Any:
-        """A value of the config, or of its language model's part."""
+        """Returns a value of the config, or of its language model's part."""
         config = self.config or {}
         for part in (config, config.get("text_config")):
             if isinstance(part, dict) and part.get(key) is not None:
                 return part[key]
         return default
+
+
+class Edit(Protocol):
+    """An edit gives a checkpoint other tensors, as views that read nothing until they are read."""
+
+    def __call__(self, checkpoint: Checkpoint, /) -> Checkpoint: ...

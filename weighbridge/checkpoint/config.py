@@ -25,7 +25,7 @@ def with_dtype(config: Config, dtype: str, top: bool = True) -> Config:
 
 
 def split_quantization(whole: Config) -> tuple[Config, Any]:
-    """The config without what it says of quantization, in any of its places, and that."""
+    """Returns the config without what it says of quantization, in any place, and then that."""
     config = dict(whole)
     found = [config.pop("quantization_config", None), config.pop("compression_config", None)]
     if isinstance(config.get("text_config"), dict):

@@ -1,10 +1,10 @@
 """How a tensor is stored, and so what it may cost in quality."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from weighbridge.contract.gates import GATES, TENSOR_GATES, Gate
 from weighbridge.storage.storable import storable
 
 
@@ -17,7 +17,7 @@ class Limits(NamedTuple):
 @storable
 @dataclass(frozen=True)
 class Tolerance:
-    """Default gates, named as in a request. The model gates default to those of 8-bit formats."""
+    """A tolerance holds default gates. Those on the model default to an 8-bit format's."""
 
     min_sqnr_db: Limits
     min_row_sqnr_db: Limits
@@ -28,50 +28,41 @@ class Tolerance:
     min_cosine: Limits = field(default=Limits(0.95, 0.9))
 
     def after(self, earlier: "Tolerance") -> "Tolerance":
-        """What two roundings in a row may cost: their noise adds up."""
+        """Returns what two roundings in a row may cost, as their noise adds up."""
         return Tolerance(
             **{
-                gate.name: _chain(gate.name, getattr(self, gate.name), getattr(earlier, gate.name))
-                for gate in fields(self)
+                name: _chain(GATES[name], getattr(self, name), getattr(earlier, name))
+                for name in GATES
             }
         )
 
     def with_tensor_gates_of(self, other: "Tolerance") -> "Tolerance":
-        return replace(
-            self,
-            min_sqnr_db=other.min_sqnr_db,
-            min_row_sqnr_db=other.min_row_sqnr_db,
-            max_gain_error=other.max_gain_error,
-        )
+        return replace(self, **{name: getattr(other, name) for name in TENSOR_GATES})
 
 
-def _chain(gate: str, first: Limits, second: Limits) -> Limits:
-    def combine(a: float, b: float) -> float:
-        if gate.endswith("_db"):
-            return round(-10 * math.log10(10 ** (-a / 10) + 10 ** (-b / 10)), 1)
-        return round(a + b if gate in ("max_gain_error", "max_kl_mean") else a * b, 4)
-
+def _chain(gate: Gate, first: Limits, second: Limits) -> Limits:
+    warn = round(gate.chain(first.warn, second.warn), 4)
     if first.fail is None or second.fail is None:
-        return Limits(combine(first.warn, second.warn), None)
-    return Limits(combine(first.warn, second.warn), combine(first.fail, second.fail))
+        return Limits(warn, None)
+    return Limits(warn, round(gate.chain(first.fail, second.fail), 4))
 
 
 @storable
 @dataclass(frozen=True, slots=True)
 class InputQuantization:
-    """How a runtime rounds a layer's input before it multiplies."""
+    """This says how a runtime rounds a layer's input before it multiplies."""
 
     granularity: Literal["token", "tensor", "group"]
     limit: float = 448.0
-    """The code that the largest magnitude gets."""
+    """The largest magnitude gets this code."""
 
     scale_dtype: Literal["float32", "bfloat16", "e8m0"] = "float32"
     group_size: int = 128
-    """How many of a token's values share a scale, where the granularity is `group`."""
+    """So many of a token's values share a scale, where the granularity is `group`."""
 
     codes: Literal["e4m3", "int8", "nvfp4", "mxfp4"] = "e4m3"
     static_scale: Callable[[], float] | None = field(default=None, repr=False)
-    """Reads a calibrated scale: the whole input's in FP8, the global one in NVFP4."""
+    """Reads a calibrated scale: the whole input's, or the one above its groups' scales."""
 
 
 @storable
@@ -81,6 +72,8 @@ class Encoding:
     tolerance: Tolerance
     quantized: bool = True
     inputs: InputQuantization | None = None
+    largest_codes: tuple[float, ...] = ()
+    """The largest magnitude under a scale gets one of these codes."""
 
 
 # Rounding to bfloat16 costs 55 dB on real weights, and 48 dB at the very worst.

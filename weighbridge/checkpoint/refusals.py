@@ -1,21 +1,9 @@
 """The errors for a quantized checkpoint that cannot be read."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from weighbridge.checkpoint.checkpoint import Checkpoint
+from weighbridge.checkpoint.checkpoint import Checkpoint, Config
+from weighbridge.checkpoint.tensor import Tensor
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
-
-
-def listed_modules(stored: Checkpoint, quantization: Mapping[str, Any], *keys: str) -> list[str]:
-    """The list under the first of `keys` that has one."""
-    for key in keys:
-        if listed := quantization.get(key):
-            if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
-                raise inconsistent(stored, f"`{key}` in its config is no list of module names")
-            return listed
-    return []
 
 
 def unsupported(stored: Checkpoint, what: str) -> CheckpointError:
@@ -25,12 +13,19 @@ def unsupported(stored: Checkpoint, what: str) -> CheckpointError:
     )
 
 
-def inconsistent(stored: Checkpoint, problem: str) -> CheckpointError:
-    """`problem` starts with the name of the tensor at fault, if one is."""
-    error = CheckpointError(
-        ErrorCode.INCONSISTENT_CHECKPOINT,
-        f"{stored.uri}: {problem}; export it again, or start from the unquantized weights",
-    )
-    subject = problem.partition(" ")[0]
-    error.tensor = subject if subject in stored.tensors else None
-    return error
+def inconsistent(stored: Checkpoint, problem: str, tensor: Tensor | None = None) -> CheckpointError:
+    """`problem` is a clause or, if a tensor is at fault, what follows its name in one."""
+    clause = f"{tensor.name} {problem}" if tensor else problem
+    message = f"{stored.uri}: {clause}; export it again, or start from the unquantized weights"
+    name = tensor.name if tensor else None
+    return CheckpointError(ErrorCode.INCONSISTENT_CHECKPOINT, message, name)
+
+
+def listed_modules(stored: Checkpoint, declared: Config, *keys: str) -> list[str]:
+    """Returns the list under the first of `keys` that has one."""
+    for key in keys:
+        if listed := declared.get(key):
+            if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
+                raise inconsistent(stored, f"`{key}` in its config is no list of module names")
+            return listed
+    return []

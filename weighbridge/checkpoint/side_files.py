@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
-from weighbridge.checkpoint.checkpoint import CONFIG_NAME, Config
+from weighbridge.checkpoint.checkpoint import CONFIG_NAME, Checkpoint, Config
 from weighbridge.checkpoint.config import split_quantization
 from weighbridge.checkpoint.json_files import read_json_object
 from weighbridge.contract.error_codes import ErrorCode
@@ -47,7 +48,7 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def is_part_of_model(name: str) -> bool:
-    """As against a model card, a licence or a report."""
+    """Returns False for such files as a model card, a licence or a report."""
     return name.endswith(CONFIG_NAME) or bool(_WEIGHTS.fullmatch(name)) or is_tokenizer_file(name)
 
 
@@ -83,8 +84,10 @@ def read_config(snapshot: Snapshot) -> Config | None:
     return read_json_object(file) if file else None
 
 
-def stand_in(side_files: Mapping[str, File], donor: Snapshot) -> tuple[Config, dict[str, File]]:
-    """The config of `config_from`, and the side files with its tokenizer in place."""
+def donated_files(
+    side_files: Mapping[str, File], donor: Snapshot
+) -> tuple[Config, dict[str, File]]:
+    """Returns the config of `config_from`, and the side files with its tokenizer in place."""
     config = read_config(donor)
     if config is None:
         raise RequestError(
@@ -101,3 +104,10 @@ def stand_in(side_files: Mapping[str, File], donor: Snapshot) -> tuple[Config, d
     if has_tokenizer(given):
         side_files = {n: file for n, file in side_files.items() if not _TOKENIZER.fullmatch(n)}
     return config, {**side_files, **given}
+
+
+def with_config_from(checkpoint: Checkpoint, donor: Snapshot | None) -> Checkpoint:
+    if donor is None:
+        return checkpoint
+    config, side_files = donated_files(checkpoint.side_files, donor)
+    return replace(checkpoint, config=config, side_files=side_files)

@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
 from weighbridge.checkpoint.encoding import PLAIN_TOLERANCE, Encoding
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.findings import Finding
 from weighbridge.storage.files import File
 from weighbridge.storage.storable import storable
 from weighbridge_kernels import errors, floats
@@ -83,20 +84,28 @@ class Tensor(ABC):
 
     @abstractmethod
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        """The rows as `dtype`, or as any float dtype that holds them exactly."""
+        """Returns the rows as `dtype`, or as any float dtype that holds them exactly."""
 
     def read(self, start: int = 0, stop: int | None = None, dtype: DType | None = None) -> Array:
-        """Rows `start` up to `stop` as a matrix, which may be read-only. Only floats are cast."""
+        """Returns rows `start` up to `stop`, which may be read-only. Only floats are cast."""
         dtype = self.dtype if dtype is None else dtype
         values = self._read(start, self.rows if stop is None else stop, dtype)
         return values if values.dtype == dtype else floats.cast(values, dtype)
 
     def row_errors(self, reference: Array, start: int, stop: int) -> Array:
-        """Per row: sum r^2, sum (r - c)^2, sum r c. Formats override this to skip decoding."""
+        """Returns sum r^2, sum (r - c)^2 and sum r c of each row. Schemes skip the decoding."""
         return errors.row_errors(reference, self.read(start, stop))
 
+    def decoder(self, start: int, stop: int) -> partial[Array] | None:
+        """Returns the kernel call that decodes these rows, if another device can make it too."""
+        return None
+
+    def fault(self, start: int, stop: int) -> Finding | None:
+        """Returns a break of the format's own rules in these rows, which no value would show."""
+        return None
+
     def bands(self, multiple: int = 1, remote: bool = False) -> Iterator[Band]:
-        """Ranges of rows of a size that streams well, each starting at a `multiple`."""
+        """Yields ranges of rows of a size that streams well, each starting at a `multiple`."""
         if self.cols == 0:
             return
         elements = _REMOTE_BAND_ELEMENTS if remote or self.remote else _LOCAL_BAND_ELEMENTS
@@ -112,7 +121,7 @@ def plain_encoding(dtype: DType) -> Encoding:
 
 
 class PlainTensor(Tensor):
-    """Little-endian values that lie in a file row after row."""
+    """A plain tensor's little-endian values lie in a file row after row."""
 
     __slots__ = ("file", "offset")
 
@@ -126,8 +135,5 @@ class PlainTensor(Tensor):
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         row_bytes = self.cols * self.dtype.itemsize
-        first = self.offset + start * row_bytes
-        data = self.file.read_data(first, self.offset + stop * row_bytes)
-        if self.file.watcher:
-            self.file.watcher(first, data)
+        data = self.file.read_data(self.offset + start * row_bytes, self.offset + stop * row_bytes)
         return np.frombuffer(data, self.dtype).reshape(stop - start, self.cols)

@@ -3,16 +3,18 @@
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from weighbridge.checkpoint.encoding import Encoding
 from weighbridge.checkpoint.tensor import Tensor
+from weighbridge.contract.findings import Finding
 from weighbridge_kernels.dtypes import Array, DType
 
 
 class View(Tensor):
-    """Takes its encoding and its share of stored bytes from `whole`, and by default its name."""
+    """A view has the encoding of `whole`, a share of its stored bytes, and by default its name."""
 
     def __init__(
         self,
@@ -28,19 +30,27 @@ class View(Tensor):
 
 
 class RowRange(View):
-    """The rows from `first` on, under a new name and shape. The length of a row stays."""
+    """This view has the rows from `first` on, under a new name and shape."""
 
-    def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor, first: int = 0) -> None:
+    def __init__(
+        self, name: str, shape: tuple[int, ...], whole: Tensor, first: int = 0, row_block: int = 1
+    ) -> None:
         super().__init__(whole, shape, name=name)
         if self.cols != whole.cols or first + self.rows > whole.rows:
             raise ValueError(f"{shape} from row {first} is no part of {whole.name} {whole.shape}")
-        self.first = first
+        self.first, self.row_block = first, row_block
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         return self.whole.read(self.first + start, self.first + stop, dtype)
 
     def row_errors(self, reference: Array, start: int, stop: int) -> Array:
         return self.whole.row_errors(reference, self.first + start, self.first + stop)
+
+    def decoder(self, start: int, stop: int) -> partial[Array] | None:
+        return self.whole.decoder(self.first + start, self.first + stop)
+
+    def fault(self, start: int, stop: int) -> Finding | None:
+        return self.whole.fault(self.first + start, self.first + stop)
 
 
 class Transposed(View):
@@ -64,7 +74,7 @@ class Transposed(View):
 
 
 def matrices_of(tensor: Tensor) -> list[Tensor]:
-    """One for each expert of a 3-D tensor."""
+    """Returns a matrix for each expert of a 3-D tensor, and any other tensor as it is."""
     if len(tensor.shape) != 3:
         return [tensor]
     count, rows, cols = tensor.shape
@@ -72,7 +82,7 @@ def matrices_of(tensor: Tensor) -> list[Tensor]:
 
 
 class Concatenated(Tensor):
-    """The rows of several tensors, one after another."""
+    """This tensor has the rows of several others, one after another."""
 
     def __init__(self, name: str, parts: Sequence[Tensor]) -> None:
         dtypes = {part.dtype for part in parts}
@@ -98,7 +108,7 @@ class Concatenated(Tensor):
 
 
 def stacked(name: str, shape: tuple[int, ...], parts: Sequence[Tensor]) -> Tensor:
-    """The rows of all parts, in any shape that holds them."""
+    """Returns the rows of all parts, in any shape that holds them."""
     return RowRange(name, shape, parts[0] if len(parts) == 1 else Concatenated(name, parts))
 
 
@@ -107,7 +117,7 @@ def coarsest_encoding(tensors: Sequence[Tensor]) -> Encoding:
 
 
 class Reshaped(View):
-    """The same elements in the same order, under a new name and shape."""
+    """This view has the same elements in the same order, under a new name and shape."""
 
     def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor) -> None:
         super().__init__(whole, shape, name=name)
@@ -121,7 +131,7 @@ class Reshaped(View):
 
 
 class PickedRows(View):
-    """From each run of `group` rows, those that `picked` lists, in its order."""
+    """From each run of `group` rows, this view has those that `picked` lists, in its order."""
 
     def __init__(self, whole: Tensor, group: int, picked: Array) -> None:
         super().__init__(whole, (whole.rows // group * len(picked), whole.cols))
@@ -139,7 +149,7 @@ class PickedRows(View):
 
 
 class ColumnRange(View):
-    """The columns from `first` on, under a new name and shape. The number of rows stays."""
+    """This view has the columns from `first` on, under a new name and shape."""
 
     def __init__(self, name: str, shape: tuple[int, ...], whole: Tensor, first: int = 0) -> None:
         super().__init__(whole, shape, name=name)

@@ -180,8 +180,10 @@ class FindingCode(StrEnum):
 
 
 class Cause(StrEnum):
-    """A finding's `cause` says what lies behind it, where that can be told."""
+    """A finding's `cause` says what lies behind it, or repeats its code if that says it all."""
 
+    NON_FINITE = auto()
+    """The tensor, or the reference's, holds NaN or Inf."""
     SCALE_FACTOR = auto()
     """The scale is off by the factor in the message."""
     SCALE_INVERTED = auto()

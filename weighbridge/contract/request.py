@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from weighbridge.contract.options import Options
-from weighbridge.contract.targets import Fp8Target, Target, TorchTarget
+from weighbridge.contract.targets import Target
 
 
 def _added_later() -> Any:
@@ -138,11 +138,11 @@ class JobRequest(Options):
 
     @property
     def calibrates_inputs(self) -> bool:
-        return getattr(self.target, "activations", None) == "static"
+        return bool(self.target and self.target.calibrates_inputs)
 
     @property
     def calibrates_kv_cache(self) -> bool:
-        return isinstance(self.target, Fp8Target) and self.target.kv_cache
+        return bool(self.target and self.target.calibrates_kv_cache)
 
     @property
     def needs_calibration(self) -> bool:
@@ -150,10 +150,10 @@ class JobRequest(Options):
 
     @property
     def keeps_stored_names(self) -> bool:
-        return isinstance(self.target, TorchTarget) and self.target.names == "stored"
+        return bool(self.target and self.target.keeps_stored_names)
 
     def locations(self) -> dict[str, str]:
-        """Every location that the request names, by field."""
+        """Returns every location that the request names, by field."""
         named = {
             "source": self.source,
             "reference": self.reference,

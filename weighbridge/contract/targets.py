@@ -24,6 +24,18 @@ class _Target(Options):
     max_shard_size: Annotated[ByteSize, Field(gt=0)] | None = None
     """Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards."""
 
+    @property
+    def calibrates_inputs(self) -> bool:
+        return False
+
+    @property
+    def calibrates_kv_cache(self) -> bool:
+        return False
+
+    @property
+    def keeps_stored_names(self) -> bool:
+        return False
+
 
 class QuantizingTarget(_Target):
     skip: Annotated[tuple[ModulePattern, ...], Field(max_length=1024)] = ()
@@ -62,8 +74,18 @@ class Fp8Target(QuantizingTarget):
     """Also calibrates scales for an FP8 KV cache."""
 
     @property
-    def default_granularity(self) -> str:
-        return {"compressed-tensors": "channel", "deepseek": "block"}.get(self.layout, "tensor")
+    def calibrates_inputs(self) -> bool:
+        return self.activations == "static"
+
+    @property
+    def calibrates_kv_cache(self) -> bool:
+        return self.kv_cache
+
+    @property
+    def default_granularity(self) -> Literal["channel", "tensor", "block"]:
+        if self.layout == "compressed-tensors":
+            return "channel"
+        return "block" if self.layout == "deepseek" else "tensor"
 
     @model_validator(mode="before")
     @classmethod
@@ -104,6 +126,10 @@ class Nvfp4Target(QuantizingTarget):
     swizzled_scales: bool = False
     """Also writes the scales in 128 x 4 tiles, in files of their own."""
 
+    @property
+    def calibrates_inputs(self) -> bool:
+        return self.activations == "static"
+
 
 class Mxfp4Target(QuantizingTarget):
     """4-bit weights with a power of two for every 32."""
@@ -126,6 +152,10 @@ class TorchTarget(_Target):
 
     names: Literal["model", "stored"] = "model"
     """`stored` keeps a GGUF's own names and undoes no transform, whatever its family."""
+
+    @property
+    def keeps_stored_names(self) -> bool:
+        return self.names == "stored"
 
     @model_validator(mode="after")
     def _check_container(self) -> Self:

@@ -15,7 +15,7 @@ from importlib.resources import files
 from typing import Any, Literal
 
 from weighbridge.checkpoint import Checkpoint, Config
-from weighbridge.families.catalog import family_of
+from weighbridge.families.catalog import family_name
 
 INDEX = "#"
 """In a fact's name, stands for each number of a list of layers or experts."""
@@ -157,7 +157,7 @@ def unnumbered(name: str) -> str:
 
 
 def facts_of(checkpoint: Checkpoint) -> ClassFacts | None:
-    return _read_facts(family_of(checkpoint))
+    return _read_facts(family_name(checkpoint))
 
 
 @lru_cache(maxsize=16)

@@ -4,65 +4,54 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.checkpoint.views import RowRange, Transposed, matrices_of
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
-from weighbridge.families.catalog import family_of, text_family_of
+from weighbridge.families.catalog import family_name, text_family_of
 from weighbridge.families.class_facts import facts_of
-from weighbridge.families.roles import from_tower_on
+from weighbridge.families.roles import name_in_tower
 
-_GATE_UP, _DOWN = "gate_up_proj", "down_proj"
+GATE_UP, DOWN = "gate_up_proj", "down_proj"
 _EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<number>\d+)\.")
 _STACKED = re.compile(r"expert|moe\.|(in|out)put_linear|(up|down)_proj")
 
 
-@dataclass(frozen=True)
-class _Naming:
-    gate: str = "gate_proj"
-    up: str = "up_proj"
-    down: str = "down_proj"
+class ExpertNames(NamedTuple):
+    gate: str
+    up: str
+    down: str
     renames: tuple[tuple[str, str], ...] = ()
-    """From the names that come with stacks to those that runtimes expect beside single experts."""
+    """These lead from the names beside stacks to those that runtimes expect beside experts."""
 
 
-_MIXTRAL = _Naming(
-    "w1", "w3", "w2", ((".mlp.router.", ".mlp.gate."), (".mlp.", ".block_sparse_moe."))
-)
-_USUAL = """
-    afmoe axk1 axk2 bailing_hybrid beam cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32
-    dots1 dots3_note dots3_note_text ernie4_5_moe exaone_moe flex_olmo flint glm4_moe glm4_moe_lite
-    glm_moe_dsa hunyuan_v1_moe hy_v3 jamba kolibri1 kolibri1_1 laguna mellum mimo_v2_flash
-    minicpm5_moe olmoe param2moe qwen2_moe qwen3_5_moe_text qwen3_moe qwen3_next qwen4_moe_text
-    sarvam_mla sarvam_moe solar_open
-"""
-# transformers has no rule that joins these families' experts while it loads them.
-LOADED_AS_STACKS = frozenset({"llama4_text", "qwen3_vl_moe_text"})
-# In all of these a stack holds an expert's gate, then its up projection. Others interleave them.
-_NAMINGS = {
-    **dict.fromkeys([*_USUAL.split(), *LOADED_AS_STACKS], _Naming()),
-    **dict.fromkeys(("minimax", "minimax_m2", "mixtral", "phimoe"), _MIXTRAL),
-    "lfm2_moe": _Naming("w1", "w3", "w2"),
+EXPERT_NAMES = {
+    "usual": ExpertNames("gate_proj", "up_proj", "down_proj"),
+    "numbered": ExpertNames("w1", "w3", "w2"),
+    "mixtral": ExpertNames(
+        "w1", "w3", "w2", ((".mlp.router.", ".mlp.gate."), (".mlp.", ".block_sparse_moe."))
+    ),
 }
 
 
 def expert_stack_of(name: str) -> str | None:
-    """For a part of one expert, the module that holds it and its peers."""
+    """Returns the module that holds an expert and its peers, or None outside an expert."""
     found = _EXPERT.match(name)
     return found["stack"] if found else None
 
 
 def unstack_experts(checkpoint: Checkpoint) -> Checkpoint:
     """Stacks that cannot be split with certainty are left for `require_unstacked` to refuse."""
-    naming = _NAMINGS.get(text_family_of(checkpoint))
+    naming = EXPERT_NAMES.get(text_family_of(checkpoint).experts or "")
     if naming is None:
         return checkpoint
     split: dict[str, list[Tensor]] = {}
     for name, gate_up in checkpoint.tensors.items():
-        if name.endswith(f".experts.{_GATE_UP}") and not from_tower_on(name):
-            stack = name.removesuffix(f".{_GATE_UP}")
-            down = checkpoint.tensors.get(f"{stack}.{_DOWN}")
+        if name.endswith(f".experts.{GATE_UP}") and not name_in_tower(name):
+            stack = name.removesuffix(f".{GATE_UP}")
+            down = checkpoint.tensors.get(f"{stack}.{DOWN}")
             if down and (layers := list(_split(stack, gate_up, down, naming))):
                 split |= {name: layers, down.name: []}
     if not split:
@@ -79,17 +68,20 @@ def stacked_alike(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Ch
     return unstack_experts(first), unstack_experts(second)
 
 
-def _split(stack: str, gate_up: Tensor, down: Tensor, naming: _Naming) -> Iterator[Tensor]:
+def are_transposed(gate_up: Tensor, down: Tensor) -> bool | None:
+    """Returns whether two stacks hold each expert as [in, out], or None if they fit neither way."""
     if len(down.shape) != 3:
-        return
-    # Only one of the two orientations can fit both shapes.
-    count, hidden, width = down.shape
-    transposed = gate_up.shape != (count, 2 * width, hidden)
-    if transposed:
-        hidden, width = width, hidden
-        if gate_up.shape != (count, hidden, 2 * width):
-            return
+        return None
+    count, rows, cols = down.shape
+    if gate_up.shape == (count, 2 * cols, rows):
+        return False
+    return True if gate_up.shape == (count, cols, 2 * rows) else None
 
+
+def _split(stack: str, gate_up: Tensor, down: Tensor, naming: ExpertNames) -> Iterator[Tensor]:
+    if (transposed := are_transposed(gate_up, down)) is None:
+        return
+    hidden, width = down.shape[:0:-1] if transposed else down.shape[1:]
     pairs = zip(matrices_of(gate_up), matrices_of(down), strict=True)
     for expert, pair in enumerate(pairs):
         both, last = map(Transposed, pair) if transposed else pair
@@ -98,7 +90,7 @@ def _split(stack: str, gate_up: Tensor, down: Tensor, naming: _Naming) -> Iterat
         yield RowRange(f"{stack}.{expert}.{naming.down}.weight", (hidden, width), last)
 
 
-def _renamed(tensor: Tensor, naming: _Naming) -> Tensor:
+def _renamed(tensor: Tensor, naming: ExpertNames) -> Tensor:
     name = tensor.name
     for old, new in naming.renames:
         name = name.replace(old, new)
@@ -107,10 +99,10 @@ def _renamed(tensor: Tensor, naming: _Naming) -> Tensor:
 
 def require_unstacked(checkpoint: Checkpoint) -> None:
     for name, tensor in checkpoint.tensors.items():
-        if len(tensor.shape) == 3 and _STACKED.search(name) and not from_tower_on(name):
+        if len(tensor.shape) == 3 and _STACKED.search(name) and not name_in_tower(name):
             raise CheckpointError(
                 ErrorCode.UNSUPPORTED_FAMILY,
-                f"{name} stacks the experts of a {family_of(checkpoint)} model in a way that "
+                f"{name} stacks the experts of a {family_name(checkpoint)} model in a way that "
                 "cannot be written expert by expert; save the model with one tensor per expert "
                 "if its library can, or use the `torch` target",
             )
@@ -119,10 +111,10 @@ def require_unstacked(checkpoint: Checkpoint) -> None:
 @dataclass(frozen=True)
 class Stack:
     experts: list[list[Tensor]]
-    """Each expert's layers, whose rows follow one another."""
+    """The rows of each expert's layers follow one another."""
 
     is_transposed: bool
-    """Whether the class wants each expert as [in, out]."""
+    """The class wants each expert as [in, out]."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -139,17 +131,17 @@ def stacks_for_loading(checkpoint: Checkpoint) -> dict[str, Stack]:
         first = f"{stack}.0.gate_proj.weight"
         is_unjoined = (
             facts
-            and facts.knows(f"{stack}.{_GATE_UP}")
+            and facts.knows(f"{stack}.{GATE_UP}")
             and not facts.joined(facts.loaded_name(first))
         )
-        if not is_unjoined and family not in LOADED_AS_STACKS:
+        if not is_unjoined and not family.loads_only_stacks:
             continue
         for expert in itertools.count():
             names = [f"{stack}.{expert}.{part}_proj.weight" for part in ("gate", "up", "down")]
             if not all(name in tensors for name in names):
                 break
             gate, up, down = (tensors[name] for name in names)
-            for name, parts in ((_GATE_UP, [gate, up]), (_DOWN, [down])):
-                empty = Stack([], is_transposed=family == "llama4_text")
+            for name, parts in ((GATE_UP, [gate, up]), (DOWN, [down])):
+                empty = Stack([], family.has_transposed_stacks)
                 stacks.setdefault(f"{stack}.{name}", empty).experts.append(parts)
     return stacks

@@ -1,48 +1,48 @@
-"""Matches a request's or a config's regular expressions against module names, in bounded time.
+"""Matches a request's or a config's regular expressions against module names, in bounded time."""
 
-Nothing can stop `re` while it backtracks, and it holds the GIL meanwhile. So it runs in a process
-of its own, which the kernel ends once it has used its share of processor time.
-"""
-
-import json
-import signal
-import subprocess
-import sys
+import math
+import re
+import time
 from collections.abc import Callable, Sequence
 
-from weighbridge.contract.error_codes import ErrorCode
-from weighbridge.contract.errors import TransientError, WeighbridgeError
+import regex
+
+from weighbridge.contract.errors import WeighbridgeError
 
 _SECONDS = 2.0
-_MORE_SECONDS_PER_MATCH = 5e-6  # An ordinary match takes about a tenth of this.
-_PROGRAM = """
-import json, re, signal, sys
-expressions, names, seconds = json.load(sys.stdin)
-signal.signal(signal.SIGPROF, signal.SIG_DFL)
-signal.setitimer(signal.ITIMER_PROF, seconds)
-for matches in (re.compile(expression).match for expression in expressions):
-    print(json.dumps([name for name in names if matches(name)]), flush=True)
-"""
+_MORE_SECONDS_PER_PATTERN = 2e-3
+_MORE_SECONDS_PER_MATCH = 2e-5  # An ordinary match takes about a tenth of this.
+_MAX_SPELT_OUT_LENGTH = 200_000
 
 
 def match_expressions(
-    patterns: Sequence[str], names: Sequence[str], too_slow: Callable[[str], WeighbridgeError]
+    patterns: Sequence[str], names: Sequence[str], refusal: Callable[[str], WeighbridgeError]
 ) -> dict[str, set[str]]:
-    """The names that each `re:` pattern among these matches. `too_slow` words the refusal."""
+    """Returns the names that each `re:` pattern among these matches. `refusal` words an error."""
     patterns = [pattern for pattern in patterns if pattern.startswith("re:")]
-    if not patterns:
-        return {}
-    seconds = _SECONDS + _MORE_SECONDS_PER_MATCH * len(patterns) * len(names)
-    order = [[pattern.removeprefix("re:") for pattern in patterns], names, seconds]
-    done = subprocess.run(
-        [sys.executable, "-I", "-S", "-c", _PROGRAM],
-        input=json.dumps(order).encode(),
-        capture_output=True,
-    )
-    answers = done.stdout.split(b"\n")[:-1]
-    if len(answers) == len(patterns):
-        return {p: set(json.loads(answer)) for p, answer in zip(patterns, answers, strict=True)}
-    if done.returncode != -signal.SIGPROF:
-        cause = f"the process that matches `re:` patterns ended with status {done.returncode}"
-        raise TransientError(ErrorCode.UNIT_CRASHED, f"{cause}; try again")
-    raise too_slow(f"{patterns[len(answers)]!r} was still being matched after {seconds:.0f} s")
+    each = _MORE_SECONDS_PER_PATTERN + _MORE_SECONDS_PER_MATCH * len(names)
+    seconds = _SECONDS + each * len(patterns)
+    deadline = time.process_time() + seconds
+
+    def left() -> float:
+        return max(deadline - time.process_time(), 1e-6)
+
+    matched = {}
+    for pattern in patterns:
+        if _spelt_out_length(pattern) > _MAX_SPELT_OUT_LENGTH:
+            raise refusal(f"{pattern[:200]!r} is too long, with its counted repeats spelt out")
+        try:
+            match = regex.compile(pattern.removeprefix("re:"), cache_pattern=False).match
+            matched[pattern] = {name for name in names if match(name, timeout=left())}
+        except (regex.error, RecursionError) as error:
+            raise refusal(f"{pattern!r} is a wrong expression ({error})") from None
+        except (TimeoutError, MemoryError):
+            raise refusal(f"{pattern!r} was still being matched after {seconds:.0f} s") from None
+    return matched
+
+
+def _spelt_out_length(pattern: str) -> float:
+    """`regex` spells counted repeats out as it compiles, which no timeout covers."""
+    without_comments = re.sub(r"\s|#.*", "", pattern)
+    counts = (re.findall(r"\{0*(\d{1,9})", text) for text in (pattern, without_comments))
+    return len(pattern) * max(math.prod(max(float(n), 1) for n in found) for found in counts)

@@ -5,7 +5,7 @@ from enum import StrEnum
 from functools import lru_cache
 
 from weighbridge.checkpoint import Checkpoint, Tensor
-from weighbridge.families.catalog import CAUSAL, MULTIMODAL, family_of, is_diffusers
+from weighbridge.families.catalog import family_of, is_diffusers
 
 
 class Role(StrEnum):
@@ -55,14 +55,14 @@ def is_matrix(tensor: Tensor) -> bool:
     return tensor.name.endswith(".weight") and len(tensor.shape) == 2 and tensor.is_float
 
 
-def from_tower_on(name: str) -> str | None:
-    """For a name inside a tower, what is left of it without the prefix that runtimes rename."""
+def name_in_tower(name: str) -> str | None:
+    """Returns the name without the prefix that runtimes rename, or None outside a tower."""
     found = _TOWER.match(name)
     return name[found.end(1) :] if found else None
 
 
 def role_of(tensor: Tensor) -> Role:
-    """What the layer is, wherever in a model it stands."""
+    """Returns what the tensor's layer is, wherever in a model it stands."""
     if not is_matrix(tensor) or 0 in tensor.shape:
         return Role.OTHER
     return _role_by_name(_NUMBER.sub(".0", module_of(tensor.name)))
@@ -75,18 +75,18 @@ def _role_by_name(module: str) -> Role:
 
 
 def has_language_model(checkpoint: Checkpoint) -> bool:
-    """Whether the language model is one part of several."""
+    """Returns whether the language model is one part of several."""
     return any(_LANGUAGE_MODEL.match(name) for name in checkpoint.tensors)
 
 
 def roles_of(checkpoint: Checkpoint) -> dict[str, Role]:
     """Where the family is not known, a matrix outside the blocks may well be an embedding."""
-    trusted = family_of(checkpoint) in CAUSAL | MULTIMODAL
+    trusted = family_of(checkpoint).kind in ("causal", "multimodal")
     composite = has_language_model(checkpoint) and not is_diffusers(checkpoint)
 
     def role(tensor: Tensor) -> Role:
         general = role_of(tensor)
-        if general is not Role.OTHER and from_tower_on(module_of(tensor.name)):
+        if general is not Role.OTHER and name_in_tower(module_of(tensor.name)):
             return Role.TOWER
         if general is not Role.LINEAR:
             return general
@@ -103,3 +103,8 @@ def has_tied_head(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.setting("tie_word_embeddings")) or not any(
         role_of(tensor) is Role.HEAD for tensor in checkpoint.tensors.values()
     )
+
+
+def kind_of(name: str) -> str:
+    """Returns a name that is the same for a tensor's peers in other layers and experts."""
+    return re.sub(r"(?<![a-zA-Z\d])\d+", "*", name)

@@ -7,7 +7,7 @@ from fnmatch import translate
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError, RequestError
-from weighbridge.families.catalog import REFUSED, family_of, text_family_of
+from weighbridge.families.catalog import FAMILIES, Family, family_name, text_family_name
 from weighbridge.families.experts import expert_stack_of, require_unstacked
 from weighbridge.families.expressions import match_expressions
 from weighbridge.families.fusion import fused_groups
@@ -17,7 +17,7 @@ from weighbridge.families.roles import Role, has_tied_head, module_of, role_of, 
 def select_weights(
     source: Checkpoint, skip: Sequence[str], quantize_lm_head: bool | None, head_by_default: bool
 ) -> dict[str, str]:
-    """The reason for each tensor that stays as it is. All others are to be quantized."""
+    """Returns the reason for each tensor that stays as it is. All others are to be quantized."""
     _require_quantizable(source)
     tied = has_tied_head(source)
     if quantize_lm_head and tied:
@@ -41,20 +41,17 @@ def select_weights(
 
 
 def _require_quantizable(source: Checkpoint) -> None:
-    for family in (family_of(source), text_family_of(source)):
-        if family in REFUSED:
-            raise CheckpointError(
-                ErrorCode.UNSUPPORTED_FAMILY,
-                f"{source.uri} is a {family} model, whose {REFUSED[family]}; "
-                "use the `torch` target",
-            )
+    for name in (family_name(source), text_family_name(source)):
+        if reason := FAMILIES.get(name, Family()).unquantizable:
+            message = f"{source.uri} is a {name} model, whose {reason}; use the `torch` target"
+            raise CheckpointError(ErrorCode.UNSUPPORTED_FAMILY, message)
     require_unstacked(source)
 
 
 def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, str]:
     skipped: dict[str, str] = {}
     modules = list(dict.fromkeys([*map(module_of, source.tensors), "lm_head"])) if patterns else []
-    expressions = match_expressions(patterns, modules, _too_slow)
+    expressions = match_expressions(patterns, modules, _unusable_expression)
     for pattern in patterns:
         matched = expressions[pattern] if pattern in expressions else _match_glob(pattern, modules)
         if not matched:
@@ -71,13 +68,13 @@ def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, st
     return skipped
 
 
-def _too_slow(problem: str) -> RequestError:
+def _unusable_expression(problem: str) -> RequestError:
     cure = "take out any repeat inside a repeat, such as (.*)*, or use a glob"
     return RequestError(ErrorCode.INVALID_REQUEST, f"target.skip: {problem}; {cure}")
 
 
 def _match_glob(glob: str, modules: Sequence[str]) -> set[str]:
-    """It also covers what lies inside the module that it names."""
+    """A glob also covers what lies inside the module that it names."""
     return set(filter(re.compile(f"{translate(glob)}|{translate(glob + '.*')}").match, modules))
 
 

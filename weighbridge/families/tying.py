@@ -1,8 +1,9 @@
 """Which of a checkpoint's tensors are one and the same when its embeddings are tied."""
 
 from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.families.catalog import architecture_of, generates_tokens
 from weighbridge.families.class_facts import Settings, facts_of
-from weighbridge.families.roles import Role, from_tower_on, role_of
+from weighbridge.families.roles import Role, name_in_tower, role_of
 
 HEAD = "lm_head.weight"
 
@@ -29,7 +30,7 @@ def tied_groups(checkpoint: Checkpoint) -> list[dict[str, Tensor | None]]:
     A member that is not stored is None.
     """
     if (facts := facts_of(checkpoint)) is None:
-        tensors = [t for t in checkpoint.tensors.values() if not from_tower_on(t.name)]
+        tensors = [t for t in checkpoint.tensors.values() if not name_in_tower(t.name)]
         embeddings = [tensor for tensor in tensors if role_of(tensor) is Role.EMBEDDING]
         largest = max(embeddings, key=lambda tensor: tensor.rows, default=None)
         return [{"embedding": largest, HEAD: checkpoint.tensors.get(HEAD)}]
@@ -41,3 +42,10 @@ def tied_groups(checkpoint: Checkpoint) -> list[dict[str, Tensor | None]]:
         if ".experts." not in name and (loaded := facts.loaded_name(name)) in homes:
             homes[loaded][loaded] = tensor
     return list(groups.values())
+
+
+def lacks_head(checkpoint: Checkpoint) -> bool:
+    """Returns whether the class that the config names has a head, which is not stored."""
+    if not architecture_of(checkpoint) or not generates_tokens(checkpoint):
+        return False
+    return any(HEAD in group and group[HEAD] is None for group in tied_groups(checkpoint))

@@ -1,0 +1,1 @@
+"""All that Weighbridge knows of formats. The rest of the library goes through `registry`."""

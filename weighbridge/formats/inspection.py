@@ -1,24 +1,19 @@
 """What a checkpoint holds, from its headers. It describes even one that cannot be converted."""
 
-from importlib import import_module
-
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.side_files import read_config
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.inspection import InspectedTensor, Inspection
 from weighbridge.formats.containers.safetensors.shards import read_shards
-from weighbridge.formats.registry import is_gguf, read_checkpoint
-from weighbridge.formats.sources import safetensors
+from weighbridge.formats.registry import read_checkpoint, source_of
+from weighbridge.formats.sources import gguf, gguf_inspection, safetensors
 from weighbridge.formats.sources.summary import summarize
 from weighbridge.storage.snapshot import Snapshot
 
 
 def inspect_checkpoint(snapshot: Snapshot) -> Inspection:
-    if is_gguf(snapshot):
-        found: Inspection = import_module("weighbridge.formats.sources.gguf_inspection").inspect(
-            snapshot
-        )
-        return found
+    if source_of(snapshot) is gguf:
+        return gguf_inspection.inspect(snapshot)
     obstacle = None
     try:
         checkpoint = read_checkpoint(snapshot)

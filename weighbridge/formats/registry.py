@@ -1,73 +1,84 @@
-"""Every format, by the module that holds it. A module is imported when a job first needs it."""
+"""Every source, target and scheme. The rest of the library reaches formats only through this."""
 
-from dataclasses import replace
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
-from weighbridge.checkpoint import Checkpoint
-from weighbridge.checkpoint.side_files import stand_in
+from weighbridge.checkpoint import Checkpoint, Edit
+from weighbridge.contract import targets as options
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.targets import Target
 from weighbridge.families.experts import unstack_experts
+from weighbridge.formats.schemes.fp4 import Mxfp4, Nvfp4
+from weighbridge.formats.schemes.fp8 import Fp8
+from weighbridge.formats.schemes.scheme import Scheme
+from weighbridge.formats.sources import amx as amx_source
+from weighbridge.formats.sources import gguf, pytorch, safetensors
+from weighbridge.formats.targets import amx, fp4, fp8, torch
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.writing.blueprint import Blueprint
 
-# Each has `recognizes(snapshot)`, which goes by file names, and `read(snapshot)`. The first wins.
-_READERS = [
-    "weighbridge.formats.sources.amx",
-    "weighbridge.formats.sources.safetensors",
-    "weighbridge.formats.sources.pytorch",
-]
-# Its reader rebuilds the model's names and config, and so is told what the request says of them.
-_GGUF = "weighbridge.formats.sources.gguf"
-
-# Each has `design(checkpoint, target) -> Blueprint`.
-_TARGETS = {
-    "amx": "weighbridge.formats.targets.amx",
-    "fp8": "weighbridge.formats.targets.fp8",
-    "mxfp4": "weighbridge.formats.targets.fp4",
-    "nvfp4": "weighbridge.formats.targets.fp4",
-    "torch": "weighbridge.formats.targets.torch",
-}
+T = TypeVar("T", bound=Target)
 
 
-def _reader_of(snapshot: Snapshot) -> ModuleType | None:
-    return next((r for r in map(import_module, _READERS) if r.recognizes(snapshot)), None)
+class Source(Protocol):
+    def recognizes(self, snapshot: Snapshot) -> bool:
+        """Goes by the files' names alone."""
+
+    def read(
+        self, snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool
+    ) -> Checkpoint:
+        """Reads headers and small files only. `stored_names` undoes no change of names or rows."""
 
 
-def is_gguf(snapshot: Snapshot) -> bool:
-    """Beside weights in another format, GGUF files are taken for copies of those."""
-    return not _reader_of(snapshot) and import_module(
-        "weighbridge.formats.containers.gguf.parts"
-    ).holds_gguf(snapshot)
+@dataclass(frozen=True)
+class TargetFormat(Generic[T]):
+    options: type[T]
+    design: Callable[[Checkpoint, T], Blueprint]
+    edits: Sequence[Edit] = ()
+    """The source is planned, and the reference compared, as these leave them."""
+
+
+# The first one wins: beside weights in another format, GGUF files are taken for copies of those.
+SOURCES: tuple[Source, ...] = (amx_source, safetensors, pytorch, gguf)
+
+TARGETS: tuple[TargetFormat[Any], ...] = (
+    TargetFormat(options.Fp8Target, fp8.design, [unstack_experts]),
+    TargetFormat(options.Nvfp4Target, fp4.design_nvfp4, [unstack_experts]),
+    TargetFormat(options.Mxfp4Target, fp4.design_mxfp4, [unstack_experts]),
+    TargetFormat(options.TorchTarget, torch.design),
+    TargetFormat(options.AmxTarget, amx.design),
+)
+
+SCHEMES: tuple[type[Scheme], ...] = (Fp8, Nvfp4, Mxfp4)
+
+
+def source_of(snapshot: Snapshot) -> Source:
+    for source in SOURCES:
+        if source.recognizes(snapshot):
+            return source
+    raise _unrecognized(snapshot)
 
 
 def read_checkpoint(
     snapshot: Snapshot, config_from: Snapshot | None = None, stored_names: bool = False
 ) -> Checkpoint:
-    """Reads headers and small files only. `stored_names` leaves a GGUF's tensors as they are."""
-    if is_gguf(snapshot):
-        model: Checkpoint = import_module(_GGUF).read(snapshot, config_from, stored_names)
-        return model
-    reader = _reader_of(snapshot)
-    if reader is None:
-        raise _unrecognized(snapshot)
-    checkpoint: Checkpoint = reader.read(snapshot)
-    if config_from is None:
-        return checkpoint
-    config, side_files = stand_in(checkpoint.side_files, config_from)
-    return replace(checkpoint, config=config, side_files=side_files)
+    return source_of(snapshot).read(snapshot, config_from, stored_names)
 
 
-def as_seen_by(target: Target, checkpoint: Checkpoint) -> Checkpoint:
-    """Some targets write stacked experts one by one, and so plan and weigh them one by one."""
-    return unstack_experts(checkpoint) if target.format in ("fp8", "mxfp4", "nvfp4") else checkpoint
+def edited_for(target: Target, checkpoint: Checkpoint) -> Checkpoint:
+    for edit in _format_of(target).edits:
+        checkpoint = edit(checkpoint)
+    return checkpoint
 
 
 def design_output(checkpoint: Checkpoint, target: Target) -> Blueprint:
-    blueprint: Blueprint = import_module(_TARGETS[target.format]).design(checkpoint, target)
-    return blueprint
+    return _format_of(target).design(checkpoint, target)
+
+
+def _format_of(target: Target) -> TargetFormat[Any]:
+    return next(each for each in TARGETS if isinstance(target, each.options))
 
 
 def _unrecognized(snapshot: Snapshot) -> CheckpointError:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
-from weighbridge.families.catalog import architecture_of, family_of
+from weighbridge.families.catalog import architecture_of, family_name
 from weighbridge.families.class_facts import facts_of
 from weighbridge.quality.names_and_shapes import has_own_code
 from weighbridge.quality.vocabulary import GENERATION_NAME, Vocabulary
@@ -28,7 +28,7 @@ def _problems(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"names the dtype {dtype!r}, in which no model can be built; name that of its norms"
     if not architecture or has_own_code(checkpoint):
         return
-    if family_of(checkpoint) == "unnamed":
+    if family_name(checkpoint) == "unnamed":
         yield "has no `model_type`, so transformers finds no class for it; copy that over"
     classes = (facts.name, *facts.relatives) if facts else ()
     # Training wrappers save the name of the subclass that they made.

@@ -1,40 +1,32 @@
-"""Names the likely cause of a tensor's error. Each cause is tried: does it explain the numbers?"""
+"""Names the likely cause of a tensor's error. A cause counts if it explains the numbers."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from weighbridge.checkpoint import Tensor
-from weighbridge.contract.finding_codes import Cause, FindingCode
+from weighbridge.contract.finding_codes import Cause
+from weighbridge.formats.registry import SCHEMES
 from weighbridge.quality.pairing import Pair
 from weighbridge_kernels.dtypes import F32, Array
 
 _SAMPLE_ELEMENTS = 1 << 18
 _MAX_HEAD_SIZE = 512
-# The square root of an inverted scale's factor, times the weight's largest value, is the format's
-# largest code: FP8's with and without backoff, Gaudi 2's, or NVFP4's.
-_LARGEST_CODES = (224, 448, 120, 240, 2688)
 
 
 class Diagnosis(NamedTuple):
-    code: str
+    cause: Cause
     explanation: str
-
-
-def kind_of(name: str) -> str:
-    """The same for a tensor's peers in other layers and experts."""
-    return re.sub(r"(?<![a-zA-Z\d])\d+", "*", name)
 
 
 def diagnose(pair: Pair, sums: Array) -> Diagnosis | None:
     """`sums` has each row's sum r^2, sum (r - c)^2 and sum r c. A few rows are read again."""
     energy, error, product = sums.T
     if not np.isfinite(energy).all():
-        return Diagnosis(FindingCode.NON_FINITE, "the reference's tensor holds NaN or Inf")
+        return Diagnosis(Cause.NON_FINITE, "the reference's tensor holds NaN or Inf")
     if not np.isfinite(error).all():
-        return Diagnosis(FindingCode.NON_FINITE, "its codes or scales hold NaN or Inf")
+        return Diagnosis(Cause.NON_FINITE, "its codes or scales hold NaN or Inf")
     if zeroed := _zeroed_rows(pair, (product == 0) & (energy > 0.01 * energy.mean()), sums):
         return zeroed
     count = max(16, _SAMPLE_ELEMENTS // pair.reference.cols)
@@ -43,7 +35,7 @@ def diagnose(pair: Pair, sums: Array) -> Diagnosis | None:
     # A cause must leave no more error than rounding does, and clearly less than there is.
     best, least = None, 0.9 * _energy(expected - stored)
     with np.errstate(all="ignore"):
-        for cause, wanted, got in _suspects(expected, stored):
+        for cause, wanted, got in _suspects(pair, expected, stored):
             left = _energy(wanted - got) * _energy(expected) / _energy(wanted)
             if left < least and _explains(pair, wanted, got):
                 best, least = cause, 0.8 * left  # a later suspect has more freedom to fit
@@ -90,8 +82,10 @@ def _zeroed_rows(pair: Pair, suspect: Array, sums: Array) -> Diagnosis | None:
     )
 
 
-def _suspects(expected: Array, stored: Array) -> Iterator[tuple[Diagnosis, Array, Array]]:
-    """Each cause, with two arrays that agree if it is the one."""
+def _suspects(
+    pair: Pair, expected: Array, stored: Array
+) -> Iterator[tuple[Diagnosis, Array, Array]]:
+    """Yields each cause, with two arrays that agree if it is the one."""
     dead = np.flatnonzero(~stored.any(axis=0) & expected.any(axis=0))
     if len(dead) and len(stored) >= 8:
         message = f"{len(dead)} of its columns, from column {dead[0]}, are zeros"
@@ -105,7 +99,7 @@ def _suspects(expected: Array, stored: Array) -> Iterator[tuple[Diagnosis, Array
     factor = (expected * stored).sum() / _energy(expected)
     message = f"its scale is off by a factor of {factor:.3g}"
     yield (
-        _inverted(factor, amax) or Diagnosis(Cause.SCALE_FACTOR, message),
+        _inverted(pair, factor, amax) or Diagnosis(Cause.SCALE_FACTOR, message),
         expected,
         stored / factor,
     )
@@ -123,15 +117,18 @@ def _suspects(expected: Array, stored: Array) -> Iterator[tuple[Diagnosis, Array
             f"its {what} are scaled by factors from {factors.min():.3g} to {factors.max():.3g}"
         )
         typical = float(np.median(factors)), float(np.median(np.abs(expected).max(axis)))
-        yield _inverted(*typical) or Diagnosis(code, message), expected, stored / factors
+        yield _inverted(pair, *typical) or Diagnosis(code, message), expected, stored / factors
 
 
-def _inverted(factor: float, amax: float) -> Diagnosis | None:
+def _inverted(pair: Pair, factor: float, amax: float) -> Diagnosis | None:
+    """The root of an inverted scale's factor, times the largest value, is the largest code."""
+    of_any_scheme = [code for scheme in SCHEMES for code in scheme.largest_codes]
+    largest_codes = pair.candidate.encoding.largest_codes or of_any_scheme
     size = max(factor, 1 / factor) if factor > 0 else 0
     code = np.sqrt(size) * amax
-    is_exact = size > 16 and any(abs(code / largest - 1) < 0.03 for largest in _LARGEST_CODES)
-    # The scale may have been shared with larger weights than these.
-    if is_exact or (size > 1000 and min(_LARGEST_CODES) / 4 < code < max(_LARGEST_CODES)):
+    is_exact = size > 16 and any(abs(code / largest - 1) < 0.03 for largest in largest_codes)
+    # The scale may have been shared with far larger weights than these.
+    if is_exact or (size > 1000 and max(largest_codes) / 90 < code < max(largest_codes)):
         message = f"its scale is inverted, which makes its values about {factor:.3g} times theirs"
         return Diagnosis(Cause.SCALE_INVERTED, message)
     return None
@@ -151,7 +148,7 @@ def _permuted(pair: Pair) -> Diagnosis | None:
             pair, expected[:size], stored[order]
         ):
             return Diagnosis(
-                Cause.PERMUTED, f"its rows are permuted as in GGUF, in heads of {size}"
+                Cause.PERMUTED, f"its rows are in llama.cpp's order, in heads of {size}"
             )
     return None
 

@@ -6,21 +6,11 @@ from collections.abc import Iterable, Mapping
 from weighbridge.checkpoint.encoding import Limits, Tolerance
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.gates import GATES
 from weighbridge.contract.report import GateResult, Verdict
 from weighbridge.contract.request import Gates
 
-TENSOR_GATES = ("min_sqnr_db", "min_row_sqnr_db", "max_gain_error")
-
 _GRAVITY = {"pass": 0, "info": 0, "warn": 1, "fail": 2}
-_FIGURES = {
-    "min_sqnr_db": "SQNR is {:.1f} dB",
-    "min_row_sqnr_db": "the worst row's SQNR is {:.1f} dB",
-    "max_gain_error": "gain is off by {:.4f}",
-    "max_kl_mean": "mean KL is {:.4g}",
-    "max_perplexity_ratio": "the perplexity ratio is {:.4g}",
-    "min_top1_agreement": "top-1 agreement is {:.3f}",
-    "min_cosine": "the outputs' cosine is {:.4f}",
-}
 
 
 def judge(
@@ -31,7 +21,7 @@ def judge(
     limits: Limits = getattr(tolerance, name) if limit is None else Limits(limit, limit)
 
     def within(bound: float) -> bool:
-        return value >= bound if name.startswith("min_") else value <= bound
+        return value >= bound if GATES[name].is_minimum else value <= bound
 
     verdict: Verdict = "pass" if within(limits.warn) else "warn"
     if math.isnan(value) or (limits.fail is not None and not within(limits.fail)):
@@ -47,29 +37,29 @@ def judge(
 
 
 def finding_of(gates: Iterable[GateResult]) -> Finding | None:
-    """Of the first of the gravest gates, unless all pass."""
+    """Returns the worst gate's finding, or None if all pass."""
     gate = max(gates, key=lambda gate: _GRAVITY[gate.verdict])
     if gate.verdict == "pass":
         return None
     limit = gate.fail_at if gate.verdict == "fail" else gate.warn_at
-    figure = "a figure is not finite" if gate.value is None else _FIGURES[gate.name]
+    figure = "a figure is not finite" if gate.value is None else GATES[gate.name].wording
     message = f"{figure.format(gate.value)}; {gate.name} is {limit}"
     return finding(
         gate.verdict,
-        FindingCode(gate.name[4:]),
+        GATES[gate.name].code,
         f"{gate.tensor}: {message}" if gate.tensor else message,
         gate.tensor,
     )
 
 
 def worst_gates(gates: Iterable[GateResult]) -> list[GateResult]:
-    """The worst result of each gate: the gravest, and then the nearest to its limit."""
+    """Returns the worst result of each gate: the gravest, and then the nearest to its limit."""
 
     def badness(gate: GateResult) -> tuple[int, float]:
         if gate.value is None:
             return _GRAVITY[gate.verdict], math.inf if gate.verdict == "fail" else -math.inf
         excess = gate.value - (gate.warn_at or 0)
-        return _GRAVITY[gate.verdict], -excess if gate.name.startswith("min_") else excess
+        return _GRAVITY[gate.verdict], -excess if GATES[gate.name].is_minimum else excess
 
     worst: dict[str, GateResult] = {}
     for gate in gates:
@@ -78,10 +68,13 @@ def worst_gates(gates: Iterable[GateResult]) -> list[GateResult]:
 
 
 def gravest_first(findings: Iterable[Finding], sqnrs: Mapping[str, float]) -> list[Finding]:
-    """Among equals: faults of structure, then the worst tensors, then the model's figures."""
+    """Within a severity, faults of structure go first, then the worst tensors, then figures."""
 
     def rank(finding: Finding) -> tuple[int, float]:
-        is_gate = finding.code in (FindingCode.WEIGHTS_MOVED, *(name[4:] for name in _FIGURES))
+        is_gate = finding.code in (
+            FindingCode.WEIGHTS_MOVED,
+            *(gate.code for gate in GATES.values()),
+        )
         place = sqnrs.get(finding.tensor, -math.inf) if finding.tensor else math.inf
         return -_GRAVITY[finding.severity], place if is_gate else -math.inf
 

@@ -28,7 +28,7 @@ Span = tuple[int, int]
 
 
 class FileVerifier:
-    """Hashes the reads that weighing makes anyway, so that the file is fetched only once."""
+    """Hashes the reads that the comparison makes anyway, so that the file is fetched only once."""
 
     def __init__(self, planned: FileMap, stored: File | None, digests: Sequence[str]) -> None:
         self._planned, self._stored, self._digests = planned, stored, digests
@@ -100,6 +100,21 @@ class FileVerifier:
         return gaps
 
 
+class WatchedFile(File):
+    """This file shows each read of a tensor's data to a verifier."""
+
+    def __init__(self, file: File, verifier: FileVerifier) -> None:
+        super().__init__(file.uri, file.entry)
+        self.remote, self._file, self._verifier = file.remote, file, verifier
+
+    def _read(self, start: int, stop: int) -> bytes:
+        return self._file.read(start, stop)
+
+    def read_data(self, start: int, stop: int) -> bytes:
+        self._verifier.see(start, data := self._file.read_data(start, stop))
+        return data
+
+
 def verify_manifest(snapshot: Snapshot, share: int, shares: int) -> list[Finding]:
     """Hashes a share of the files of a checkpoint that Weighbridge published."""
     manifest = snapshot.files.get(MANIFEST_NAME)
@@ -132,7 +147,7 @@ def _sha256(file: File) -> str:
 
 
 def _read_spans(file: File, spans: Sequence[Span]) -> Iterator[tuple[int, bytes]]:
-    """Chunks in order, each with its offset."""
+    """Yields chunks in order, each with its offset."""
     step = _REMOTE_READ_BYTES if file.remote else _LOCAL_READ_BYTES
     chunks = (
         (at, min(at + step, stop)) for start, stop in spans for at in range(start, stop, step)

@@ -23,7 +23,6 @@ from weighbridge.quality.names_and_shapes import (
 from weighbridge.runner.classes import Fit, UnknownClassError, build
 from weighbridge.runner.faults import CannotRun
 
-_READ_BY_TRANSFORMERS = ("compressed-tensors", "fp8")
 _SPARE_PARAMETERS = 5000
 _SPARE_BUFFER_BYTES = 1 << 32
 
@@ -47,10 +46,12 @@ def check_loading(checkpoint: Checkpoint, model_class: Any, as_stored: bool = Tr
             "up, and leaves the single experts unloaded."
         )
         findings.append(finding("warn", FindingCode.TRANSFORMERS_MISREADS, message))
-    elif as_stored and checkpoint.format in _READ_BY_TRANSFORMERS and not is_diffusers(checkpoint):
+    elif (
+        as_stored and checkpoint.rules.stock_loading == "quantized" and not is_diffusers(checkpoint)
+    ):
         findings += _fill_quantized(checkpoint, model_class)
         account += ", also under the quantization config as transformers reads it"
-    elif checkpoint.undecoded or checkpoint.format.startswith(("gguf", "amx")):
+    elif checkpoint.undecoded or checkpoint.rules.stock_loading == "none":
         account += f", once decoded; no stock loader was tried on the {checkpoint.format} files"
     return Examination(name="loading", account=f"{account}.", findings=findings)
 

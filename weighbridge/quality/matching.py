@@ -7,32 +7,28 @@ from dataclasses import dataclass
 from weighbridge.checkpoint import Tensor
 from weighbridge.checkpoint.views import ColumnRange, RowRange
 from weighbridge.families.class_facts import ClassFacts
+from weighbridge.families.experts import DOWN, EXPERT_NAMES
+from weighbridge.families.fusion import FUSIONS
 
+_EXPERT_LAYERS = zip(EXPERT_NAMES["numbered"][:3], EXPERT_NAMES["usual"][:3], strict=True)
 _SPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"^((module|_orig_mod|model|transformer|language_model)\.)+", ""),
         (r"\.block_sparse_moe\.", ".mlp."),
-        (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
-        (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
-        (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
+        *((rf"(\.experts\.\d+)\.{old}\.", rf"\1.{new}.") for old, new in _EXPERT_LAYERS),
         (r"LayerNorm\.gamma$", "LayerNorm.weight"),
         (r"LayerNorm\.beta$", "LayerNorm.bias"),
     )
 ]
-_FUSIONS = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "down_proj": ("down_proj",),
-    "to_qkv": ("to_q", "to_k", "to_v"),
-}
+_FUSIONS = {**FUSIONS, DOWN: (DOWN,)}  # A stack of experts is split like a fused layer.
 _FUSED_NAME = re.compile(rf"(.*?)\b({'|'.join(_FUSIONS)})(\.weight|\.bias)?")
 
 
 @dataclass(frozen=True)
 class Matching:
     pairs: list[tuple[Tensor, Tensor]]
-    """The reference's and the candidate's. Their shapes may differ."""
+    """Each holds the reference's tensor and the candidate's. Their shapes may differ."""
 
     missing: list[Tensor]
     extra: list[Tensor]
@@ -63,7 +59,8 @@ def _by_plain_name(tensors: Mapping[str, Tensor], facts: ClassFacts | None) -> d
         name = facts.loaded_name(name) if facts and len(tensor.shape) == 3 else name
         for pattern, replacement in _SPELLINGS:
             name = pattern.sub(replacement, name)
-        plain[f"{tensor.name} " if name in plain else name] = tensor  # a twin stays unmatched
+        # Of two tensors with one plain name, the second gets a name that matches nothing.
+        plain[f"second {tensor.name}" if name in plain else name] = tensor
     return plain
 
 
@@ -84,7 +81,7 @@ def _part_names(name: str, tensor: Tensor) -> Iterator[str]:
 
 
 def _split(whole: Tensor, parts: Mapping[str, Tensor | None]) -> dict[str, Tensor] | None:
-    """Views of `whole` in the shapes of `parts`, if they are all there and add up to it."""
+    """Returns views of `whole` in the shapes of `parts`, if they are all there and add up to it."""
     found = {name: part for name, part in parts.items() if part and part.shape}
     is_vector = len(whole.shape) == 1
     fit = all(len(p.shape) == 1 if is_vector else p.cols == whole.cols for p in found.values())

@@ -12,7 +12,7 @@ from weighbridge.checkpoint.config import model_dtype
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.request import JobRequest, Validation
-from weighbridge.families.catalog import family_of, is_diffusers
+from weighbridge.families.catalog import family_name, is_diffusers
 from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.loading import check_loading
 from weighbridge.quality.names_and_shapes import absurd_counts, has_own_code
@@ -98,7 +98,7 @@ def _classes(reference: Checkpoint | None, candidate: Checkpoint) -> list[Any]:
     if reference is None or not _has_class(reference):
         return [ours, ours]
     theirs = class_of(reference)
-    return [theirs, theirs if family_of(reference) == family_of(candidate) else ours]
+    return [theirs, theirs if family_name(reference) == family_name(candidate) else ours]
 
 
 def _has_class(checkpoint: Checkpoint) -> bool:

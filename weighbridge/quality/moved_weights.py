@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.gates import TENSOR_GATES
 from weighbridge.contract.report import GateResult, TensorQuality
-from weighbridge.quality.diagnosis import kind_of
+from weighbridge.families.roles import kind_of
 
-_GATE_CODES = ("sqnr_db", "row_sqnr_db", FindingCode.GAIN_ERROR)
+_GATE_CODES = [gate.code for gate in TENSOR_GATES.values()]
 _RESCALED = (Cause.ROWS_RESCALED, Cause.COLUMNS_RESCALED)
 _USUAL_SHARE = 0.75
 _STANDS_OUT_DB = 6
@@ -21,7 +22,7 @@ _NO_RESEMBLANCE_DB = 3
 
 
 @dataclass(frozen=True)
-class Drift:
+class MovedWeights:
     names: set[str]
     median_sqnr_db: float
 
@@ -39,7 +40,9 @@ class Drift:
         return finding("fail" if is_blind else "warn", FindingCode.WEIGHTS_MOVED, message)
 
 
-def find_drift(tensors: Sequence[TensorQuality], findings: Sequence[Finding]) -> Drift | None:
+def find_moved(
+    tensors: Sequence[TensorQuality], findings: Sequence[Finding]
+) -> MovedWeights | None:
     causes = {f.tensor: f.cause for f in findings if f.code in _GATE_CODES}
     movers: dict[str, dict[str, float]] = {}
     peers: dict[str, int] = {}
@@ -48,12 +51,14 @@ def find_drift(tensors: Sequence[TensorQuality], findings: Sequence[Finding]) ->
         peers[kind] = peers.get(kind, 0) + 1
         if causes.get(tensor.name, "none") in (None, *_RESCALED) and tensor.sqnr_db is not None:
             movers.setdefault(kind, {})[tensor.name] = tensor.sqnr_db
-    drifting = [k for k, moved in movers.items() if len(moved) >= max(2, _USUAL_SHARE * peers[k])]
-    if len(drifting) < 2:
+    moved_kinds = [
+        k for k, moved in movers.items() if len(moved) >= max(2, _USUAL_SHARE * peers[k])
+    ]
+    if len(moved_kinds) < 2:
         return None
     vectors = {tensor.name for tensor in tensors if len(tensor.shape) < 2}
     names = set()
-    for kind in drifting:
+    for kind in moved_kinds:
         middle = statistics.median(movers[kind].values())
         spread = statistics.median(abs(sqnr - middle) for sqnr in movers[kind].values())
         floor = middle - max(_STANDS_OUT_DB, 5 * spread)
@@ -62,19 +67,19 @@ def find_drift(tensors: Sequence[TensorQuality], findings: Sequence[Finding]) ->
         if 2 * len(smoothed) > len(movers[kind]):
             names |= smoothed
         names |= {name for name, sqnr in movers[kind].items() if sqnr >= floor}
-    median = statistics.median(sqnr for kind in drifting for sqnr in movers[kind].values())
+    median = statistics.median(sqnr for kind in moved_kinds for sqnr in movers[kind].values())
     # A rotation also moves what has no peers: the embedding, the last norm and the head.
     for kind, moved in movers.items():
         if peers[kind] == 1 and median < _NO_RESEMBLANCE_DB:
             names |= moved.keys()
-    return Drift(names, median)
+    return MovedWeights(names, median)
 
 
-def excuse(
-    drift: Drift, findings: Sequence[Finding], gates: Sequence[GateResult]
+def without_moved(
+    moved: MovedWeights, findings: Sequence[Finding], gates: Sequence[GateResult]
 ) -> tuple[list[Finding], list[GateResult]]:
-    """Less what only says that these tensors moved."""
-    left = [f for f in findings if f.code not in _GATE_CODES or f.tensor not in drift.names]
+    """Returns the findings and the gates, less those that only say that these tensors moved."""
+    left = [f for f in findings if f.code not in _GATE_CODES or f.tensor not in moved.names]
     if any(f.code in _GATE_CODES and f.severity == "fail" for f in left):
         return left, list(gates)
-    return left, [gate for gate in gates if gate.tensor not in drift.names]
+    return left, [gate for gate in gates if gate.tensor not in moved.names]

@@ -8,6 +8,7 @@ from weighbridge.checkpoint.encoding import PLAIN_TOLERANCE, Tolerance
 from weighbridge.checkpoint.views import ColumnRange, RowRange
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.job import Action
 from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import stacked_alike
 from weighbridge.families.precision import precision_rule
@@ -24,25 +25,25 @@ Match = tuple[Tensor, Tensor]
 @dataclass(frozen=True, eq=False, slots=True)
 class Pair:
     reference: Tensor
-    """The candidate itself, where there is no reference."""
+    """This is the candidate itself where there is no reference."""
 
     candidate: Tensor
     tolerance: Tolerance
     must_equal: bool
-    """Whether the candidate has to be the reference, rounded once to the candidate's dtype."""
+    """The candidate has to be the reference, rounded once to the candidate's dtype."""
 
     is_narrowed: bool = False
-    """Whether the tensor has to keep its precision, and is stored with less."""
+    """The tensor has to keep its precision, and is stored with less."""
 
 
 def pair_tensors(
-    reference: Checkpoint, source: Checkpoint, candidate: Checkpoint, actions: Mapping[str, str]
+    reference: Checkpoint, source: Checkpoint, candidate: Checkpoint, actions: Mapping[str, Action]
 ) -> tuple[list[Pair], list[Finding]]:
     """`actions` says what the job did to each of the source's tensors."""
     alike = stacked_alike(reference, candidate)
     matching = match_tensors(alike[0].tensors, alike[1].tensors, facts_of(reference))
     is_own, matched = reference is source, list(matching.pairs)
-    missing = [tensor for tensor in matching.missing if actions.get(tensor.name) != "drop"]
+    missing = [tensor for tensor in matching.missing if actions.get(tensor.name) != Action.DROP]
     extra = matching.extra
     findings: list[Finding] = []
     if not is_own:
@@ -61,7 +62,7 @@ def pair_tensors(
             findings.append(_wrong_shape(expected, stored))
             continue
         earlier = None if is_own or source is candidate else source.tensors.get(stored.name)
-        is_lossless = actions.get(stored.name) == "pack" or not stored.encoding.quantized
+        is_lossless = actions.get(stored.name) == Action.PACK or not stored.encoding.quantized
         tolerance = _tolerance(stored, earlier, is_lossless)
         is_narrower = (
             not stored.encoding.quantized and stored.dtype.itemsize < expected.dtype.itemsize
@@ -79,11 +80,11 @@ def _without_tied(
         return unmatched
     left = dict.fromkeys(unmatched)
     for ours, theirs in zip(tied_groups(owner), tied_groups(other), strict=False):
-        stand_in = next(filter(None, theirs.values()), None)
+        substitute = next(filter(None, theirs.values()), None)
         for tensor in filter(None, ours.values()):
-            if stand_in and tensor in left:
+            if substitute and tensor in left:
                 del left[tensor]
-                pair_up((tensor, RowRange(tensor.name, stand_in.shape, stand_in)))
+                pair_up((tensor, RowRange(tensor.name, substitute.shape, substitute)))
     return list(left)
 
 
@@ -162,7 +163,7 @@ def _tolerance(stored: Tensor, earlier: Tensor | None, is_lossless: bool) -> Tol
 
 
 def model_tolerance(pairs: Collection[Pair]) -> Tolerance:
-    """That of the coarsest tensor, or of a reference that runs on coarser inputs."""
+    """Returns the tolerance of the coarsest tensor, or of a reference with coarser inputs."""
     tolerances = [pair.tolerance for pair in pairs]
     tolerances += [p.reference.encoding.tolerance for p in pairs if p.reference.encoding.inputs]
     return max(

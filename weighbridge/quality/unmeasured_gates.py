@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.gates import TENSOR_GATES
 from weighbridge.contract.report import GateResult
 from weighbridge.contract.request import JobRequest
-from weighbridge.quality.gates import TENSOR_GATES
 
 
 def unmeasured_gates(

@@ -9,7 +9,7 @@ from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.json_files import read_json_object
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
-from weighbridge.families.roles import Role, from_tower_on, role_of
+from weighbridge.families.roles import Role, name_in_tower, role_of
 from weighbridge.runner.faults import CannotRun, attempt
 
 GENERATION_NAME = "generation_config.json"
@@ -79,7 +79,7 @@ class Vocabulary:
         # Some classes add a few rows to the size in their config.
         tensors = self._checkpoint.tensors.values()
         rows = [
-            t.rows for t in tensors if role_of(t) is Role.EMBEDDING and not from_tower_on(t.name)
+            t.rows for t in tensors if role_of(t) is Role.EMBEDDING and not name_in_tower(t.name)
         ]
         return max((count for count in rows if declared <= count <= declared + 1024), default=None)
 

@@ -10,7 +10,7 @@ import numpy as np
 from weighbridge.checkpoint import Band, Tensor
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.findings import Finding, finding, finding_of_error
 from weighbridge.contract.report import GateResult, TensorQuality
 from weighbridge.contract.request import Gates
 from weighbridge.families.experts import expert_stack_of
@@ -26,38 +26,33 @@ from weighbridge_kernels.errors import row_errors
 
 _MAX_TWIN_SEARCHES = 16
 _UNRELATED_DB = 3
-_PROBLEMS: dict[str, str] = {
-    FindingCode.NON_FINITE: "holds NaN or Inf",
-    FindingCode.NOT_EQUAL: "should hold the reference's values, and does not",
-    FindingCode.UNUSABLE_SCALE: "has an input scale that is not positive and finite; recalibrate",
-}
 
 
 @dataclass(frozen=True)
-class Weighed:
+class Comparison:
     quality: TensorQuality | None
-    """None where there is no reference."""
+    """It is None where there is no reference."""
 
     gates: list[GateResult]
     finding: Finding | None
 
 
 @dataclass(frozen=True)
-class _Compared:
+class _ComparedBand:
     pair: Pair
     band: Band
     sums: Array | None = None
-    """Per row: sum r^2, sum (r - c)^2, sum r c. None if the bits are equal."""
+    """Each row has sum r^2, sum (r - c)^2 and sum r c, unless the bits are equal."""
 
     fault: Finding | None = None
 
 
-def weigh_tensors(
+def compare_tensors(
     pairs: Sequence[Pair],
     references: Callable[[], Iterable[Tensor]],
     overrides: Gates,
     on_progress: Callable[[int], None],
-) -> Iterator[Weighed]:
+) -> Iterator[Comparison]:
     """`references` returns all that a misplaced tensor could be."""
     searches = 0
 
@@ -89,24 +84,32 @@ def _same_bits(first: Array, second: Array) -> bool:
     return np.array_equal(first.ravel().view(word), second.ravel().view(word))
 
 
-def _fault(pair: Pair, code: str, message: str) -> Finding:
-    cause = None if code == FindingCode.NOT_EQUAL else code
-    name = pair.candidate.name
-    return Finding(severity="fail", code=code, tensor=name, message=message, cause=cause)
+def _own_cause(pair: Pair, fault: Finding) -> Finding:
+    """Returns a fault that needs no diagnosis, and makes the tensor's figures moot."""
+    return fault.model_copy(update={"tensor": pair.candidate.name, "cause": fault.code})
 
 
-def _compare(work: tuple[Pair, Band]) -> _Compared:
+def _compare(work: tuple[Pair, Band]) -> _ComparedBand:
     pair, band = work
     if band == (0, 0):
-        return _Compared(pair, band)
+        return _ComparedBand(pair, band)
+    name = pair.candidate.name
     try:
         sums, problem = _measure(pair, band)
+        fault = pair.candidate.fault(*band)
         if band[0] == 0 and not _has_usable_input_scale(pair.candidate):
-            problem = FindingCode.UNUSABLE_SCALE
-    except CheckpointError as error:  # a format's own rule, such as a code that is out of range
-        return _Compared(pair, band, fault=_fault(pair, error.code, error.message))
-    fault = problem and _fault(pair, problem, f"{pair.candidate.name} {_PROBLEMS[problem]}")
-    return _Compared(pair, band, sums, fault or None)
+            message = (
+                f"{name} has an input scale that is no positive, finite number; calibrate it again"
+            )
+            fault = finding("fail", FindingCode.UNUSABLE_SCALE, message)
+    except CheckpointError as error:  # Its stored parts contradict each other.
+        sums, problem, fault = None, None, finding_of_error(error)
+    if fault is None and problem is FindingCode.NON_FINITE:
+        fault = finding("fail", problem, f"{name} holds NaN or Inf")
+    if fault is None and problem:
+        message = f"{name} should hold the reference's values, and does not"
+        return _ComparedBand(pair, band, sums, finding("fail", problem, message, name))
+    return _ComparedBand(pair, band, sums, fault and _own_cause(pair, fault))
 
 
 def _has_usable_input_scale(weight: Tensor) -> bool:
@@ -116,7 +119,7 @@ def _has_usable_input_scale(weight: Tensor) -> bool:
     return 0 < scale < math.inf or (scale == 0 and expert_stack_of(weight.name) is not None)
 
 
-def _measure(pair: Pair, band: Band) -> tuple[Array | None, str | None]:
+def _measure(pair: Pair, band: Band) -> tuple[Array | None, FindingCode | None]:
     expected, is_alone = pair.reference.read(*band), pair.candidate is pair.reference
     if pair.candidate.encoding.quantized and pair.reference.is_float:
         sums = pair.candidate.row_errors(expected, *band)
@@ -143,8 +146,8 @@ def _row_sums(expected: Array, stored: Array) -> Array:
     return row_errors(*(np.where(masked, np.zeros((), v.dtype), v) for v in (expected, stored)))
 
 
-def _all_sums(pair: Pair, bands: list[_Compared]) -> Array:
-    def sums_of(compared: _Compared) -> Array:
+def _all_sums(pair: Pair, bands: list[_ComparedBand]) -> Array:
+    def sums_of(compared: _ComparedBand) -> Array:
         if compared.sums is not None:
             return compared.sums
         values = pair.reference.read(*compared.band)
@@ -154,13 +157,13 @@ def _all_sums(pair: Pair, bands: list[_Compared]) -> Array:
 
 
 def _decibels(signal: Array, noise: Array) -> float:
-    """Of the worst entry. No noise is infinitely good, and NaN stays NaN."""
+    """Returns the worst entry's ratio. No noise is infinitely good, and NaN stays NaN."""
     with np.errstate(all="ignore"):
         return float(np.where(noise == 0, np.inf, 10 * np.log10(signal / noise)).min())
 
 
 def _figures(pair: Pair, sums: Array) -> tuple[float, float, float]:
-    """SQNR, row SQNR and gain. Stacked experts are scored one by one, and the worst counts."""
+    """Returns the SQNR, the row SQNR and the gain. Of stacked experts, the worst counts."""
     shape = pair.reference.shape
     experts = shape[0] if len(shape) == 3 and "expert" in pair.reference.name else 1
     energy, error, product = sums.reshape(experts, -1, 3).transpose(2, 0, 1)
@@ -173,7 +176,7 @@ def _figures(pair: Pair, sums: Array) -> tuple[float, float, float]:
     return _decibels(total, error.sum(axis=1)), _decibels(row_signal, error), gain
 
 
-def _zeroed_head(tensor: Tensor, bands: list[_Compared]) -> Finding | None:
+def _zeroed_head(tensor: Tensor, bands: list[_ComparedBand]) -> Finding | None:
     """Tensors that were offloaded while a model was saved come out as zeros."""
     if role_of(tensor) is not Role.HEAD or any(tensor.read(*each.band).any() for each in bands):
         return None
@@ -183,37 +186,37 @@ def _zeroed_head(tensor: Tensor, bands: list[_Compared]) -> Finding | None:
 
 def _judge(
     pair: Pair,
-    bands: list[_Compared],
+    bands: list[_ComparedBand],
     overrides: Gates,
     explain: Callable[[Pair, Array, float], Diagnosis | None],
-) -> Weighed:
+) -> Comparison:
     stored, name = pair.candidate, pair.candidate.name
     faults = [band.fault for band in bands if band.fault]
-    finding = min(faults, key=lambda fault: fault.cause is None, default=None)
+    found = min(faults, key=lambda fault: fault.cause is None, default=None)
     if stored is pair.reference:
-        return Weighed(None, [], finding or _zeroed_head(stored, bands))
+        return Comparison(None, [], found or _zeroed_head(stored, bands))
     quality = TensorQuality(
         name=name, shape=stored.shape, encoding=stored.encoding.name, exact=not faults
     )
-    if (finding and finding.cause) or all(b.sums is None or not b.sums[:, 1].any() for b in bands):
-        return Weighed(quality, [], finding)
+    if (found and found.cause) or all(b.sums is None or not b.sums[:, 1].any() for b in bands):
+        return Comparison(quality, [], found)
     sums = _all_sums(pair, bands)
     sqnr, row_sqnr, gain = _figures(pair, sums)
     figures = {"min_sqnr_db": sqnr, "min_row_sqnr_db": row_sqnr, "max_gain_error": abs(gain - 1)}
     gates = [judge(gate, value, pair.tolerance, overrides, name) for gate, value in figures.items()]
-    finding = finding or finding_of(gates)
-    if finding and (likely := explain(pair, sums, sqnr)):
-        message = f"{finding.message}. Likely cause: {likely.explanation}"
-        finding = finding.model_copy(update={"cause": likely.code, "message": message})
-    if pair.is_narrowed and not (finding and finding.severity == "fail"):
+    found = found or finding_of(gates)
+    if found and (likely := explain(pair, sums, sqnr)):
+        message = f"{found.message}. Likely cause: {likely.explanation}"
+        found = found.model_copy(update={"cause": likely.cause, "message": message})
+    if pair.is_narrowed and not (found and found.severity == "fail"):
         message = (
             f"{name} was narrowed from {pair.reference.dtype} to {stored.dtype}, and small changes "
             "in it change the model, as by routing tokens to other experts; keep its dtype"
         )
-        finding = Finding(severity="warn", code="precision_lost", tensor=name, message=message)
+        found = finding("warn", FindingCode.PRECISION_LOST, message, name)
     measured = {
         "sqnr_db": round(sqnr, 3),
         "row_sqnr_db": round(row_sqnr, 3),
         "gain": round(gain, 6),
     }
-    return Weighed(quality.model_copy(update={"exact": False, **measured}), gates, finding)
+    return Comparison(quality.model_copy(update={"exact": False, **measured}), gates, found)

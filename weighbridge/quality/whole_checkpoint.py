@@ -8,7 +8,7 @@ from weighbridge.checkpoint.side_files import has_tokenizer
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding, finding_of_error
-from weighbridge.families.catalog import family_of, is_diffusers
+from weighbridge.families.catalog import family_name, is_diffusers
 from weighbridge.quality.chat_templates import check_chat_template
 from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.class_settings import check_class_settings
@@ -32,11 +32,14 @@ class WholeCheckpoint:
     """`reference` is None unless it is another checkpoint than the job's source."""
 
     def __init__(
-        self, candidate: Checkpoint, reference: Checkpoint | None, is_ours: bool, source_format: str
+        self,
+        candidate: Checkpoint,
+        reference: Checkpoint | None,
+        is_ours: bool,
+        is_source_whole: bool,
     ) -> None:
         self._candidate, self._reference, self._is_ours = candidate, reference, is_ours
-        formats = (source_format, reference.format if reference else "")
-        self._has_gguf = any(name.startswith("gguf") for name in formats)
+        self._are_whole = is_source_whole and (not reference or reference.rules.holds_whole_model)
         self._ours = Vocabulary(candidate)
         self._theirs = Vocabulary(reference) if reference else None
         self._compared: dict[Part, list[Finding]] = {}
@@ -134,9 +137,9 @@ class WholeCheckpoint:
         return Examination(name="side_files", account=account, findings=findings)
 
     def _differences(self, part: Part) -> list[Finding]:
-        """A GGUF has no place for most settings, so it is only noted that they are lost."""
+        """Where a format has no place for most settings, it is only noted that they are lost."""
 
-        def is_beyond_gguf(found: Finding) -> bool:
+        def has_no_place(found: Finding) -> bool:
             return (
                 part in ("generation", "processor")
                 or found.code == FindingCode.TOKENIZER_SETTINGS_DIFFER
@@ -144,7 +147,7 @@ class WholeCheckpoint:
 
         return [
             each.model_copy(update={"severity": "info"})
-            if self._has_gguf and is_beyond_gguf(each)
+            if not self._are_whole and has_no_place(each)
             else each
             for each in self._compared.get(part, ())
         ]
@@ -167,7 +170,7 @@ def _why_no_class(checkpoint: Checkpoint) -> str:
         return f"there is no {CONFIG_NAME}"
     if names_only_family(checkpoint):
         return f"{CONFIG_NAME} names neither a class nor a size"
-    return f"the family {family_of(checkpoint)!r} is not known"
+    return f"the family {family_name(checkpoint)!r} is not known"
 
 
 def _with_same_padding(reference: Checkpoint, candidate: Checkpoint) -> Checkpoint:

@@ -7,7 +7,7 @@ import torch
 
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.contract.request import Calibration, JobRequest
-from weighbridge.formats.schemes.calibrated import kv_key
+from weighbridge.families.kv_cache import kv_key
 from weighbridge.runner.devices import choose_device
 from weighbridge.runner.faults import attempt
 from weighbridge.runner.forward import batches, log_probabilities, run_body

@@ -10,7 +10,7 @@ import transformers
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.embedder import MODULES_NAME
 from weighbridge.checkpoint.small_files import small_files_folder, stock_settings
-from weighbridge.families.catalog import architecture_of, family_of, is_diffusers
+from weighbridge.families.catalog import architecture_of, family_name, is_diffusers
 from weighbridge.runner.faults import CannotRun, attempt, lacks_library
 
 _NEVER_OWN_CODE = "and a checkpoint's own code is never run"
@@ -73,10 +73,10 @@ def class_of(checkpoint: Checkpoint) -> Any:
 def _diffusers_class(checkpoint: Checkpoint) -> Any:
     import diffusers
 
-    found = getattr(diffusers, family_of(checkpoint), None)
+    found = getattr(diffusers, family_name(checkpoint), None)
     if not _is_subclass(found, diffusers.ModelMixin):
         raise UnknownClassError(
-            f"diffusers has no model {family_of(checkpoint)!r}, {_NEVER_OWN_CODE}"
+            f"diffusers has no model {family_name(checkpoint)!r}, {_NEVER_OWN_CODE}"
         )
     return found
 

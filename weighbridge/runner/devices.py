@@ -23,7 +23,7 @@ def choose_device(wish: str) -> torch.device:
 
 @contextmanager
 def gpu_kernels() -> Iterator[None]:
-    """Inside, this process converts and weighs on the GPU."""
+    """Inside, the caller and its pools convert and compare on the GPU."""
     try:
         device = choose_device("gpu")
         if obstacle := support.obstacle(device):

@@ -7,9 +7,6 @@ from typing import NamedTuple
 import torch
 
 from weighbridge.checkpoint import Tensor
-from weighbridge.checkpoint.views import RowRange
-from weighbridge.formats.schemes.fp4 import Fp4Tensor
-from weighbridge.formats.schemes.fp8 import Fp8Tensor
 from weighbridge.torch.arrays import to_torch
 from weighbridge_kernels.dtypes import F32
 from weighbridge_kernels.gpu import support
@@ -85,20 +82,12 @@ class Prefetcher:
     def _read(self, piece: Rows) -> torch.Tensor:
         """What crosses to a GPU is as small as it is stored, wherever that can be decoded there."""
         (tensor, start, stop), device = piece, self._device
-        while isinstance(tensor, RowRange):
-            start, stop, tensor = tensor.first + start, tensor.first + stop, tensor.whole
         with own_stream(device):
-            if self._decodes_on_device and isinstance(tensor, Fp8Tensor):
-                from weighbridge_kernels.gpu import fp8
+            if self._decodes_on_device and (decoder := tensor.decoder(start, stop)):
+                from weighbridge_kernels.gpu.host import run_on  # It needs Triton.
 
-                codes, scales, block = tensor.operands(start, stop)
-                return fp8.dequantize(upload(codes, device), upload(scales, device), block)
-            if self._decodes_on_device and isinstance(tensor, Fp4Tensor):
-                from weighbridge_kernels.gpu import fp4
-
-                *arrays, size = tensor.operands(start, stop)
-                packed, scale_bytes, factors = (upload(array, device) for array in arrays)
-                return fp4.dequantize(packed, scale_bytes, factors, size)
+                decoded: torch.Tensor = run_on(device, decoder.func, *decoder.args)
+                return decoded
             if device.type == "cpu" and not self._decodes_on_device:
                 return to_torch(tensor.read(start, stop, F32))
             return upload(tensor.read(start, stop), device).float()

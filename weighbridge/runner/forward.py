@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from weighbridge.families.roles import from_tower_on
+from weighbridge.families.roles import name_in_tower
 from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.memory import release_freed_memory
 from weighbridge.runner.models import Model
@@ -52,7 +52,7 @@ def body_and_layers(model: Any) -> tuple[nn.Module, nn.ModuleList]:
         return sum(parameter.numel() for parameter in item[1].parameters())
 
     lists = [item for item in model.named_modules() if isinstance(item[1], nn.ModuleList)]
-    lists = [item for item in lists if not from_tower_on(item[0])] or lists
+    lists = [item for item in lists if not name_in_tower(item[0])] or lists
     name, layers = max(lists, key=weight)
     while name:
         name = name.rpartition(".")[0]

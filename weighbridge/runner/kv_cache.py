@@ -7,10 +7,7 @@ import torch
 import transformers
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.torch.qdq import round_inputs
-
-_FP8 = InputQuantization("tensor")
 
 KvHook = Callable[[int, str, torch.Tensor], torch.Tensor]
 """Gets a layer's number, `k` or `v`, and the states. It gives those that attention is to use."""
@@ -31,9 +28,11 @@ def hooked_cache(config: Any, hook: KvHook, keeps_states: bool) -> Any:
 
 def rounding_hook(checkpoint: Checkpoint) -> KvHook | None:
     scales = {key: float(scale.read().item()) for key, scale in checkpoint.kv_scales.items()}
+    if not scales or (rounding := checkpoint.rules.kv_rounding) is None:
+        return None
 
     def rounded(layer: int, part: str, states: torch.Tensor) -> torch.Tensor:
         scale = scales.get((layer, part))
-        return states if scale is None else round_inputs(states, _FP8, scale)
+        return states if scale is None else round_inputs(states, rounding, scale)
 
-    return rounded if scales else None
+    return rounded

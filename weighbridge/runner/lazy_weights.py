@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 
 from weighbridge.checkpoint import Tensor
 from weighbridge.checkpoint.encoding import InputQuantization
-from weighbridge.checkpoint.views import RowRange
+from weighbridge.checkpoint.views import RowRange, matrices_of
 from weighbridge.families.experts import Stack, expert_stack_of
 from weighbridge.families.roles import Role, role_of
 from weighbridge.runner.faults import CannotRun
@@ -202,13 +202,7 @@ def lazy_weight(tensor: Tensor, loader: Loader) -> torch.Tensor:
     if not is_large and role_of(tensor) is not Role.LINEAR:
         values = load_tensor(tensor, F32, loader.pool).to(loader.device)
         return values.float() if values.dtype == torch.float64 else values
-    if len(tensor.shape) == 2:
-        return LazyWeight(_Contents(loader, [[tensor]]), tensor.shape)
-    count, rows, cols = tensor.shape
-    matrices: list[list[Tensor]] = [
-        [RowRange(tensor.name, (rows, cols), tensor, index * rows)] for index in range(count)
-    ]
-    return LazyWeight(_Contents(loader, matrices), tensor.shape)
+    return LazyWeight(_Contents(loader, [[matrix] for matrix in matrices_of(tensor)]), tensor.shape)
 
 
 def lazy_stack(stack: Stack, loader: Loader) -> LazyWeight:

@@ -9,11 +9,10 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError, RequestError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
-from weighbridge.contract.job import StageName
+from weighbridge.contract.job import Action, StageName
 from weighbridge.families.experts import expert_stack_of
-from weighbridge.families.roles import Role, module_of, role_of
-from weighbridge.formats.schemes.calibrated import attention_of, kv_key
-from weighbridge.quality.diagnosis import kind_of
+from weighbridge.families.kv_cache import attention_of, kv_key
+from weighbridge.families.roles import Role, kind_of, module_of, role_of
 from weighbridge.stages import workspace
 from weighbridge.stages.conversion import cannot_calibrate
 from weighbridge.stages.parts import StoredParts, save_parts
@@ -105,7 +104,7 @@ def _peaks_by_file(
 def _wanted(state: JobState) -> list[str]:
     wanted = []
     if state.request.calibrates_inputs:
-        wanted += [name for name, action in state.actions().items() if action == "quantize"]
+        wanted += [name for name, action in state.actions().items() if action is Action.QUANTIZE]
     if state.request.calibrates_kv_cache:
         layers = filter(None, map(attention_of, state.source.tensors.values()))
         wanted += [kv_key(layer, part) for _, layer in layers for part in "kv"]

@@ -1,7 +1,6 @@
-"""Reads the output back. Each unit verifies one file's bytes and weighs a share of the tensors."""
+"""Reads the output back. Each unit verifies one file's bytes and compares some tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,14 +10,14 @@ from weighbridge.contract.document import Document
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.gates import TENSOR_GATES
 from weighbridge.contract.job import StageName
 from weighbridge.contract.report import GateResult, TensorQuality
 from weighbridge.quality.checks import Examination
-from weighbridge.quality.gates import TENSOR_GATES, worst_gates
-from weighbridge.quality.integrity import FileVerifier, verify_manifest
-from weighbridge.quality.moved_weights import Drift, excuse, find_drift
-from weighbridge.quality.pairing import Pair
-from weighbridge.quality.weights import Weighed, weigh_tensors
+from weighbridge.quality.gates import worst_gates
+from weighbridge.quality.integrity import FileVerifier, WatchedFile, verify_manifest
+from weighbridge.quality.moved_weights import MovedWeights, find_moved, without_moved
+from weighbridge.quality.weights import Comparison, compare_tensors
 from weighbridge.quality.whole_checkpoint import WholeCheckpoint
 from weighbridge.stages import workspace
 from weighbridge.stages.dealing import load_shares
@@ -29,52 +28,48 @@ from weighbridge.storage.files import File
 
 class Checked(Document):
     versions: list[str | None]
-    """Of the weight files that were verified. Only these versions may be published."""
+    """Only these versions of the weight files were verified, and may be published."""
 
     findings: list[Finding]
-    """All of them, those of the examinations too."""
+    """These include the examinations' findings."""
 
     gates: list[GateResult]
     tensors: list[TensorQuality]
     examinations: list[Examination] = []  # noqa: RUF012 - pydantic copies defaults
-    """The checks of the whole checkpoint, which the first unit makes."""
+    """The first unit makes these checks of the whole checkpoint."""
 
 
 @dataclass
 class _Tally:
-    """Gathers a unit's results. It keeps few objects for each tensor, as there may be many."""
+    """A tally gathers a unit's results. It keeps few objects for each of many tensors."""
 
     examinations: list[Examination] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     gates: list[GateResult] = field(default_factory=list)
     tensors: list[dict[str, Any]] = field(default_factory=list)
 
-    def add(self, weighed: Sequence[Weighed]) -> None:
-        self.findings += [tensor.finding for tensor in weighed if tensor.finding]
-        self.gates = worst_gates([*self.gates, *(gate for each in weighed for gate in each.gates)])
-        self.tensors += [each.quality.model_dump(mode="json") for each in weighed if each.quality]
+    def add(self, compared: Sequence[Comparison]) -> None:
+        self.findings += [tensor.finding for tensor in compared if tensor.finding]
+        self.gates = worst_gates([*self.gates, *(gate for each in compared for gate in each.gates)])
+        self.tensors += [each.quality.model_dump(mode="json") for each in compared if each.quality]
 
 
 def check(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
-    weight_files, tally, versions = state.weight_files(), _Tally(), []
-    batches: Iterable[list[Pair]] = ()
-    with _noting_unreadable(tally):
-        shares = load_shares(state, results, weight_files)
-        if index == 0:
-            [of_pairing] = shares["findings"]
-            tally.examinations = _check_whole(
-                state, state.candidate(results, weight_files), of_pairing
-            )
-        batches = shares[str(index)]
-    weigh = partial(_weigh, state, batches, tally, on_progress)
+    weight_files, tally = state.weight_files(), _Tally()
+    compare = partial(_compare, state, index, results, tally, on_progress)
     if state.request.target:
-        stored = weight_files.get(state.summary.files[index].name)
+        name = state.summary.files[index].name
+        stored = weight_files.get(name)
         digests = workspace.load(state.job, results[StageName.CONVERT][index])["digests"]
-        damage = _verify(FileVerifier(state.file_map(index), stored, digests), stored, weigh)
-        versions.append(stored.version if stored else None)
+        verifier = FileVerifier(state.file_map(index), stored, digests)
+        compare(weight_files | ({name: WatchedFile(stored, verifier)} if stored else {}))
+        damage, versions = verifier.finish(), [stored.version if stored else None]
+        if stored:
+            stored.flush()  # A power cut must not undo what the ledger is told has been checked.
     else:
         damage = verify_manifest(state.inputs["source"], index, state.summary.check_units)
-        weigh()
+        compare(weight_files)
+        versions = []
     of_whole = [each for examination in tally.examinations for each in examination.findings]
     checked = Checked(
         versions=versions,
@@ -86,40 +81,30 @@ def check(state: JobState, index: int, results: Results, on_progress: OnProgress
     return workspace.save(state.job, checked.model_dump(mode="json") | {"tensors": tally.tensors})
 
 
-@contextmanager
-def _noting_unreadable(tally: _Tally) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError as error:  # from its headers, or from rows that contradict each other
-        unreadable = finding("fail", FindingCode.UNREADABLE_OUTPUT, error.message)
-        tally.findings, tally.gates, tally.tensors = [unreadable], [], []
-
-
-def _verify(
-    verifier: FileVerifier, stored: File | None, weigh: Callable[[], None]
-) -> list[Finding]:
-    """Hashes the file from the reads that `weigh` makes, and returns the damage."""
-    if stored:
-        stored.watcher = verifier.see
-    weigh()
-    damage = verifier.finish()
-    if stored:
-        stored.watcher = None
-        stored.flush()  # A power cut must not undo what the ledger is told has been checked.
-    return damage
-
-
-def _weigh(
-    state: JobState, batches: Iterable[list[Pair]], tally: _Tally, on_progress: OnProgress
+def _compare(
+    state: JobState,
+    index: int,
+    results: Results,
+    tally: _Tally,
+    on_progress: OnProgress,
+    weight_files: dict[str, File],
 ) -> None:
     def references() -> Iterable[Tensor]:
         return state.reference.tensors.values() if state.reference else ()
 
-    with _noting_unreadable(tally):
-        for pairs in batches:
-            tally.add(
-                [*weigh_tensors(pairs, references, state.request.validation.gates, on_progress)]
+    try:
+        shares = load_shares(state, results, weight_files)
+        if index == 0:
+            [of_pairing] = shares["findings"]
+            tally.examinations = _check_whole(
+                state, state.candidate(results, weight_files), of_pairing
             )
+        for pairs in shares[str(index)]:
+            gates = state.request.validation.gates
+            tally.add([*compare_tensors(pairs, references, gates, on_progress)])
+    except CheckpointError as error:  # from its headers, or from rows that contradict each other
+        unreadable = finding("fail", FindingCode.UNREADABLE_OUTPUT, error.message)
+        tally.findings, tally.gates, tally.tensors = [unreadable], [], []
 
 
 def _check_whole(
@@ -129,12 +114,12 @@ def _check_whole(
         return []
     other = state.reference if state.request.reference else None
     is_ours = state.request.target is not None
-    whole = WholeCheckpoint(candidate, other, is_ours, state.summary.source_format)
+    whole = WholeCheckpoint(candidate, other, is_ours, state.summary.is_source_whole)
     return whole.examine(of_pairing)
 
 
-def gather_checks(state: JobState, results: Results) -> tuple[Checked, Drift | None]:
-    """All units' results as one. Findings on tensors that only drifted are taken out."""
+def gather_checks(state: JobState, results: Results) -> tuple[Checked, MovedWeights | None]:
+    """Returns all units' results as one, less the findings on weights that moved on purpose."""
     stored = workspace.load_all(state.job, results.get(StageName.CHECK, ()))
     checks = [Checked.model_validate(checked) for checked in stored]
     tensors = [tensor for checked in checks for tensor in checked.tensors]
@@ -144,9 +129,9 @@ def gather_checks(state: JobState, results: Results) -> tuple[Checked, Drift | N
     limits = request.validation.gates
     # Our own rounding never moves weights, and a limit that the request sets is meant as it is.
     is_strict = any(getattr(limits, gate) is not None for gate in TENSOR_GATES)
-    drift = find_drift(tensors, findings) if request.reference and not is_strict else None
-    if drift:
-        findings, gates = excuse(drift, findings, gates)
+    moved = find_moved(tensors, findings) if request.reference and not is_strict else None
+    if moved:
+        findings, gates = without_moved(moved, findings, gates)
     versions = [version for checked in checks for version in checked.versions]
     examinations = [each for checked in checks for each in checked.examinations]
     return Checked(
@@ -155,4 +140,4 @@ def gather_checks(state: JobState, results: Results) -> tuple[Checked, Drift | N
         gates=gates,
         tensors=tensors,
         examinations=examinations,
-    ), drift
+    ), moved

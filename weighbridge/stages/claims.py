@@ -29,7 +29,7 @@ class Claim(BaseModel):
     job_id: _Word
     owner: str | None
     files: list[str]
-    seal: str
+    last_file: str
     ended: bool = False
     receipts: str | None = None
     workspace: str | None = None
@@ -43,7 +43,7 @@ class Claim(BaseModel):
     """The names under which it may have unfinished uploads."""
 
     def known_by_name(self) -> set[str]:
-        return set(self.unmarked if self.writers else self.files) - {self.seal}
+        return set(self.unmarked if self.writers else self.files) - {self.last_file}
 
     def upload_names(self) -> set[str]:
         if self.uploads is None:

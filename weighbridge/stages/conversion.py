@@ -13,12 +13,12 @@ from weighbridge.contract.errors import CheckpointError, RequestError
 from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding, finding_of_error
-from weighbridge.contract.job import Plan, PlannedFile, TensorFate
+from weighbridge.contract.job import Action, Plan, PlannedFile, TensorFate
 from weighbridge.contract.request import JobRequest
 from weighbridge.families.catalog import architecture_of, generates_tokens, is_diffusers
 from weighbridge.families.class_facts import facts_of
 from weighbridge.families.language_part import is_language_part, language_part
-from weighbridge.formats.registry import as_seen_by, design_output, read_checkpoint
+from weighbridge.formats.registry import design_output, edited_for, read_checkpoint
 from weighbridge.runner.texts import read_texts
 from weighbridge.stages.inputs import Inputs, pin_inputs, require_copyable
 from weighbridge.storage.files import File
@@ -28,20 +28,21 @@ Level = Literal["generation", "weights", "none"]
 
 _CHECK_UNIT_BYTES = 1_000_000_000
 _MAX_CHECK_UNITS = 500
-_NOTHING = Blueprint(files=[], config=None, fates=[], documents={})
+_NOTHING = Blueprint(files=[], config=None, fates=[], small_files={})
 
 
 class Summary(Document):
-    """Holds what every unit knows of its job's plan. Nothing in it grows with the tensors."""
+    """A summary holds what every unit knows of its plan. It does not grow with the tensors."""
 
     level: Level
     source_format: str
     source_bytes: int
+    is_source_whole: bool
     has_reference: bool
     files: list[PlannedFile]
     output_names: list[str]
     is_staged: bool
-    seal: str
+    last_file: str
     check_units: int
 
     @property
@@ -51,14 +52,14 @@ class Summary(Document):
 
 @dataclass(frozen=True)
 class Conversion:
-    """Holds a job's whole plan, which is a pure function of the request and the pinned inputs."""
+    """A job's whole plan is a pure function of its request and its pinned inputs."""
 
     request: JobRequest
     inputs: Inputs
     source: Checkpoint
     reference: Checkpoint | None
     blueprint: Blueprint
-    """Empty for a job that only validates."""
+    """It is empty for a job that only validates."""
 
     level: Level
     findings: Sequence[Finding]
@@ -67,7 +68,7 @@ class Conversion:
     def side_files(self) -> dict[str, File]:
         if self.request.target is None:
             return {}
-        ours = {*self.blueprint.documents, *(file.name for file in self.blueprint.files)}
+        ours = {*self.blueprint.small_files, *(file.name for file in self.blueprint.files)}
         return {name: file for name, file in self.source.side_files.items() if name not in ours}
 
     @property
@@ -81,17 +82,23 @@ class Conversion:
 
     @property
     def is_staged(self) -> bool:
-        """Whether the weight files wait under other names until the verdict."""
+        """The weight files wait under other names until the verdict."""
         return self.blueprint.loads_without_config or self.blueprint.config is None
 
     @property
-    def seal(self) -> str:
-        """The file that is written last, and whose presence means that all is published."""
+    def last_file(self) -> str:
+        """This file is written last, so its presence means that all is published."""
         return MANIFEST_NAME if self.blueprint.config is None else CONFIG_NAME
 
     def output_names(self) -> list[str]:
         weights = [file.name for file in self.blueprint.files]
-        small = [*self.side_files, *self.blueprint.documents, REPORT_NAME, MANIFEST_NAME, self.seal]
+        small = [
+            *self.side_files,
+            *self.blueprint.small_files,
+            REPORT_NAME,
+            MANIFEST_NAME,
+            self.last_file,
+        ]
         return list(dict.fromkeys(weights + small))
 
     def fingerprint(self) -> str:
@@ -109,16 +116,17 @@ class Conversion:
             level=self.level,
             source_format=self.source.format,
             source_bytes=self.source.stored_bytes,
+            is_source_whole=self.source.rules.holds_whole_model,
             has_reference=self.reference is not None,
             files=[PlannedFile(name=file.name, size=file.size) for file in self.blueprint.files],
             output_names=self.output_names(),
             is_staged=self.is_staged,
-            seal=self.seal,
+            last_file=self.last_file,
             check_units=self.check_units,
         )
 
     def to_plan(self) -> Plan:
-        quantized = {fate.name for fate in self.blueprint.fates if fate.action == "quantize"}
+        quantized = {fate.name for fate in self.blueprint.fates if fate.action is Action.QUANTIZE}
         taken = sum(t.stored_bytes for name, t in self.source.tensors.items() if name in quantized)
         return Plan(
             source=self.source.uri,
@@ -150,13 +158,13 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
     except CheckpointError as error:
         if request.target or error.code != ErrorCode.INCONSISTENT_CHECKPOINT:
             raise
-        return _found_wanting(request, inputs, error)
+        return _failed_validation(request, inputs, error)
     blueprint, of_reference = _NOTHING, []
     if reference and is_language_part(source, reference):
         reference, of_reference = language_part(reference), [_lacks_towers(source)]
     if request.target:
-        source = as_seen_by(request.target, source)
-        reference = as_seen_by(request.target, reference) if reference else source
+        source = edited_for(request.target, source)
+        reference = edited_for(request.target, reference) if reference else source
         blueprint = design_output(source, request.target)
     if request.needs_calibration and (obstacle := _calibration_obstacle(source)):
         raise cannot_calibrate(obstacle)
@@ -169,15 +177,14 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
 
 
 def _lacks_towers(source: Checkpoint) -> Finding:
-    """A GGUF keeps its towers in a file of their own; any other format should have them."""
     return finding(
-        "info" if source.format.startswith("gguf") else "warn",
+        "warn" if source.rules.holds_whole_model else "info",
         FindingCode.LANGUAGE_MODEL_ONLY,
         f"{source.uri} is only the reference's language model, and was compared with that.",
     )
 
 
-def _found_wanting(request: JobRequest, inputs: Inputs, error: CheckpointError) -> Conversion:
+def _failed_validation(request: JobRequest, inputs: Inputs, error: CheckpointError) -> Conversion:
     """To a job that only validates, a checkpoint that contradicts itself is an answer."""
     unread = Checkpoint(inputs["source"].uri, "unreadable", None, {}, {})
     return Conversion(request, inputs, unread, None, _NOTHING, "weights", [finding_of_error(error)])

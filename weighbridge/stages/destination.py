@@ -49,7 +49,7 @@ class Destination:
         self._trial_name = f"{PRIVATE_FOLDER}/{job.id}.trial"
         self.folder: Folder = open_folder(job.destination, self._writer)
 
-    def claim(self, files: list[str], seal: str, uploads: list[str]) -> None:
+    def claim(self, files: list[str], last_file: str, uploads: list[str]) -> None:
         """Takes the destination, proves that it can be written, and clears an ended job's files."""
         job = self._job
         require_plain_destination(job.destination)
@@ -62,7 +62,7 @@ class Destination:
             job_id=job.id,
             owner=job.owner,
             files=files,
-            seal=seal,
+            last_file=last_file,
             receipts=job.receipts,
             workspace=job.workspace,
             writers=[self._writer],
@@ -173,7 +173,7 @@ class Destination:
             self._give_up(held)
         elif held is None and (spare := open_folder(self._job.workspace).file(_SPARE_CLAIM)):
             claim = Claim.model_validate_json(spare.read_all())
-            if not self.folder.file(claim.seal):
+            if not self.folder.file(claim.last_file):
                 self._clear(claim)
         # A job leaves these even if it never got the destination, and perhaps never could.
         with suppress(StorageError, RequestError):
@@ -187,7 +187,7 @@ class Destination:
         try:
             finished = receipts.shard_names(self._job) if self._job.keeps_shards else set()
             # Its retry has the same mark, and may have published.
-            is_sealed = self.folder.is_marked(held.claim.seal, held.claim.writers)
+            is_sealed = self.folder.is_marked(held.claim.last_file, held.claim.writers)
             if not is_sealed and not published_outcome(self._job):
                 self._clear(held.claim, but=finished)
         except StorageError:
@@ -201,7 +201,7 @@ class Destination:
     def expire(self) -> None:
         """Clears what an ended job left, unless someone has since made it loadable."""
         held = self._ours()
-        if held and not self.folder.file(held.claim.seal):
+        if held and not self.folder.file(held.claim.last_file):
             self._clear(held.claim)
             self._drop(held)
 
@@ -219,8 +219,8 @@ class Destination:
         if earlier is None:
             return []
         self._require_free(earlier)
-        if self.folder.file(earlier.claim.seal):
-            raise not_empty(self.folder, earlier.claim.seal)
+        if self.folder.file(earlier.claim.last_file):
+            raise not_empty(self.folder, earlier.claim.last_file)
         return self._written(earlier.claim, earlier.claim.files)
 
     def _require_empty(self, but: Collection[str]) -> None:

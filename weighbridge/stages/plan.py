@@ -16,7 +16,9 @@ def plan(job: JobContext) -> UnitResult:
     conversion = plan_conversion(job.request, inputs)
     if job.request.target:
         require_copyable(inputs["source"], conversion.side_files)
-        Destination(job).claim(conversion.output_names(), conversion.seal, _uploads(conversion))
+        Destination(job).claim(
+            conversion.output_names(), conversion.last_file, _uploads(conversion)
+        )
     state = JobState.of(job, conversion)
     shares = {} if job.request.target else save_shares(state, {})
     return state.save() | shares | Schedule(stages=_stages(conversion)).model_dump()

@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+from datetime import UTC, datetime
 from functools import partial
+from importlib.metadata import version
 
 from weighbridge.checkpoint import CONFIG_NAME
 from weighbridge.contract.error_codes import ErrorCode
@@ -10,10 +12,10 @@ from weighbridge.contract.errors import StorageError
 from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.job import Failure, OutputFile, StageName
-from weighbridge.contract.report import Report
+from weighbridge.contract.report import Report, Verdict
 from weighbridge.stages import workspace
 from weighbridge.stages.destination import Destination
-from weighbridge.stages.manifest import make_manifest
+from weighbridge.stages.manifest import Manifest, PinnedFile, PinnedSource
 from weighbridge.stages.protocol import JobContext, OnProgress, Outcome, Results, UnitResult
 from weighbridge.stages.published import describe, published_outcome, success
 from weighbridge.stages.state import JobState
@@ -92,7 +94,7 @@ def _write_all(
 ) -> bytes:
     """Returns the manifest."""
     summary, destination = state.summary, Destination(state.job)
-    folder, documents = destination.folder, state.documents(results)
+    folder, documents = destination.folder, state.small_files(results)
     config = documents.pop(CONFIG_NAME, None)
     weights = zip(
         summary.files, workspace.load_all(state.job, results[StageName.CONVERT]), strict=True
@@ -108,10 +110,10 @@ def _write_all(
         files += [_put(destination, name, content) for name, content in documents.items()]
         files += [report_file, *([] if config is None else [describe(CONFIG_NAME, config)])]
         if summary.is_staged:
-            if stranger := folder.file(summary.seal) or folder.file(MANIFEST_NAME):
+            if stranger := folder.file(summary.last_file) or folder.file(MANIFEST_NAME):
                 raise taken(stranger.uri)  # Found later, it would leave loadable weights behind.
             [*pool.map(move, [file.name for file in summary.files])]
-    manifest = make_manifest(state, report.verdict, files).model_dump_json(indent=1).encode()
+    manifest = _make_manifest(state, report.verdict, files).model_dump_json(indent=1).encode()
     destination.require_held()  # The weights may have been deleted meanwhile, with the folder.
     destination.write(MANIFEST_NAME, manifest)
     if config is not None:
@@ -148,3 +150,29 @@ def _copy(destination: Destination, on_progress: OnProgress, named: tuple[str, F
 def is_uploaded(side_file: File) -> bool:
     """Returns whether the file is too large to be copied in one piece."""
     return side_file.size > CHUNK_BYTES
+
+
+def _make_manifest(state: JobState, verdict: Verdict | None, files: list[OutputFile]) -> Manifest:
+    summary, snapshot = state.summary, state.inputs["source"]
+    read = [
+        PinnedFile(name=name, size=file.size, version=file.version)
+        for name, file in snapshot.files.items()
+        # What else lies beside a file that was named alone is nobody's business.
+        if not snapshot.named or name == snapshot.named or name in state.side_files
+    ]
+    libraries = ["weighbridge"]
+    if summary.level == "generation":
+        libraries += ["torch", "transformers"]
+    details = state.details()
+    return Manifest(
+        job_id=state.job.id,
+        created_at=datetime.now(UTC),
+        request=state.request.model_copy(update={"webhook": None}),  # Its URL may be secret.
+        source=PinnedSource(uri=snapshot.uri, format=summary.source_format, files=read),
+        versions={library: version(library) for library in libraries},
+        verdict=verdict,
+        source_bytes=summary.source_bytes,
+        output_bytes=summary.output_bytes,
+        layout=None if details is None else dict(details),
+        files=files,
+    )

@@ -10,7 +10,7 @@ from weighbridge.checkpoint.json_files import fixed_json
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.contract.findings import Finding
-from weighbridge.contract.job import StageName
+from weighbridge.contract.job import Action, StageName
 from weighbridge.formats.registry import read_checkpoint
 from weighbridge.quality.pairing import Pair, pair_tensors
 from weighbridge.runner.texts import Text, calibration_text, evaluation_text, read_texts
@@ -56,7 +56,7 @@ class JobState:
             "source": conversion.source,
             "actions": {fate.name: fate.action for fate in blueprint.fates},
             "side files": conversion.side_files,
-            "documents": {**blueprint.documents, **config},
+            "small files": {**blueprint.small_files, **config},
             "findings": conversion.findings,
             "details": blueprint.details,
         }
@@ -68,7 +68,7 @@ class JobState:
         return cls(job, conversion.inputs, conversion.fingerprint(), conversion.summary(), series)
 
     def save(self) -> UnitResult:
-        # A GGUF's tokenizer files are in no snapshot.
+        # Tokenizer files that a reader has rebuilt are in no snapshot.
         side_files = (f for c in (self.source, self.reference) if c for f in c.side_files.values())
         in_memory = dict.fromkeys(file for file in side_files if isinstance(file, MemoryFile))
         rebuilt = {str(number): file for number, file in enumerate(in_memory)}
@@ -115,9 +115,9 @@ class JobState:
     def side_files(self) -> dict[str, File]:
         return cast(dict[str, File], self._part("side files"))
 
-    def actions(self) -> dict[str, str]:
+    def actions(self) -> dict[str, Action]:
         """Returns what the job does to each of the source's tensors."""
-        return cast(dict[str, str], self._part("actions"))
+        return cast(dict[str, Action], self._part("actions"))
 
     def findings(self) -> Sequence[Finding]:
         return cast(Sequence[Finding], self._part("findings"))
@@ -158,19 +158,19 @@ class JobState:
             if self.stored_name(file.name) in entries
         }
 
-    def documents(self, results: Results) -> dict[str, bytes]:
+    def small_files(self, results: Results) -> dict[str, bytes]:
         """Returns the index, the config and the like, which wait for the verdict."""
         notes: dict[str, Any] = {}
         for written in workspace.load_all(self.job, results[StageName.CONVERT]):
             notes |= written["notes"]
-        makers: Mapping[str, Callable[[Mapping[str, Any]], bytes]] = self._part("documents")
+        makers: Mapping[str, Callable[[Mapping[str, Any]], bytes]] = self._part("small files")
         return {name: make(notes) for name, make in makers.items()}
 
     def candidate(self, results: Results, weight_files: dict[str, File]) -> Checkpoint:
         """Opens the output as its consumer will, with the pending files laid over it."""
         if self.request.target is None:
             return self.source
-        pending = {name: MemoryFile(name, data) for name, data in self.documents(results).items()}
+        pending = {name: MemoryFile(name, data) for name, data in self.small_files(results).items()}
         return read_checkpoint(Snapshot(self.folder.uri, self.side_files | weight_files | pending))
 
     def paired(self, stored: Checkpoint) -> StoredOutput:

@@ -8,7 +8,7 @@ from weighbridge.contract.job import StageName
 from weighbridge.contract.report import CheckName, Report
 from weighbridge.quality.checks import CHECK_NAMES, Examination, not_run, scope_of, to_check
 from weighbridge.quality.gates import gravest_first, verdict_of
-from weighbridge.quality.moved_weights import Drift
+from weighbridge.quality.moved_weights import MovedWeights
 from weighbridge.quality.unmeasured_gates import unmeasured_gates
 from weighbridge.stages import workspace
 from weighbridge.stages.calibrate import load_calibration
@@ -25,14 +25,14 @@ _OF_SOURCES = (FindingCode.CONFIG_MISMATCH, FindingCode.KV_SCALES_DROPPED)
 
 def make_report(state: JobState, results: Results) -> Report:
     summary, request = state.summary, state.request
-    checked, drift = gather_checks(state, results)
+    checked, moved = gather_checks(state, results)
     generated = Generated()
     if StageName.GENERATE in results:
         generated = Generated.model_validate(
             workspace.load(state.job, results[StageName.GENERATE][0])
         )
     planned = [f for f in state.findings() if request.target or f.code not in _OF_SOURCES]
-    examinations = _examinations(state, checked, generated, drift, planned)
+    examinations = _examinations(state, checked, generated, moved, planned)
     why_not_run = None if generated.was_run else examinations["model"].account
     findings = [
         *planned,
@@ -65,7 +65,7 @@ def _examinations(
     state: JobState,
     checked: Checked,
     generated: Generated,
-    drift: Drift | None,
+    moved: MovedWeights | None,
     planned: list[Finding],
 ) -> dict[CheckName, Examination]:
     """Returns every check, with the reason for each that no unit made."""
@@ -76,7 +76,7 @@ def _examinations(
         unread = {name: not_run(name, _UNREADABLE) for name in CHECK_NAMES}
         return unread | {"structure": Examination(name="structure", account="", findings=refusals)}
     made = {each.name: each for each in (*checked.examinations, *generated.examinations)}
-    made["weights"] = _weights(state, checked, drift, generated.was_run)
+    made["weights"] = _weights(state, checked, moved, generated.was_run)
     if "model" not in made and (generated.was_run or generated.findings):
         account = "It was run on a text." if generated.was_run else generated.findings[0].message
         made["model"] = Examination(
@@ -106,13 +106,15 @@ def _examinations(
     return {name: made.get(name) or not_run(name, otherwise) for name in CHECK_NAMES}
 
 
-def _weights(state: JobState, checked: Checked, drift: Drift | None, was_run: bool) -> Examination:
+def _weights(
+    state: JobState, checked: Checked, moved: MovedWeights | None, was_run: bool
+) -> Examination:
     request = state.request
     of_others = {each for examination in checked.examinations for each in examination.findings}
     findings = [
         *_changed_since(state, checked.versions),
         *(each for each in checked.findings if each not in of_others),
-        *([drift.finding(was_run, may_publish=bool(request.target))] if drift else []),
+        *([moved.finding(was_run, may_publish=bool(request.target))] if moved else []),
     ]
     if not state.summary.has_reference:
         account = "No weight is NaN or Inf. There is no reference to compare them with."

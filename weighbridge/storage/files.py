@@ -18,8 +18,6 @@ PRIVATE_FOLDER = ".weighbridge"
 _BLOCK_BYTES = 1 << 20
 _remote_reads = ReadCache()
 
-Watcher = Callable[[int, bytes], None]
-
 
 class Entry(NamedTuple):
     name: str
@@ -39,8 +37,6 @@ class File(ABC):
     """One version of a file. Reading is thread-safe, and fails if the file has changed."""
 
     remote = False
-    watcher: Watcher | None = None
-    """Is shown the offset and the bytes of each read of a tensor's data."""
 
     def __init__(self, uri: str, entry: Entry) -> None:
         self.uri = uri

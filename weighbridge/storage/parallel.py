@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, Self, TypeVar
@@ -79,7 +80,8 @@ class Pool:
 
     def submit(self, work: Callable[[], R]) -> Callable[[], R]:
         """Returns the function that waits for its result."""
-        task = _Task(work)
+        # The work runs in its caller's context, which says on which device the kernels run.
+        task = _Task(partial(copy_context().run, work))
         self._queue.put(task)
         if len(self._threads) < self._max_threads:
             thread = threading.Thread(target=_serve, args=[self._queue], daemon=True)

@@ -34,6 +34,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from weighbridge.contract.document import Document
+from weighbridge.contract.job import Action
 from weighbridge.contract.options import KEEP_UNKNOWN_FIELDS, Options
 from weighbridge.storage.files import File
 from weighbridge_kernels.dtypes import DType
@@ -42,7 +43,7 @@ T = TypeVar("T")
 
 _SCALARS = {str, int, float, bool, type(None)}
 _LOCK = type(threading.Lock())
-_marked: set[Any] = {Document, Options}
+_marked: set[Any] = {Action, Document, Options}
 
 
 def storable(definition: T) -> T:

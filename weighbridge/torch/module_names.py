@@ -6,21 +6,16 @@ from torch import nn
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
-
-# vLLM's diffusion models load these under their parts' names, and join them themselves.
-_FUSED = {
-    "to_qkv": ("to_q", "to_k", "to_v"),
-    "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
-    "w13": ("w1", "w3"),
-}
+from weighbridge.families.fusion import FUSIONS
 
 
 def _parts_of(name: str) -> list[str]:
-    """The names in a checkpoint that fill a module's tensor, unless it has that very name."""
+    """Returns the names in a checkpoint that fill a module's tensor, if its own is not there."""
     *parents, layer, parameter = ["", *name.split(".")]
     if parameter in ("qweight", "qweight_type"):
         parameter = "weight"
-    layers = _FUSED.get(layer, ("to_out.0",) if layer == "to_out" else (layer,))
+    # vLLM's models load fused layers under their members' names, and join them themselves.
+    layers = FUSIONS.get(layer, ("to_out.0",) if layer == "to_out" else (layer,))
     return [".".join([*parents, part, parameter]).lstrip(".") for part in layers]
 
 

@@ -1,7 +1,7 @@
-"""Codes and their scales, which are two stored tensors, from one pass over a weight."""
+"""Makes a weight's codes and its tables, such as scales, in one pass over its bands."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,55 +12,86 @@ from weighbridge.writing.engine import Stream
 from weighbridge.writing.stored import StoredTensor, largest, require_finite
 from weighbridge_kernels.dtypes import Array, DType
 
-QuantizeBand = Callable[[Band], tuple[Array, Array]]
-"""Gives a band's codes and its scales."""
+QuantizeBand = Callable[[Band], tuple[Array, ...]]
+"""Gives a band's codes, and then its rows of each table."""
+
+Pieces = Iterable[Callable[[], Array]]
 
 
-class Slot(NamedTuple):
-    name: str
+class Form(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
 
 
-def codes_and_scales(
+class EncodedPart(NamedTuple):
+    """A part is a stored tensor that has no name yet. Any but the codes comes in one piece."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    pieces: Callable[[Stream], Pieces]
+
+    def named(self, name: str) -> StoredTensor:
+        def write(stream: Stream) -> None:
+            for piece in self.pieces(stream):
+                stream.then(piece)
+
+        return StoredTensor(name, self.dtype, self.shape, write)
+
+
+def number(dtype: DType, value: Callable[[Stream], Array | float]) -> EncodedPart:
+    return EncodedPart(dtype, (), lambda stream: [partial(np.array, value(stream), dtype)])
+
+
+class _Tables(dict[tuple[str, int], Array]):
+    """These were filled as their codes were written, and are yet to be written themselves."""
+
+
+def encode_in_bands(
     weight: Tensor,
-    codes: Slot,
-    scales: Slot,
     prepare: Callable[[Stream], QuantizeBand],
+    forms: Sequence[Form],
     block_rows: int = 1,
     band_rows: int = 1,
-) -> list[StoredTensor]:
-    """`scales` has a row for every `block_rows` of the weight. `prepare` may make a first pass.
+    key: str | None = None,
+) -> list[EncodedPart]:
+    """Returns a part in each of the forms: the codes, and then the tables.
 
-    Bands start at multiples of `block_rows` and of `band_rows`.
+    A table has a row for every `block_rows` of the weight. Bands start at multiples of that and of
+    `band_rows`. `prepare` may make a first pass. `key` tells apart weights that share a name.
     """
-    multiple = math.lcm(block_rows, band_rows)
+    name = key or weight.name
 
-    def write_codes(stream: Stream) -> None:
+    def codes(stream: Stream) -> Iterator[Callable[[], Array]]:
         quantize = prepare(stream)
-        kept = stream.scratch[scales.name] = np.empty(scales.shape, scales.dtype)
+        tables = [np.empty(shape, dtype) for dtype, shape in forms[1:]]
+        stream.memory(_Tables).update({(name, n): table for n, table in enumerate(tables)})
 
         def codes_of(band: Band) -> Array:
-            band_codes, band_scales = quantize(band)
-            first = band[0] // block_rows
-            kept[first : first + len(band_scales)] = band_scales
+            band_codes, *band_tables = quantize(band)
+            for table, rows in zip(tables, band_tables, strict=True):
+                table[band[0] // block_rows :][: len(rows)] = rows
             return band_codes
 
-        for band in weight.bands(multiple):
-            stream.submit(partial(codes_of, band))
+        for band in weight.bands(math.lcm(block_rows, band_rows)):
+            yield stream.pool.submit(partial(codes_of, band))
 
-    def write_scales(stream: Stream) -> None:
-        if scales.name in stream.scratch:
-            stream.then(partial(stream.scratch.pop, scales.name))
-        else:  # codes of an odd size are stored after their scales
-            for _, band_scales in stream.map(prepare(stream), weight.bands(multiple)):
-                stream.then(band_scales.copy)
+    def table(place: int, stream: Stream) -> Pieces:
+        if (name, place) not in stream.memory(_Tables):  # Codes of an odd size are stored last.
+            for piece in codes(stream):
+                piece()
+        filled = stream.memory(_Tables).pop((name, place))
+        return [lambda: filled]
 
-    return [StoredTensor(*codes, write_codes), StoredTensor(*scales, write_scales)]
+    tables = (EncodedPart(*form, partial(table, place)) for place, form in enumerate(forms[1:]))
+    return [EncodedPart(*forms[0], codes), *tables]
+
+
+class _Peaks(dict[str, float]):
+    """Each fused group's largest magnitude is kept under its first member's name."""
 
 
 def group_amax(stream: Stream, group: Sequence[Tensor]) -> float:
-    """The largest magnitude in a fused group, searched for once."""
+    """Returns the largest magnitude in a fused group, which is searched for once."""
 
     def band_amax(item: tuple[Tensor, Band]) -> float:
         weight, band = item
@@ -68,8 +99,8 @@ def group_amax(stream: Stream, group: Sequence[Tensor]) -> float:
         require_finite(weight, np.array(amax))
         return amax
 
-    key = ("amax", group[0].name)
-    if key not in stream.scratch:
+    peaks = stream.memory(_Peaks)
+    if group[0].name not in peaks:
         bands = ((weight, band) for weight in group for band in weight.bands())
-        stream.scratch[key] = max(stream.map(band_amax, bands))
-    return float(stream.scratch[key])
+        peaks[group[0].name] = max(stream.pool.map(band_amax, bands))
+    return peaks[group[0].name]

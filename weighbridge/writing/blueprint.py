@@ -6,15 +6,19 @@ from typing import Any, NamedTuple
 
 from weighbridge.checkpoint import Config
 from weighbridge.contract.findings import Finding
+from weighbridge.contract.job import Action
 from weighbridge.writing.engine import WeightFile
+
+SmallFiles = dict[str, Callable[[Mapping[str, Any]], bytes]]
+"""Each file, such as the index, has a storable function that makes it from the streams' notes."""
 
 
 class Fate(NamedTuple):
-    """Holds what a `TensorFate` does, in a sixth of the memory."""
+    """A fate holds what a `TensorFate` does, in a sixth of the memory."""
 
     name: str
     shape: tuple[int, ...]
-    action: str
+    action: Action
     reason: str
 
 
@@ -23,18 +27,11 @@ class Blueprint:
     files: Sequence[WeightFile]
     config: Config | None
     fates: Sequence[Fate]
-    """One for each tensor of the source. Those whose action is `drop` are not looked for."""
-
-    documents: Mapping[str, Callable[[Mapping[str, Any]], bytes]]
-    """Small files such as the index, each made from the notes of all weight files' streams.
-
-    The functions must be storable."""
-
+    """Each tensor of the source has one."""
+    small_files: SmallFiles
     findings: Sequence[Finding] = ()
     loads_without_config: bool = False
-    """Whether the weight files are usable alone, and so stay hidden until the verdict."""
-
+    """The weight files are usable alone, and so stay hidden until the verdict."""
     details: Mapping[str, Any] | None = None
-    """What a consumer needs to know of the layout; it goes into the manifest."""
-
+    """The manifest tells a consumer this much of the layout."""
     tensor_parallel_sizes: list[int] | None = None

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import xxhash
@@ -15,7 +15,6 @@ from weighbridge.storage.storable import storable
 from weighbridge_kernels.dtypes import Array
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 Piece = bytes | Array
 
@@ -23,35 +22,39 @@ _WRITES_IN_FLIGHT = 4
 
 
 class Stream:
-    """What a target writes a file's segments to."""
+    """A target writes one file's segments to a stream."""
 
     def __init__(self, pool: Pool, peaks: Mapping[str, float]) -> None:
-        self._pool = pool
+        self.pool = pool
         self.peaks = peaks
-        """The largest activations that calibration saw."""
-
-        self._pending: deque[tuple[Callable[[], Any], Callable[[Any], None]]] = deque()
-        self._sink: Callable[[Piece], None] = lambda piece: None
-        self.scratch: dict[Any, Any] = {}
-        """For what one segment leaves to a later one of the same file."""
-
+        """Calibration saw these largest activations."""
         self.notes: dict[str, Any] = {}
-        """JSON that the target's `documents` gets, merged from all files."""
+        """The target's small files are made from this JSON, merged from all weight files."""
+        self._pending: deque[tuple[Callable[[], Piece], Callable[[Piece], None]]] = deque()
+        self._sink: Callable[[Piece], None] = lambda piece: None
+        self._memories: dict[type, Any] = {}
+
+    def write(self, segment: "Segment", sink: Callable[[Piece], None]) -> None:
+        """Has the segment append its pieces, which go to `sink` once they are made."""
+        self._sink = sink
+        segment.write(self)
 
     def submit(self, work: Callable[[], Piece]) -> None:
         """Appends a piece that is made on another thread."""
-        self.then(self._pool.submit(work))
+        self.then(self.pool.submit(work))
 
     def then(self, work: Callable[[], Piece]) -> None:
         """Appends a piece that is made only after all those before it have been."""
         self._pending.append((work, self._sink))
-        self._drain(self._pool.window)
+        self.drain(self.pool.window)
 
-    def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """A parallel pass that writes nothing, such as the search for a tensor's largest value."""
-        return self._pool.map(work, items)
+    def memory(self, kind: type[T]) -> T:
+        """Returns this file's one `kind`, in which a segment leaves things to later ones."""
+        if kind not in self._memories:
+            self._memories[kind] = kind()
+        return cast(T, self._memories[kind])
 
-    def _drain(self, keep: int) -> None:
+    def drain(self, keep: int = 0) -> None:
         while len(self._pending) > keep:
             work, sink = self._pending.popleft()
             sink(work())
@@ -59,7 +62,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of a file's bytes: a header, or one stored tensor."""
+    """A segment is a run of a file's bytes: a header, or one stored tensor."""
 
     tensor: str | None
     size: int
@@ -75,7 +78,7 @@ class Segment:
 @storable
 @dataclass(frozen=True)
 class FileMap:
-    """Says which tensor each segment of a file holds, if any, and how large it is."""
+    """A map says which tensor each segment of a file holds, if any, and how large it is."""
 
     name: str
     tensors: Sequence[str | None]
@@ -105,7 +108,7 @@ class WeightFile:
 class Written:
     sha256: str
     digests: list[str]
-    """Of each segment, so that damage to the stored file can be traced to a tensor."""
+    """Each segment has one, so that damage to the stored file can be traced to a tensor."""
 
     notes: dict[str, Any]
 
@@ -165,10 +168,9 @@ def write_file(
         stream = Stream(pool, peaks)
         for segment in segments:
             sinks.append(_SegmentSink(segment, stream, forward))
-            stream._sink = sinks[-1]
-            segment.write(stream)
+            stream.write(segment, sinks[-1])
             close_full_sinks()
-        stream._drain(0)
+        stream.drain()
         writes.drain()
     close_full_sinks()
     if sinks:

@@ -14,6 +14,7 @@ from weighbridge.checkpoint.config import model_dtype
 from weighbridge.checkpoint.tensor import shared_shape
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.job import Action
 from weighbridge.storage.storable import storable
 from weighbridge.writing.blueprint import Fate
 from weighbridge.writing.engine import Segment, Stream
@@ -35,7 +36,7 @@ class StoredTensor(NamedTuple):
 @storable
 @dataclass(slots=True)
 class PlannedTensor:
-    """Stands for a stored tensor in a plan, and makes it again when it is to be written.
+    """This stands for a stored tensor in a plan, and makes it again when it is to be written.
 
     A stored tensor is made of closures, which cannot be stored and take ten times the memory.
     """
@@ -45,7 +46,7 @@ class PlannedTensor:
     shape: tuple[int, ...]
     make: Callable[[], Sequence[StoredTensor]]
     place: int
-    """Its index among the tensors that `make` returns."""
+    """This is its index among the tensors that `make` returns."""
 
     @property
     def size(self) -> int:
@@ -55,11 +56,15 @@ class PlannedTensor:
         return Segment(self.name, self.size, self._write)
 
     def _write(self, stream: Stream) -> None:
-        make, made = stream.scratch.get(PlannedTensor, (None, ()))
-        if make is not self.make:
-            made = self.make()
-            stream.scratch[PlannedTensor] = self.make, made
-        made[self.place].write(stream)
+        last = stream.memory(_LastMade)
+        if last.make is not self.make:
+            last.make, last.tensors = self.make, self.make()
+        last.tensors[self.place].write(stream)
+
+
+class _LastMade:
+    make: object = None
+    tensors: Sequence[StoredTensor] = ()
 
 
 def plan_tensors(
@@ -74,19 +79,20 @@ def plan_tensors(
 
 
 def plain_dtype(tensor: Tensor, checkpoint: Checkpoint, as_stored: bool = False) -> DType:
-    """The dtype in which a tensor is kept when it is not to be quantized."""
+    """Returns the dtype in which a tensor is kept when it is not to be quantized."""
     if tensor.encoding.quantized:
         return model_dtype(checkpoint)
     return tensor.dtype if as_stored else checkpoint.original_dtypes.get(tensor.name, tensor.dtype)
 
 
-def fate(tensor: Tensor, action: str, reason: str) -> Fate:
+def fate(tensor: Tensor, action: Action, reason: str) -> Fate:
     return Fate(tensor.name, tensor.shape, action, reason)
 
 
 def plain_fate(tensor: Tensor, dtype: DType, reason: str) -> Fate:
-    action = "decode" if tensor.encoding.quantized else "copy" if dtype == tensor.dtype else "cast"
-    return fate(tensor, action, reason)
+    if tensor.encoding.quantized:
+        return fate(tensor, Action.DECODE, reason)
+    return fate(tensor, Action.COPY if dtype == tensor.dtype else Action.CAST, reason)
 
 
 def non_finite(tensor: Tensor) -> CheckpointError:
@@ -97,13 +103,13 @@ def non_finite(tensor: Tensor) -> CheckpointError:
 
 
 def require_finite(tensor: Tensor, magnitudes: Array) -> None:
-    """For maxima or scales, into which the kernels carry any NaN or Inf of the weights."""
+    """Checks maxima or scales, into which the kernels carry any NaN or Inf of the weights."""
     if not np.isfinite(magnitudes).all():
         raise non_finite(tensor)
 
 
 def largest(values: Array) -> float:
-    """The largest magnitude; NaN if there is one."""
+    """Returns the largest magnitude, or NaN if there is one."""
     return float(floats.amax(values.reshape(1, -1), (1, max(values.size, 1))).max(initial=0))
 
 

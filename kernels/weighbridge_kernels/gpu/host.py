@@ -7,25 +7,52 @@ from typing import Any
 import numpy as np
 import torch
 
+from weighbridge_kernels import errors, floats, fp4, fp8, swizzle
 from weighbridge_kernels.backend import Backend
-from weighbridge_kernels.gpu import errors, floats, fp4, fp8, swizzle
+from weighbridge_kernels.gpu import errors as gpu_errors
+from weighbridge_kernels.gpu import floats as gpu_floats
+from weighbridge_kernels.gpu import fp4 as gpu_fp4
+from weighbridge_kernels.gpu import fp8 as gpu_fp8
+from weighbridge_kernels.gpu import swizzle as gpu_swizzle
 from weighbridge_kernels.gpu.transfer import download, own_stream, upload
 
-_MODULES = {m.__name__.replace(".gpu.", "."): m for m in (errors, floats, fp4, fp8, swizzle)}
+Kernel = Callable[..., Any]
+
+_TWINS: dict[Kernel, Kernel] = {
+    errors.row_errors: gpu_errors.row_errors,
+    floats.amax: gpu_floats.amax,
+    fp4.quantize_nvfp4: gpu_fp4.quantize_nvfp4,
+    fp4.quantize_mxfp4: gpu_fp4.quantize_mxfp4,
+    fp4.dequantize: gpu_fp4.dequantize,
+    fp4.row_errors: gpu_fp4.row_errors,
+    fp8.quantize: gpu_fp8.quantize,
+    fp8.quantize_rows: gpu_fp8.quantize_rows,
+    fp8.quantize_blocks: gpu_fp8.quantize_blocks,
+    fp8.dequantize: gpu_fp8.dequantize,
+    fp8.row_errors: gpu_fp8.row_errors,
+    swizzle.swizzle: gpu_swizzle.swizzle,
+}
 
 
 def backend_on(device: torch.device) -> Backend:
-    """For `backend.using`."""
-    return partial(_run, device)
+    """Returns what `backend.using` takes."""
+    return partial(_run_and_download, device)
 
 
-def _run(device: torch.device, kernel: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def run_on(device: torch.device, kernel: Kernel, *arguments: Any, **options: Any) -> Any:
+    """Runs a CPU kernel's twin on the current stream, and leaves the result on the device."""
+
     def sent(value: Any) -> Any:
         if isinstance(value, np.dtype):
             return getattr(torch, value.name)
         return upload(value, device) if isinstance(value, np.ndarray) else value
 
-    twin = getattr(_MODULES[kernel.__module__], kernel.__name__)
+    return _TWINS[kernel](*map(sent, arguments), **{name: sent(v) for name, v in options.items()})
+
+
+def _run_and_download(device: torch.device, kernel: Kernel, *arguments: Any, **options: Any) -> Any:
     with own_stream(device):
-        made = twin(*map(sent, arguments), **{name: sent(v) for name, v in options.items()})
-        return tuple(map(download, made)) if isinstance(made, tuple) else download(made)
+        made = run_on(device, kernel, *arguments, **options)
+        if isinstance(made, tuple):
+            return tuple(None if each is None else download(each) for each in made)
+        return download(made)

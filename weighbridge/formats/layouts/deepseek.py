@@ -1,24 +1,111 @@
 """FP8 in blocks as DeepSeek ships it, which transformers, vLLM and SGLang call `fp8`."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import translate
-from typing import Any
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
+from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.checkpoint.refusals import inconsistent, listed_modules, unsupported
 from weighbridge.checkpoint.views import matrices_of, stacked
-from weighbridge.formats.schemes.fp8 import fp8_weight, largest_code, static_inputs
-from weighbridge.formats.schemes.fp8_rounding import BLOCK
-from weighbridge.formats.schemes.parts import Parts
-from weighbridge_kernels.blocks import Block
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.families.catalog import text_family_name
+from weighbridge.families.roles import Role, role_of
+from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout
+from weighbridge.formats.layouts.parts import Names, Parts, store_parts
+from weighbridge.formats.layouts.runtime_faults import (
+    USE_CHANNELS,
+    expert_warnings,
+    fused_layer_warnings,
+    fusing_faults,
+)
+from weighbridge.formats.schemes.fp8 import BLOCK, KV_ROUNDING, Fp8, largest_code, static_inputs
+from weighbridge.formats.schemes.scheme import WrongPartError
+from weighbridge.writing.stored import StoredTensor
+from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3
 
-# Despite the name, codes are multiplied by it.
-SCALE_NAME = "weight_scale_inv"
-_SCALE_NAMES = (SCALE_NAME, "weight_scale", "scale", "qscale_weight")
-_INPUT_SCALE_NAMES = ("input_scale", "activation_scale", "qscale_act")
+_NAMES: Names = {
+    "codes": "weight",
+    # Despite `_inv`, codes are multiplied by the scales.
+    "scales": "weight_scale_inv weight_scale scale qscale_weight",
+    "input_scale": "input_scale activation_scale qscale_act",
+}
+
+
+class DeepSeek(WritableLayout[Fp8]):
+    method, name = "fp8", "deepseek"
+    rules = FormatRules("quantized", kv_rounding=KV_ROUNDING, faults=fusing_faults)
+
+    def read(self, stored: Checkpoint, declared: Config) -> Iterable[Tensor]:
+        if "fp4" in (stored.setting("expert_dtype"), declared.get("expert_dtype")):
+            raise unsupported(stored, "holds FP4 experts in DeepSeek's packing")
+        parts, block, hardware = Parts(stored), _block(stored, declared), declared.get("hardware")
+        dynamic = InputQuantization(
+            "group" if block else "token",
+            largest_code(hardware),
+            scale_dtype="e8m0" if declared.get("scale_fmt") == "ue8m0" else "float32",
+            group_size=(block or BLOCK)[1],
+        )
+        inputs = None if declared.get("activation_scheme") == "none" else dynamic
+        for module, codes in parts.codes([(E4M3, "weight")]):
+            scales = parts.take(module, _NAMES["scales"])
+            if declared.get("activation_scheme") == "static":
+                inputs = static_inputs(
+                    parts.take_number(module, _NAMES["input_scale"]), dynamic.limit
+                )
+            # Scripts for Gaudi re-encode blocks as channels, and keep the name and the config.
+            is_by_channel = scales.shape in ((codes.rows,), (codes.rows, 1)) and codes.rows > 1
+            scheme = Fp8("channel" if is_by_channel else block or "tensor", hardware)
+            parts.put(codes, scheme.decode(codes.name, {"codes": codes, "scales": scales}, inputs))
+        for stack in stored.tensors.values():
+            if block and stack.dtype == E4M3 and len(stack.shape) == 3 and 0 not in stack.shape:
+                parts.put(stack, _stacked_experts(parts, stack, Fp8(block), dynamic))
+        return parts.tensors()
+
+    def declares(self, stored: Checkpoint, declared: Config) -> Declares:
+        """An entry excludes each module whose name holds it between dots, or that it matches."""
+        listed = set(listed_modules(stored, declared, "modules_to_not_convert", "ignored_layers"))
+        # Without a list, as in DeepSeek's own config, runtimes still leave these alone.
+        listed = listed or {"lm_head", "gate", "eh_proj", "shared_head", "weights_proj"}
+
+        last_words = {entry.rpartition(".")[2] for entry in listed}
+
+        def is_declared(module: str) -> bool:
+            words = module.split(".")
+            stops = [stop for stop, word in enumerate(words, 1) if word in last_words]
+            spans = ((start, stop) for stop in stops for start in range(stop))
+            return listed.isdisjoint(".".join(words[start:stop]) for start, stop in spans)
+
+        # transformers reads entries as expressions, and people write them with `*` for any part.
+        globs = [translate(f"{entry.replace('.*', '*')}*") for entry in listed if "*" in entry]
+        matches = re.compile("|".join(globs) or "(?!)").match
+        return lambda names: all(is_declared(name) and not matches(name) for name in names)
+
+    def store(self, weight: Tensor, group: Sequence[Tensor], scheme: Fp8) -> list[StoredTensor]:
+        return store_parts(weight, scheme.encode(weight, group), _NAMES)
+
+    def declare(self, outline: Outline[Fp8]) -> Config:
+        declared = block_config(outline.exclusions.as_names(), outline.scheme.power_of_two)
+        return declared | outline.scheme.hardware_entry
+
+    def warnings(self, outline: Outline[Fp8]) -> Iterator[Finding]:
+        if text_family_name(outline.source) in ("llama", "mistral"):
+            message = (
+                "SGLang 0.5's Llama class leaves this layout's scales unloaded, and only warns; "
+                "for SGLang, use the compressed-tensors layout."
+            )
+            yield finding("warn", FindingCode.SGLANG_MISREADS, message)
+        if head := next((each for each in outline.weights if role_of(each) is Role.HEAD), None):
+            message = (
+                "vLLM and SGLang load no scale for a head in this layout; drop `quantize_lm_head`."
+            )
+            yield finding("warn", FindingCode.QUANTIZED_HEAD, message, head.name)
+        yield from fused_layer_warnings(outline)
+        yield from _guessed_blocks(outline.weights)
+        yield from expert_warnings(outline)
 
 
 def block_config(unquantized: list[str], power_of_two: bool = False) -> Config:
@@ -32,58 +119,8 @@ def block_config(unquantized: list[str], power_of_two: bool = False) -> Config:
     }
 
 
-def declares(
-    stored: Checkpoint, quantization: Mapping[str, Any]
-) -> Callable[[Sequence[str]], bool]:
-    """An entry excludes each module whose name holds it between dots, or that it matches."""
-    listed = set(listed_modules(stored, quantization, "modules_to_not_convert", "ignored_layers"))
-    # Without a list, as in DeepSeek's own config, runtimes still leave these alone.
-    listed = listed or {"lm_head", "gate", "eh_proj", "shared_head", "weights_proj"}
-
-    last_words = {entry.rpartition(".")[2] for entry in listed}
-
-    def is_declared(module: str) -> bool:
-        words = module.split(".")
-        stops = [stop for stop, word in enumerate(words, 1) if word in last_words]
-        spans = ((start, stop) for stop in stops for start in range(stop))
-        return listed.isdisjoint(".".join(words[start:stop]) for start, stop in spans)
-
-    # transformers reads entries as expressions, and people write them with `*` for any part.
-    globs = [translate(f"{entry.replace('.*', '*')}*") for entry in listed if "*" in entry]
-    matches = re.compile("|".join(globs) or "(?!)").match
-    return lambda names: all(is_declared(name) and not matches(name) for name in names)
-
-
-def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Tensor]:
-    if "fp4" in (stored.setting("expert_dtype"), quantization.get("expert_dtype")):
-        raise unsupported(stored, "holds FP4 experts in DeepSeek's packing")
-    parts, block = Parts(stored), _block(stored, quantization)
-    limit = largest_code(quantization.get("hardware"))
-    dynamic = InputQuantization(
-        "group" if block else "token",
-        limit,
-        scale_dtype="e8m0" if quantization.get("scale_fmt") == "ue8m0" else "float32",
-        group_size=(block or BLOCK)[1],
-    )
-    inputs = None if quantization.get("activation_scheme") == "none" else dynamic
-    for module, codes in parts.codes(E4M3):
-        scales = parts.take(*(f"{module}.{name}" for name in _SCALE_NAMES))
-        if quantization.get("activation_scheme") == "static":
-            scale = parts.take_number(*(f"{module}.{name}" for name in _INPUT_SCALE_NAMES))
-            inputs = static_inputs(scale, limit)
-        # Scripts for Gaudi re-encode blocks as channels, and keep the name and the config.
-        if scales.shape in ((codes.rows,), (codes.rows, 1)) and codes.rows > 1:
-            parts.put(codes, fp8_weight(parts, codes, scales, "channel", inputs, limit))
-        else:
-            parts.put(codes, fp8_weight(parts, codes, scales, block or "tensor", inputs, limit))
-    for stack in stored.tensors.values():
-        if block and stack.dtype == E4M3 and len(stack.shape) == 3 and 0 not in stack.shape:
-            parts.put(stack, _stacked_experts(parts, stack, block, dynamic))
-    return parts.joined()
-
-
-def _block(stored: Checkpoint, quantization: Mapping[str, Any]) -> Block | None:
-    match quantization.get("weight_block_size"):
+def _block(stored: Checkpoint, declared: Config) -> Block | None:
+    match declared.get("weight_block_size"):
         case None:
             return None
         case [int(rows), int(cols)] if min(rows, cols) > 0:
@@ -91,13 +128,32 @@ def _block(stored: Checkpoint, quantization: Mapping[str, Any]) -> Block | None:
     raise inconsistent(stored, "`weight_block_size` in its config is not two positive numbers")
 
 
-def _stacked_experts(
-    parts: Parts, codes: Tensor, block: Block, inputs: InputQuantization
-) -> Tensor:
-    scales = parts.take(f"{codes.name}_scale_inv")
+def _stacked_experts(parts: Parts, codes: Tensor, scheme: Fp8, inputs: InputQuantization) -> Tensor:
+    module, _, name = codes.name.rpartition(".")
+    scales = parts.take(module, f"{name}_scale_inv")
     if len(scales.shape) != 3 or scales.shape[0] != codes.shape[0]:
-        raise parts.wrong(scales, f"a grid of scales for each of {codes.shape[0]} experts")
-
+        raise WrongPartError(scales, f"a grid of scales for each of {codes.shape[0]} experts")
     pairs = zip(matrices_of(codes), matrices_of(scales), strict=True)
-    experts = [fp8_weight(parts, *pair, block, inputs) for pair in pairs]
+    experts = [scheme.decode(codes.name, {"codes": c, "scales": s}, inputs) for c, s in pairs]
     return stacked(codes.name, codes.shape, experts)
+
+
+def _guessed_blocks(weights: Sequence[Tensor]) -> Iterator[Finding]:
+    """To dequantize, transformers takes a block's size to be the weight's over the grid's."""
+    ragged = [
+        (length % count == 0, weight)
+        for weight in weights
+        for length, size, count in zip(
+            weight.shape, BLOCK, grid_shape(weight.shape, BLOCK), strict=True
+        )
+        if count > 1 and length % size
+    ]
+    if ragged:
+        is_silent, weight = min(ragged, key=lambda pair: pair[0])
+        outcome = "reads wrong weights with no error" if is_silent else "fails to load it"
+        message = (
+            f"{weight.name} is {list(weight.shape)}, and ends in a partial block: where "
+            f"transformers dequantizes, as on a CPU, it {outcome}; for it, {USE_CHANNELS}."
+        )
+        code = FindingCode.TRANSFORMERS_MISREADS if is_silent else FindingCode.TRANSFORMERS_REFUSES
+        yield finding("warn", code, message, weight.name)

@@ -1,12 +1,11 @@
-"""Joins a quantized checkpoint's codes and scales into tensors that read as floats."""
+"""Finds a state dict's layout, and has it join codes and scales into tensors of floats."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from importlib import import_module
-from typing import Any
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
+from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.config import split_quantization
 from weighbridge.checkpoint.refusals import inconsistent, unsupported
 from weighbridge.contract.error_codes import ErrorCode
@@ -15,27 +14,19 @@ from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.class_facts import facts_of, module_names
 from weighbridge.families.roles import Role, module_of, role_of, roles_of
+from weighbridge.formats.layouts.layout import Declares, Layout, named_method
+from weighbridge.formats.layouts.registry import LAYOUTS
+from weighbridge.formats.schemes.scheme import WrongPartError
+from weighbridge.storage.files import File
 
-# By `quant_method`. Each has `decode(stored, quantization_config) -> dict[str, Tensor]`, and
-# `declares(stored, quantization_config)` if its config says which modules are quantized.
-# The function that `declares` returns takes all the names by which loaders know one module.
-_DECODERS = {
-    "compressed-tensors": "weighbridge.formats.layouts.compressed_tensors",
-    "fp8": "weighbridge.formats.layouts.deepseek",
-    "gguf-blocks": "weighbridge.formats.layouts.gguf_blocks",
-    "modelopt": "weighbridge.formats.layouts.modelopt",
-    "scale-weight": "weighbridge.formats.layouts.scale_weight",
-}
 _NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
-# Tensors that tell of a method where the config does not, the surest first.
-_TELLTALES = (
-    ((".scale_weight",), "scale-weight"),
-    ((".qweight_type",), "gguf-blocks"),
-    ((".g_idx",), "gptq"),
-    ((".qzeros",), "GPTQ or AWQ"),
-    ((".absmax", ".SCB"), "bitsandbytes"),
-    ((".biases",), "MLX"),
-)
+# Names that end so tell of a method that cannot be read, the surest first.
+_OTHER_MARKERS = {
+    (".g_idx",): "GPTQ",
+    (".qzeros",): "GPTQ or AWQ",
+    (".absmax", ".SCB"): "bitsandbytes",
+    (".biases",): "MLX",
+}
 _ADAPTER = re.compile(r"\.lora[_.](A|B|down|up|embedding_[AB])\b")
 _KV_SCALES = tuple(
     f".{of}_{what}" for of in ("k", "v", "kv", "q") for what in ("scale", "zero_point")
@@ -46,25 +37,24 @@ _SCALES = re.compile(r".*\.(weight_(packed|scale|scale_2|scale_inv|global_scale)
 _QUANTIZED_PART = re.compile(r"scales?(_\w+)?$|zero|absmax|qweight|codebook|quant_state|\.biases$")
 
 
-def decode_layout(stored: Checkpoint, declared_beside: Config | None = None) -> Checkpoint:
-    """`declared_beside` counts where config.json has no `quantization_config`."""
+def decode_layout(stored: Checkpoint, files: Mapping[str, File]) -> Checkpoint:
+    """`files` are all that lie beside the weights."""
     _refuse_adapter(stored)
-    config, quantization = _split_config(stored)
-    quantization = quantization or declared_beside or {}
+    config, declared = _split_config(stored)
+    beside = (layout.declared_beside(files) for layout in LAYOUTS)
+    declared = declared or next(filter(None, beside), {})
     checkpoint = replace(stored, config=config)
-    if method := _method(stored, quantization):
-        if method not in _DECODERS:
-            _refuse_leftover_config(stored, method)
-            raise unsupported(stored, f"is quantized with {_NAMES.get(method, method)}")
-        checkpoint = replace(_decode(checkpoint, method, quantization), undecoded=stored)
+    if layout := _find_layout(stored, declared):
+        checkpoint = replace(_decode(checkpoint, layout, declared), undecoded=stored)
     for name, tensor in checkpoint.tensors.items():
         is_integer_matrix = tensor.dtype.kind in "iu" and len(tensor.shape) == 2
         if tensor.dtype.name.startswith("float8") or (
             is_integer_matrix and name.endswith(".weight")
         ):
-            raise inconsistent(stored, f"{name} is {tensor.dtype} with no declared scale")
+            raise inconsistent(stored, f"is {tensor.dtype} with no declared scale", tensor)
     if stray := next(filter(_SCALES.fullmatch, checkpoint.tensors), None):
-        raise inconsistent(stored, f"{stray} belongs to no quantized weight that is declared")
+        problem = "belongs to no quantized weight that is declared"
+        raise inconsistent(stored, problem, checkpoint.tensors[stray])
     return checkpoint
 
 
@@ -91,7 +81,7 @@ def _refuse_leftover_config(stored: Checkpoint, method: str) -> None:
 
 
 def _split_config(stored: Checkpoint) -> tuple[Config | None, Config]:
-    """The model's own settings, and those that say how it is stored."""
+    """Returns the model's own settings, and those that say how it is stored."""
     if stored.config is None:
         return None, {}
     config, quantization = split_quantization(stored.config)
@@ -100,23 +90,29 @@ def _split_config(stored: Checkpoint) -> tuple[Config | None, Config]:
     return config, quantization
 
 
-def _method(stored: Checkpoint, quantization: Config) -> str | None:
-    if named := quantization.get("quant_method") or quantization.get("layout"):
-        return "modelopt" if str(named).startswith("modelopt") else str(named)
-    if "quant_algo" in quantization:
-        return "modelopt"
-    for endings, method in _TELLTALES:
-        # Neural Compressor's own layout has these names too, but transposes its weights.
-        if not (quantization and method in _DECODERS) and any(
-            name.endswith(endings) for name in stored.tensors
-        ):
-            return method
-    return "an unnamed method" if quantization else None
+def _find_layout(stored: Checkpoint, declared: Config) -> Layout | None:
+    """Returns None for plain weights, and refuses a method that no layout reads."""
+
+    def is_marked(endings: tuple[str, ...]) -> bool:
+        return bool(endings) and any(name.endswith(endings) for name in stored.tensors)
+
+    # Markers count only without a config: Neural Compressor's own has scale-weight's names too.
+    for layout in LAYOUTS:
+        if layout.is_named_by(declared) if declared else is_marked(layout.markers):
+            return layout
+    marked = (method for endings, method in _OTHER_MARKERS.items() if is_marked(endings))
+    method = named_method(declared) or next(marked, "an unnamed method" if declared else None)
+    if method is None:
+        return None
+    _refuse_leftover_config(stored, method)
+    raise unsupported(stored, f"is quantized with {_NAMES.get(method, method)}")
 
 
-def _decode(stored: Checkpoint, method: str, quantization: Mapping[str, Any]) -> Checkpoint:
-    layout = import_module(_DECODERS[method])
-    tensors = layout.decode(stored, quantization)
+def _decode(stored: Checkpoint, layout: Layout, declared: Config) -> Checkpoint:
+    try:
+        tensors = {tensor.name: tensor for tensor in layout.read(stored, declared)}
+    except WrongPartError as error:
+        raise inconsistent(stored, error.problem, error.part) from None
     findings = list(stored.findings)
     kv_scales = {name: tensors.pop(name) for name in list(tensors) if name.endswith(_KV_SCALES)}
     if kv_scales:
@@ -125,10 +121,13 @@ def _decode(stored: Checkpoint, method: str, quantization: Mapping[str, Any]) ->
             "carried over; `kv_cache` in the `fp8` target measures new ones."
         )
         findings.append(finding("info", FindingCode.KV_SCALES_DROPPED, message))
-    is_quantized = any(tensor.encoding.quantized for tensor in tensors.values())
-    decoded = replace(stored, format=method if is_quantized else stored.format, tensors=tensors)
-    if hasattr(layout, "declares"):
-        findings += _mismatches(decoded, layout.declares(stored, quantization), method)
+    decoded = replace(
+        stored, tensors=tensors, rules=FormatRules(kv_rounding=layout.rules.kv_rounding)
+    )
+    if any(tensor.encoding.quantized for tensor in tensors.values()):
+        decoded = replace(decoded, format=layout.method, rules=layout.rules)
+    if declares := layout.declares(stored, declared):
+        findings += _mismatches(decoded, declares, layout)
     by_layer = {
         (int(found[1]), found[2]): scale
         for name, scale in kv_scales.items()
@@ -137,9 +136,7 @@ def _decode(stored: Checkpoint, method: str, quantization: Mapping[str, Any]) ->
     return replace(decoded, findings=findings, kv_scales=by_layer)
 
 
-def _mismatches(
-    checkpoint: Checkpoint, declares: Callable[[Sequence[str]], bool], method: str
-) -> list[Finding]:
+def _mismatches(checkpoint: Checkpoint, declares: Declares, layout: Layout) -> list[Finding]:
     """These are harmless in a source, whose tensors say what they are, but not to a runtime."""
     facts, names = facts_of(checkpoint), module_names(checkpoint)
 
@@ -147,8 +144,7 @@ def _mismatches(
         return not {role, role_of(tensor)} & {Role.EMBEDDING, Role.OTHER, Role.STEM}
 
     def is_passed_over(name: str, quantized: bool) -> bool:
-        # compressed-tensors targets layers by their class, and most routers are no linear layers.
-        is_by_class = method == "compressed-tensors" and not quantized
+        is_by_class = layout.targets_classes and not quantized  # Most routers are not linear.
         return bool(facts and is_by_class and not facts.may_be_linear(name))
 
     wrong = [

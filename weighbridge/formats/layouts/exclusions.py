@@ -5,56 +5,37 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.catalog import KNOWN, family_of, is_diffusers
+from weighbridge.families.catalog import family_name, family_of, is_diffusers
 from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import (
     Role,
-    from_tower_on,
     has_language_model,
     is_matrix,
     module_of,
+    name_in_tower,
     role_of,
 )
 
-# A tied head has no tensor, but is a layer all the same. Most are called `lm_head`.
-_TIED_HEADS = {
-    "lm_head.decoder": "bert-generation camembert data2vec-text roberta roberta-prelayernorm "
-    "xlm-roberta xlm-roberta-xl xmod",
-    "cls.predictions.decoder": "bert big_bird ernie megatron-bert roc_bert roformer",
-    "output_projection": "biogpt trocr",
-    "embed_out": "gpt_neox_japanese",
-    "generator_lm_head": "electra",
-    "decoder": "modernbert-decoder",
-    "proj_out": "whisper",
-    "pred_layer.proj": "xlm",
-    "lm_loss": "xlnet",
-}
-_TIED_HEAD_OF = {family: head for head, names in _TIED_HEADS.items() for family in names.split()}
-# Unquantized linear layers that transformers renames on loading, before it reads the list.
-_LOADED_AS = {
-    "phimoe": ("block_sparse_moe.gate", "mlp.router"),
-    "deepseek_v4": (".attn.indexer.", ".self_attn.compressor.indexer.scorer."),
-}
 _FROM_LAYER_ON = re.compile(r"\blayers\.\d+\..*")
 
 
 @dataclass(frozen=True)
 class Exclusions:
     modules: list[str]
-    """As the checkpoint names them."""
+    """These have the checkpoint's own names."""
 
     endings: list[str]
-    """How those of a multimodal model end, whatever prefix a runtime gives its parts."""
+    """A multimodal model's modules end so, whatever prefix a runtime gives its parts."""
 
     towers: list[str]
-    """Modules, under any prefix, in which nothing is quantized."""
+    """Nothing in these modules is quantized, under any prefix."""
 
     has_quantized_head: bool
 
     def as_names(self) -> list[str]:
-        """For loaders that compare whole names, or their ends."""
-        inner = filter(None, map(from_tower_on, self.modules))
+        """Returns the list for loaders that compare whole names, or their ends."""
+        inner = filter(None, map(name_in_tower, self.modules))
         return list(dict.fromkeys([*self.modules, *inner, *self.endings]))
 
     def as_expressions(self) -> list[str]:
@@ -68,20 +49,19 @@ class Exclusions:
 
 
 def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
-    """Every module that a runtime could take for a quantized layer, but that is not one."""
-    family = family_of(source)
+    """Returns every module that a runtime could wrongly take for a quantized layer."""
     modules = [module_of(name) for name in kept if is_matrix(source.tensors[name])]
     modules += dict.fromkeys(filter(None, map(expert_stack_of, modules)))
-    if family in _LOADED_AS:
-        modules += [module.replace(*_LOADED_AS[family]) for module in modules]
+    if renamed := family_of(source).renamed_on_loading:  # transformers reads the list after that.
+        modules += [module.replace(renamed[0], renamed[1]) for module in modules]
     quantized = [tensor for name, tensor in source.tensors.items() if name not in kept]
     with_head = any(role_of(tensor) is Role.HEAD for tensor in quantized)
     heads = [] if with_head or is_diffusers(source) else [_tied_head(source)]
     # From all names, as a tower's one linear layer may be stored under another name than `weight`.
-    towers = {inner.partition(".")[0] for inner in map(from_tower_on, kept) if inner}
+    towers = {inner.partition(".")[0] for inner in map(name_in_tower, kept) if inner}
     endings = []
     if towers or has_language_model(source):
-        outside = [module for module in modules if not from_tower_on(module)]
+        outside = [module for module in modules if not name_in_tower(module)]
         endings = [*dict.fromkeys(filter(None, map(_ending, outside))), *heads]
         taken = {_ending(module_of(tensor.name)) for tensor in quantized}
         endings = [ending for ending in endings if ending not in taken]
@@ -89,16 +69,16 @@ def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
 
 
 def _tied_head(source: Checkpoint) -> str:
-    if family_of(source).endswith("encoder-decoder"):  # Its halves may be of any family.
+    """A tied head has no tensor, but is a layer all the same."""
+    if family_name(source).endswith("encoder-decoder"):  # Its halves may be of any family.
         half = source.setting("decoder")
         if isinstance(half, dict):
             return f"decoder.{_tied_head(replace(source, config=half))}"
+    if (family := family_of(source)).kind:
+        return family.tied_head or "lm_head"
     facts = facts_of(source)
     tied = [name for name in facts.tied if facts.may_be_linear(name)] if facts else []
-    of_class = next((module_of(name) for name in tied if name.endswith(".weight")), "lm_head")
-    return _TIED_HEAD_OF.get(
-        family_of(source), "lm_head" if family_of(source) in KNOWN else of_class
-    )
+    return next((module_of(name) for name in tied if name.endswith(".weight")), "lm_head")
 
 
 def _ending(module: str) -> str | None:

@@ -1,15 +1,17 @@
 """ggml blocks inside a state dict, as vLLM loads them: `X.qweight` and `X.qweight_type`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 
-from weighbridge.checkpoint import Band, Checkpoint, Tensor
+from weighbridge.checkpoint import Band, Checkpoint, Config, Tensor
+from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.refusals import inconsistent
 from weighbridge.checkpoint.views import View
 from weighbridge.formats.containers.gguf.types import TYPES
+from weighbridge.formats.layouts.layout import Layout
 from weighbridge.formats.schemes.ggml import GgmlTensor
 from weighbridge.storage.parallel import Pool
 from weighbridge.storage.storable import storable
@@ -24,7 +26,7 @@ _BYTES = np.dtype(np.uint8)
 
 
 def stays_packed(tensor: Tensor) -> TypeGuard[GgmlTensor]:
-    """Weights of any type but F32 and F16, unless undoing the conversion took decoding them."""
+    """A weight stays packed unless it is F32 or F16, or undoing its conversion decoded it."""
     return (
         isinstance(tensor, GgmlTensor)
         and tensor.name.endswith(".weight")
@@ -33,13 +35,13 @@ def stays_packed(tensor: Tensor) -> TypeGuard[GgmlTensor]:
 
 
 def packed_names(name: str) -> tuple[str, str]:
-    """Of the data and of its type."""
+    """Returns the names of a weight's data and of its type."""
     data = name.removesuffix("weight") + "qweight"
     return data, f"{data}_type"
 
 
 def packed_data(tensor: GgmlTensor) -> Tensor:
-    """Rows of bytes, or of floats for a type that has no blocks."""
+    """Returns rows of bytes, or of floats for a type that has no blocks."""
     return tensor.blocks if tensor.encoding.quantized else tensor
 
 
@@ -71,28 +73,34 @@ class _Bytes(View):
         return self.whole.read(start, stop).view(_BYTES)
 
 
-def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Tensor]:
-    def unpack(data: Tensor) -> Tensor:
-        if not data.name.endswith(".qweight"):
-            return data
-        label = stored.tensors.get(f"{data.name}_type")
-        if label is None or label.rows * label.cols != 1 or label.dtype.kind not in "iu":
-            raise inconsistent(stored, f"{data.name} needs a qweight_type of one integer")
-        type_id, blocks = int(label.read()[0, 0]), _Bytes(data)
-        kind = TYPES.get(type_id)
-        if kind is None or not kind.is_weight_type:
-            raise inconsistent(stored, f"{data.name} has the unknown ggml type {type_id}")
-        count, rest = divmod(blocks.cols, kind.block_bytes)
-        if rest or data.dtype not in (_BYTES, kind.plain_dtype or _BYTES):
-            raise inconsistent(stored, f"{data.name} does not hold rows of {kind.name} blocks")
-        name = data.name.removesuffix("qweight") + "weight"
-        if name in stored.tensors:
-            raise inconsistent(stored, f"{name} is stored both packed and plain")
-        return GgmlTensor(name, (*data.shape[:-1], count * kind.block_elements), kind, blocks)
+class GgufBlocks(Layout):
+    method = "gguf-blocks"
+    rules = FormatRules("none", holds_whole_model=False)
+    markers = (".qweight_type",)
 
-    labels = {f"{name}_type" for name in stored.tensors if name.endswith(".qweight")}
-    others = [tensor for name, tensor in stored.tensors.items() if name not in labels]
-    if stray := [tensor.name for tensor in others if tensor.name.endswith(".qweight_type")]:
-        raise inconsistent(stored, f"{stray[0]} is the type of no qweight")
-    with Pool(any(tensor.remote for tensor in others)) as pool:
-        return {tensor.name: tensor for tensor in pool.map(unpack, others)}
+    def read(self, stored: Checkpoint, declared: Config) -> Iterable[Tensor]:
+        labels = {f"{name}_type" for name in stored.tensors if name.endswith(".qweight")}
+        others = [tensor for name, tensor in stored.tensors.items() if name not in labels]
+        if stray := [tensor for tensor in others if tensor.name.endswith(".qweight_type")]:
+            raise inconsistent(stored, "is the type of no qweight", stray[0])
+        with Pool(any(tensor.remote for tensor in others)) as pool:
+            return list(pool.map(partial(_unpack, stored), others))
+
+
+def _unpack(stored: Checkpoint, data: Tensor) -> Tensor:
+    if not data.name.endswith(".qweight"):
+        return data
+    label = stored.tensors.get(f"{data.name}_type")
+    if label is None or label.rows * label.cols != 1 or label.dtype.kind not in "iu":
+        raise inconsistent(stored, "needs a qweight_type of one integer", data)
+    type_id, blocks = int(label.read()[0, 0]), _Bytes(data)
+    kind = TYPES.get(type_id)
+    if kind is None or not kind.is_weight_type:
+        raise inconsistent(stored, f"has the unknown ggml type {type_id}", data)
+    count, rest = divmod(blocks.cols, kind.block_bytes)
+    if rest or data.dtype not in (_BYTES, kind.plain_dtype or _BYTES):
+        raise inconsistent(stored, f"does not hold rows of {kind.name} blocks", data)
+    name = data.name.removesuffix("qweight") + "weight"
+    if name in stored.tensors:
+        raise inconsistent(stored, "is stored both packed and plain", stored.tensors[name])
+    return GgmlTensor(name, (*data.shape[:-1], count * kind.block_elements), kind, blocks)

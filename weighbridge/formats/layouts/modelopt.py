@@ -1,84 +1,147 @@
-"""NVIDIA ModelOpt's layout, which TensorRT-LLM, vLLM and SGLang load: its two configs, and how
-its FP8 and NVFP4 weights are read."""
+"""NVIDIA ModelOpt's layout of FP8 and NVFP4, which TensorRT-LLM, vLLM and SGLang load."""
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import translate
-from typing import Any
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
+from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.checkpoint.json_files import fixed_json, read_json_object
 from weighbridge.checkpoint.refusals import listed_modules, unsupported
-from weighbridge.formats.containers.safetensors.writer import Documents
-from weighbridge.formats.layouts.exclusions import Exclusions
-from weighbridge.formats.schemes.fp4 import link_fused_groups, nvfp4_inputs, nvfp4_weight
-from weighbridge.formats.schemes.fp8 import fp8_weight, largest_code, static_inputs
-from weighbridge.formats.schemes.parts import Parts
-from weighbridge.storage.snapshot import Snapshot
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.families.fusion import layer_name
+from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout, named_method
+from weighbridge.formats.layouts.parts import Names, Parts, store_parts
+from weighbridge.formats.layouts.runtime_faults import fused_layer_warnings, fusing_faults
+from weighbridge.formats.schemes.fp4 import Nvfp4, linked_in_groups, nvfp4_inputs
+from weighbridge.formats.schemes.fp8 import KV_ROUNDING, Fp8, largest_code, static_inputs
+from weighbridge.storage.files import File
+from weighbridge.writing.blueprint import SmallFiles
+from weighbridge.writing.stored import StoredTensor
 from weighbridge_kernels.dtypes import E4M3, U8
 
 _SIDE_CONFIG = "hf_quant_config.json"
 # Loaders tell the layout by this name, and its revision by the version.
 _PRODUCER = {"name": "modelopt", "version": "0.47.0"}
-_PER_TOKEN = "FP8_PER_CHANNEL_PER_TOKEN"
-_ALGORITHMS = ("FP8", _PER_TOKEN, "NVFP4", "W4A16_NVFP4")
+_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
+_NAMES: Names = {
+    "codes": "weight",
+    "scales": "weight_scale",
+    "global_scale": "weight_scale_2",
+    "input_scale": "input_scale",
+}
 
 
-def quantization_config(
-    algorithm: str, scheme: Config, exclusions: Exclusions, kv_cache: bool = False
-) -> Config:
-    scheme = {"dynamic": False, "type": "float"} | scheme
-    group = {"targets": ["Linear"], "weights": scheme}
-    if not algorithm.startswith("W4A16"):
-        group["input_activations"] = scheme
-    return {
-        "quant_method": "modelopt",
-        "quant_algo": algorithm,
-        "ignore": exclusions.as_globs(),
-        "producer": _PRODUCER,
-        "config_groups": {"group_0": group},
-        **({"kv_cache_scheme": scheme} if kv_cache else {}),
-    }
+class ModelOpt(WritableLayout[Fp8 | Nvfp4]):
+    method = name = "modelopt"
+    rules = FormatRules("none", kv_rounding=KV_ROUNDING, faults=fusing_faults)
+
+    def is_named_by(self, declared: Config) -> bool:
+        method = named_method(declared)
+        return method.startswith(self.method) if method else "quant_algo" in declared
+
+    def declared_beside(self, files: Mapping[str, File]) -> Config | None:
+        file = files.get(_SIDE_CONFIG)
+        return read_json_object(file) | {"quant_method": self.method} if file else None
+
+    def read(self, stored: Checkpoint, declared: Config) -> Iterable[Tensor]:
+        settings, parts, hardware = _settings(declared), Parts(stored), declared.get("hardware")
+        _require_known(stored, settings)
+        algorithm = str(settings.get("quant_algo")).upper()
+
+        def input_scale(module: str, is_required: bool) -> Callable[[], float] | None:
+            is_there = is_required or parts.has(module, "input_scale")
+            return parts.take_number(module, "input_scale") if is_there else None
+
+        for module, codes in parts.codes([(E4M3, "weight")]):
+            scales, scale = (
+                parts.take(module, "weight_scale"),
+                input_scale(module, algorithm == "FP8"),
+            )
+            inputs = (
+                static_inputs(scale, largest_code(hardware))
+                if scale
+                else InputQuantization("token")
+            )
+            scheme = Fp8("tensor" if math.prod(scales.shape) == 1 else "channel", hardware)
+            parts.put(codes, scheme.decode(codes.name, {"codes": codes, "scales": scales}, inputs))
+        for module, codes in parts.codes([(U8, "weight")]):
+            scale = input_scale(module, algorithm == "NVFP4")
+            fp4_inputs = nvfp4_inputs(scale) if scale and algorithm != "W4A16_NVFP4" else None
+            parts.put(codes, parts.decode(codes, Nvfp4(), _NAMES, fp4_inputs))
+        return linked_in_groups(parts.tensors())
+
+    def declares(self, stored: Checkpoint, declared: Config) -> Declares:
+        settings = _settings(declared)
+        if isinstance(layers := settings.get("quantized_layers"), dict):
+            return lambda names: any(name in layers for name in names)
+        patterns = listed_modules(stored, settings, "exclude_modules", "ignore")
+        listed = set(patterns)
+        globs = re.compile("|".join(translate(p) for p in patterns if "*" in p) or "(?!)")
+        return lambda names: listed.isdisjoint(names) and not any(map(globs.match, names))
+
+    def store(
+        self, weight: Tensor, group: Sequence[Tensor], scheme: Fp8 | Nvfp4
+    ) -> list[StoredTensor]:
+        return store_parts(weight, scheme.encode(weight, group), _NAMES)
+
+    def store_beside(self, tensor: Tensor, scheme: Fp8 | Nvfp4) -> list[StoredTensor]:
+        scales = scheme.encode_kv_scales(tensor) if isinstance(scheme, Fp8) else {}
+        is_fused = layer_name(tensor) == "qkv_proj"
+        return [
+            scale.named(f"{attention}.{'qkv' if is_fused else part}_proj.{part}_scale")
+            for (attention, part), scale in scales.items()
+        ]
+
+    def declare(self, outline: Outline[Fp8 | Nvfp4]) -> Config:
+        scheme = outline.scheme
+        floats: Config = {"dynamic": False, "type": "float"}
+        if isinstance(scheme, Fp8):
+            algorithm, floats = "FP8", floats | {"num_bits": 8}
+            more = (
+                {"kv_cache_scheme": floats} if scheme.has_kv_scales else {}
+            ) | scheme.hardware_entry
+        else:
+            algorithm = "NVFP4" if scheme.has_static_inputs else "W4A16_NVFP4"
+            floats, more = floats | {"num_bits": 4, "group_size": scheme.block[1]}, {}
+        inputs = {} if algorithm == "W4A16_NVFP4" else {"input_activations": floats}
+        return {
+            "quant_method": self.method,
+            "quant_algo": algorithm,
+            "ignore": outline.exclusions.as_globs(),
+            "producer": _PRODUCER,
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": floats, **inputs}},
+            **more,
+        }
+
+    def small_files(self, declared: Config) -> SmallFiles:
+        weights = declared["config_groups"]["group_0"]["weights"]
+        quantization = {
+            "quant_algo": declared["quant_algo"],
+            "kv_cache_quant_algo": "FP8" if "kv_cache_scheme" in declared else None,
+            **({"group_size": weights["group_size"]} if "group_size" in weights else {}),
+            "exclude_modules": declared["ignore"],
+        }
+        return {_SIDE_CONFIG: fixed_json({"producer": _PRODUCER, "quantization": quantization})}
+
+    def warnings(self, outline: Outline[Fp8 | Nvfp4]) -> Iterator[Finding]:
+        message = (
+            "transformers does not load the modelopt layout; it is for TensorRT-LLM, vLLM and "
+            "SGLang. Whether TensorRT-LLM takes NVFP4 without static inputs is unconfirmed."
+        )
+        yield finding("info", FindingCode.NEEDS_OTHER_LOADER, message)
+        yield from fused_layer_warnings(outline)
 
 
-def documents(declared: Config) -> Documents:
-    weights = declared["config_groups"]["group_0"]["weights"]
-    quantization = {
-        "quant_algo": declared["quant_algo"],
-        "kv_cache_quant_algo": "FP8" if "kv_cache_scheme" in declared else None,
-        **({"group_size": weights["group_size"]} if "group_size" in weights else {}),
-        "exclude_modules": declared["ignore"],
-    }
-    return {_SIDE_CONFIG: fixed_json({"producer": _PRODUCER, "quantization": quantization})}
+def _settings(declared: Config) -> Config:
+    inner = declared.get("quantization")
+    return inner if isinstance(inner, dict) else declared
 
 
-def declared_beside(snapshot: Snapshot) -> Config | None:
-    """Early exports say nothing in config.json."""
-    file = snapshot.files.get(_SIDE_CONFIG)
-    return read_json_object(file) | {"quant_method": "modelopt"} if file else None
-
-
-def _settings(quantization: Mapping[str, Any]) -> Mapping[str, Any]:
-    inner = quantization.get("quantization")
-    return inner if isinstance(inner, dict) else quantization
-
-
-def declares(
-    stored: Checkpoint, quantization: Mapping[str, Any]
-) -> Callable[[Sequence[str]], bool]:
-    settings = _settings(quantization)
-    if isinstance(layers := settings.get("quantized_layers"), dict):
-        return lambda names: any(name in layers for name in names)
-    patterns = listed_modules(stored, settings, "exclude_modules", "ignore")
-    listed = set(patterns)
-    globs = re.compile("|".join(translate(p) for p in patterns if "*" in p) or "(?!)")
-    return lambda names: listed.isdisjoint(names) and not any(map(globs.match, names))
-
-
-def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Tensor]:
-    settings = _settings(quantization)
+def _require_known(stored: Checkpoint, settings: Config) -> None:
     layers = settings.get("quantized_layers")
     for each in layers.values() if isinstance(layers, dict) else [settings]:
         algorithm = str(each.get("quant_algo") if isinstance(each, dict) else each).upper()
@@ -86,26 +149,3 @@ def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Ten
             raise unsupported(stored, f"is quantized with ModelOpt's {algorithm}")
     if scaled := next((name for name in stored.tensors if name.endswith(".pre_quant_scale")), None):
         raise unsupported(stored, f"has inputs that AWQ rescaled, by {scaled}")
-    algorithm = str(settings.get("quant_algo")).upper()
-    parts, limit = Parts(stored), largest_code(quantization.get("hardware"))
-
-    def input_scale(module: str, required: bool) -> Callable[[], float] | None:
-        name = f"{module}.input_scale"
-        return parts.take_number(name) if required or parts.has(name) else None
-
-    for module, codes in parts.codes(E4M3):
-        scales = parts.take(f"{module}.weight_scale")
-        scale = input_scale(module, required=algorithm == "FP8")
-        inputs = static_inputs(scale, limit) if scale else InputQuantization("token")
-        is_single = math.prod(scales.shape) == 1
-        parts.put(
-            codes,
-            fp8_weight(parts, codes, scales, "tensor" if is_single else "channel", inputs, limit),
-        )
-    for module, codes in parts.codes(U8):
-        scales = parts.take(f"{module}.weight_scale")
-        factor = parts.take_number(f"{module}.weight_scale_2")
-        scale = input_scale(module, required=algorithm == "NVFP4")
-        fp4_inputs = nvfp4_inputs(scale) if scale and algorithm != "W4A16_NVFP4" else None
-        parts.put(codes, nvfp4_weight(parts, codes, scales, factor, fp4_inputs))
-    return link_fused_groups(parts.joined())

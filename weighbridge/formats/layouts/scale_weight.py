@@ -1,57 +1,87 @@
 """FP8 in the layout of Intel Neural Compressor's DeepSeek example: a bfloat16 scale per tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.checkpoint import Checkpoint, Config, Tensor
+from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.checkpoint.refusals import inconsistent
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.roles import module_of
-from weighbridge.formats.containers.safetensors.writer import Documents, small_safetensors
-from weighbridge.formats.schemes.fp8 import fp8_weight, largest_code, static_inputs
-from weighbridge.formats.schemes.fp8_rounding import per_tensor
-from weighbridge.formats.schemes.parts import Parts
+from weighbridge.formats.containers.safetensors.writer import small_safetensors
+from weighbridge.formats.layouts.layout import Outline, WritableLayout
+from weighbridge.formats.layouts.parts import Names, Parts, store_parts
+from weighbridge.formats.layouts.runtime_faults import embedding_faults
+from weighbridge.formats.schemes.fp8 import KV_ROUNDING, Fp8, largest_code, static_inputs
 from weighbridge.storage.storable import storable
+from weighbridge.writing.banded import EncodedPart, Pieces
+from weighbridge.writing.blueprint import SmallFiles
 from weighbridge.writing.engine import Stream
 from weighbridge.writing.stored import StoredTensor
 from weighbridge_kernels.dtypes import BF16, E4M3
 
 BACKOFF = 0.5
 INPUT_BACKOFF = 0.25
+_NAMES: Names = {"codes": "weight", "scales": "scale_weight", "input_scale": "scale_input"}
 
 
-def store(weight: Tensor, limit: float, power_of_two: bool) -> list[StoredTensor]:
-    """Nothing that reads this layout fuses layers, so each has a scale of its own."""
-    name = f"{module_of(weight.name)}.scale_weight"
+class ScaleWeight(WritableLayout[Fp8]):
+    method = name = "scale-weight"
+    rules = FormatRules("none", kv_rounding=KV_ROUNDING, faults=embedding_faults)
+    markers = (".scale_weight",)
+    quantizes_head = True
 
-    def note(stream: Stream, scale: float) -> None:
-        stream.notes[name] = scale
+    def read(self, stored: Checkpoint, declared: Config) -> Iterable[Tensor]:
+        parts, scheme = Parts(stored), Fp8("tensor", declared.get("hardware"))
+        limit, activations = largest_code(scheme.hardware), declared.get("activations")
+        dynamic = InputQuantization("tensor", limit * BACKOFF, "bfloat16")
+        for module, codes in parts.codes([(E4M3, "weight")]):
+            inputs = None if activations == "none" else dynamic
+            if parts.has(module, _NAMES["input_scale"]) or activations == "static":
+                inputs = static_inputs(parts.take_number(module, _NAMES["input_scale"]), limit)
+            parts.put(codes, parts.decode(codes, scheme, _NAMES, inputs))
+        for tensor in parts.tensors():
+            if tensor.name.endswith((".scale_weight", ".scale_input")):
+                raise inconsistent(stored, "is no scale of an FP8 weight", tensor)
+        return parts.tensors()
 
-    return per_tensor(weight, [weight], limit, name, BF16, (), note, power_of_two)
+    def store(self, weight: Tensor, group: Sequence[Tensor], scheme: Fp8) -> list[StoredTensor]:
+        # Nothing that reads this layout fuses layers, so each has a scale of its own.
+        parts = replace(scheme, scale_dtype=BF16, is_shared=False).encode(weight, group)
+        for kind in parts.keys() - {"codes"}:
+            name = f"{module_of(weight.name)}.{_NAMES[kind]}"
+            parts[kind] = parts[kind]._replace(pieces=partial(_noting, name, parts[kind]))
+        return store_parts(weight, parts, _NAMES)
+
+    def declare(self, outline: Outline[Fp8]) -> Config:
+        # transformers would take the codes for weights. It only warns of a `quant_method` that it
+        # does not know, but refuses a config that has none.
+        scheme = outline.scheme
+        return {"layout": self.name, "activations": scheme.activations, **scheme.hardware_entry}
+
+    def small_files(self, declared: Config) -> SmallFiles:
+        return {"scales.safetensors": _all_scales}
+
+    def warnings(self, outline: Outline[Fp8]) -> Iterator[Finding]:
+        message = (
+            "transformers, vLLM and Neural Compressor's `load` do not read the scale-weight "
+            "layout; for them, use compressed-tensors."
+        )
+        yield finding("info", FindingCode.NEEDS_OTHER_LOADER, message)
+
+
+def _noting(name: str, scale: EncodedPart, stream: Stream) -> Pieces:
+    [piece] = scale.pieces(stream)
+    stream.notes[name] = float(piece().item())
+    return [piece]
 
 
 @storable
 def _all_scales(notes: Mapping[str, Any]) -> bytes:
     return small_safetensors({name: np.array(notes[name], BF16) for name in sorted(notes)})
-
-
-DOCUMENTS: Documents = {"scales.safetensors": _all_scales}
-
-
-def decode(stored: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Tensor]:
-    limit = largest_code(quantization.get("hardware"))
-    dynamic = InputQuantization("tensor", limit * BACKOFF, "bfloat16")
-    inputs = None if quantization.get("activations") == "none" else dynamic
-    parts = Parts(stored)
-    for module, codes in parts.codes(E4M3):
-        scale = parts.take(f"{module}.scale_weight")
-        name, own = f"{module}.scale_input", inputs
-        if parts.has(name) or quantization.get("activations") == "static":
-            own = static_inputs(parts.take_number(name), limit)
-        parts.put(codes, fp8_weight(parts, codes, scale, "tensor", own, limit))
-    tensors = parts.joined()
-    if stray := [name for name in tensors if name.endswith((".scale_weight", ".scale_input"))]:
-        raise inconsistent(stored, f"{stray[0]} is no scale of an FP8 weight")
-    return tensors

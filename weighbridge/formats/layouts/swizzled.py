@@ -4,15 +4,18 @@ Runtimes swizzle on loading, and would do it twice to scales of the right size. 
 names of their own, in files that no `*.safetensors` finds.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from weighbridge.checkpoint import Band, Checkpoint, Tensor
 from weighbridge.checkpoint.refusals import inconsistent
+from weighbridge.families.fusion import fused_groups
 from weighbridge.families.roles import module_of
 from weighbridge.formats.containers.safetensors.header import read_header
 from weighbridge.formats.containers.safetensors.writer import fill_shards, safetensors_file
-from weighbridge.formats.schemes.fp4 import Nvfp4Tensor
+from weighbridge.formats.layouts.layout import Outline
+from weighbridge.formats.schemes.fp4 import Nvfp4, Nvfp4Tensor
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.storage.storable import storable
 from weighbridge.writing.banded import QuantizeBand
@@ -25,15 +28,12 @@ _SUFFIX = ".swizzled"
 _TENSOR_SUFFIX = ".weight_scale_swizzled"
 _METADATA = {"layout": "128x4", "fusion": "none", "tp_size": "1", "tp_rank": "0"}
 
-Prepare = Callable[[Tensor, Sequence[Tensor], Stream], QuantizeBand]
 
-
-def swizzled_files(
-    groups: Sequence[Sequence[Tensor]], prepare: Prepare, max_shard_size: int | None
-) -> list[WeightFile]:
-    """Each is a unit of work of its own, so it derives the scales from the weights again."""
+def swizzled_files(outline: Outline[Nvfp4], max_shard_size: int | None) -> list[WeightFile]:
+    """Each file is a unit of work of its own, so it derives the scales from the weights again."""
+    groups, scheme = fused_groups(outline.weights), outline.scheme
     planned = [
-        [tiles for weight in group for tiles in plan_tensors(_store_tiles, prepare, weight, group)]
+        [tiles for weight in group for tiles in plan_tensors(_store_tiles, scheme, weight, group)]
         for group in groups
     ]
     sizes = {_tiles_name(w): f"{w.rows},{w.cols}" for group in groups for w in group}
@@ -57,9 +57,9 @@ def _tiles(quantize: QuantizeBand, band: Band) -> Array:
 
 
 @storable
-def _store_tiles(prepare: Prepare, weight: Tensor, group: Sequence[Tensor]) -> list[StoredTensor]:
+def _store_tiles(scheme: Nvfp4, weight: Tensor, group: Sequence[Tensor]) -> list[StoredTensor]:
     def write(stream: Stream) -> None:
-        quantize = prepare(weight, group, stream)
+        quantize = scheme.quantizer(weight, group, stream)
         for band in weight.bands(swizzle.TILE_ROWS):
             stream.submit(partial(_tiles, quantize, band))
 
@@ -67,8 +67,9 @@ def _store_tiles(prepare: Prepare, weight: Tensor, group: Sequence[Tensor]) -> l
     return [StoredTensor(_tiles_name(weight), E4M3, shape, write)]
 
 
-def attach_swizzled(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
-    """So that weighing a tensor compares them with its linear scales."""
+def with_swizzled(checkpoint: Checkpoint, snapshot: Snapshot) -> Checkpoint:
+    """Tells each weight of its tiles, so that checking it compares them with its linear scales."""
+    linked = {}
     for name, file in snapshot.files.items():
         for tiles in read_header(file)[0] if name.endswith(_SUFFIX) and "/" not in name else ():
             weight = checkpoint.tensors.get(tiles.name.removesuffix(_TENSOR_SUFFIX) + ".weight")
@@ -76,4 +77,5 @@ def attach_swizzled(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
                 *weight.scales.shape
             ):
                 raise inconsistent(checkpoint, f"{tiles.name} in {name} fits no NVFP4 weight")
-            weight.swizzled = tiles
+            linked[weight.name] = weight.beside(weight.fused_with, tiles)
+    return replace(checkpoint, tensors={**checkpoint.tensors, **linked}) if linked else checkpoint

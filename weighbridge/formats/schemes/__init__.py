@@ -1,0 +1,1 @@
+"""Number formats: how a weight becomes codes and scales, and back."""

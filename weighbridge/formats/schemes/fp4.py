@@ -1,19 +1,39 @@
-"""A weight stored as E2M1 codes, two a byte, with a one-byte scale for each block of a row."""
+"""NVFP4 and MXFP4: E2M1 codes, two a byte, with a one-byte scale for each block of a row."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
-from weighbridge.checkpoint import Tensor
+from weighbridge.checkpoint import Band, Tensor
 from weighbridge.checkpoint.encoding import Encoding, InputQuantization, Limits, Tolerance
-from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.families.fusion import fused_groups
-from weighbridge.formats.schemes.parts import Parts
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.families.fusion import fusion_key
+from weighbridge.formats.schemes.scheme import (
+    Part,
+    Scheme,
+    WrongPartError,
+    calibrated,
+    number_reader,
+    require_whole_blocks,
+)
 from weighbridge.storage.storable import storable
+from weighbridge.writing.banded import (
+    EncodedPart,
+    Form,
+    QuantizeBand,
+    encode_in_bands,
+    group_amax,
+    number,
+)
+from weighbridge.writing.engine import Stream
+from weighbridge.writing.stored import non_finite
 from weighbridge_kernels import fp4, swizzle
+from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
 
 _NVFP4 = Tolerance(
@@ -41,6 +61,7 @@ _MXFP4 = Tolerance(
     min_top1_agreement=Limits(0.62, None),
     min_cosine=Limits(0.85, 0.7),
 )
+_E8M0_NAN = 255
 
 MXFP4_INPUTS = InputQuantization("group", group_size=fp4.MXFP4_BLOCK, codes="mxfp4")
 
@@ -55,124 +76,176 @@ def nvfp4_inputs(global_scale: Callable[[], float], inverted: bool = False) -> I
     return InputQuantization("group", group_size=fp4.NVFP4_BLOCK, codes="nvfp4", static_scale=scale)
 
 
+@dataclass(frozen=True)
+class Mxfp4(Scheme):
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return "codes", "scales"
+
+    @property
+    def block(self) -> Block:
+        return 1, fp4.MXFP4_BLOCK
+
+    def encode(self, weight: Tensor, group: Sequence[Tensor]) -> dict[Part, EncodedPart]:
+        def quantize(band: Band) -> tuple[Array, Array]:
+            codes, scales = fp4.quantize_mxfp4(weight.read(*band))
+            if scales.max() == _E8M0_NAN:
+                raise non_finite(weight)
+            return codes, scales
+
+        return _encode_blocks(weight, fp4.MXFP4_BLOCK, U8, lambda stream: quantize)
+
+    def decode(
+        self, name: str, parts: Mapping[Part, Tensor], inputs: InputQuantization | None
+    ) -> Tensor:
+        # Rounded inputs cost about as much as the weights do.
+        tolerance = _MXFP4.after(_MXFP4).with_tensor_gates_of(_MXFP4) if inputs else _MXFP4
+        return Fp4Tensor(name, parts, Encoding("mxfp4", tolerance, inputs=inputs))
+
+
+@dataclass(frozen=True)
+class Nvfp4(Scheme):
+    largest_codes = (fp4.NVFP4_MAX,)
+
+    is_inverted: bool = False
+    """Values are divided by the global scales, and not multiplied."""
+    # The rest matter only for writing.
+    scale_search: bool = True
+    has_static_inputs: bool = False
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return "codes", "scales", "global_scale"
+
+    @property
+    def block(self) -> Block:
+        return 1, fp4.NVFP4_BLOCK
+
+    @property
+    def has_one_scale(self) -> bool:
+        return True
+
+    def quantizer(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> QuantizeBand:
+        global_scale = fp4.global_scale_for(group_amax(stream, group))
+        return lambda band: fp4.quantize_nvfp4(weight.read(*band), global_scale, self.scale_search)
+
+    def encode(self, weight: Tensor, group: Sequence[Tensor]) -> dict[Part, EncodedPart]:
+        parts = _encode_blocks(
+            weight, fp4.NVFP4_BLOCK, E4M3, partial(self.quantizer, weight, group)
+        )
+        parts["global_scale"] = number(F32, lambda stream: self._global(group_amax(stream, group)))
+        if self.has_static_inputs:
+            parts["input_scale"] = calibrated(F32, [member.name for member in group], self._global)
+        return parts
+
+    def _global(self, amax: float) -> float:
+        scale = fp4.global_scale_for(amax)
+        if not self.is_inverted:
+            return scale
+        if amax == 0 or scale == fp4.SMALLEST_GLOBAL_SCALE:
+            return 1 / scale
+        # The operations come in the order of compressed-tensors', which gives its bytes.
+        return float(1 / np.float32(amax) * np.float32(fp4.NVFP4_MAX))
+
+    def decode(
+        self, name: str, parts: Mapping[Part, Tensor], inputs: InputQuantization | None
+    ) -> Tensor:
+        tolerance = _NVFP4_WITH_INPUTS if inputs and inputs.codes != "e4m3" else _NVFP4
+        encoding = Encoding("nvfp4", tolerance, True, inputs, self.largest_codes)
+        return Nvfp4Tensor(name, parts, encoding, self.is_inverted)
+
+
+def _encode_blocks(
+    weight: Tensor, block: int, scale_dtype: DType, prepare: Callable[[Stream], QuantizeBand]
+) -> dict[Part, EncodedPart]:
+    require_whole_blocks(weight, block, "use `fp8`")
+    rows, cols = weight.shape
+    forms = Form(U8, (rows, cols // 2)), Form(scale_dtype, (rows, cols // block))
+    codes, scales = encode_in_bands(weight, prepare, forms)
+    return {"codes": codes, "scales": scales}
+
+
 class Fp4Tensor(Tensor):
-    """MXFP4, unless a subclass gives the scales another meaning."""
+    """This is MXFP4, unless a subclass gives the scales another meaning."""
 
     block = fp4.MXFP4_BLOCK
+    scale_dtypes: tuple[DType, ...] = (U8, E8M0)
 
-    def __init__(self, codes: Tensor, scales: Tensor, encoding: Encoding) -> None:
-        name, size = codes.name.removesuffix("_packed"), codes.stored_bytes + scales.stored_bytes
+    def __init__(self, name: str, parts: Mapping[Part, Tensor], encoding: Encoding) -> None:
+        self.codes, self.scales = codes, scales = parts["codes"], parts["scales"]
+        blocks, rest = divmod(2 * codes.cols, self.block)
+        if rest:
+            raise WrongPartError(codes, f"made of whole blocks of {self.block // 2} bytes")
+        if scales.dtype not in self.scale_dtypes or scales.shape != (codes.rows, blocks):
+            expected = f"{self.scale_dtypes[0]} {[codes.rows, blocks]}, not swizzled"
+            raise WrongPartError(scales, expected)
+        size = codes.stored_bytes + scales.stored_bytes
         super().__init__(name, (codes.rows, 2 * codes.cols), F32, encoding, size, codes.remote)
-        self.codes = codes
-        self.scales = scales
 
     def _factors(self) -> Array:
         return fp4.MXFP4_FACTORS
 
-    def operands(self, start: int, stop: int) -> tuple[Array, Array, Array, int]:
-        """What `fp4.dequantize` takes to decode these rows, on whichever device."""
+    def decoder(self, start: int, stop: int) -> partial[Array]:
         codes, scales = self.codes.read(start, stop), self.scales.read(start, stop)
-        return codes, scales, self._factors(), self.block
+        return partial(fp4.dequantize, codes, scales, self._factors(), self.block)
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        return fp4.dequantize(*self.operands(start, stop), dtype)
+        return self.decoder(start, stop)(dtype)
 
     def row_errors(self, reference: Array, start: int, stop: int) -> Array:
-        return fp4.row_errors(reference, *self.operands(start, stop))
+        return fp4.row_errors(reference, *self.decoder(start, stop).args)
 
 
 class Nvfp4Tensor(Fp4Tensor):
-    """Weighing it also checks what a runtime relies on, and no weight's value would show.
+    """Its faults are found band by band, as one unit could not fetch every expert's scales."""
 
-    Weighing has just read these scales. The check of structure would fetch each one again, all in
-    one unit, and a mixture of experts has tens of thousands.
-    """
-
-    block = fp4.NVFP4_BLOCK
+    block, scale_dtypes = fp4.NVFP4_BLOCK, (E4M3,)
     fused_with: "Nvfp4Tensor | None" = None
     swizzled: Tensor | None = None
 
     def __init__(
-        self,
-        codes: Tensor,
-        scales: Tensor,
-        encoding: Encoding,
-        global_scale: Callable[[], float],
-        inverted: bool,
+        self, name: str, parts: Mapping[Part, Tensor], encoding: Encoding, is_inverted: bool
     ) -> None:
-        super().__init__(codes, scales, encoding)
-        self._read_global_scale = global_scale
-        self._inverted = inverted
+        self._read_global_scale = number_reader(parts["global_scale"])
+        self._is_inverted = is_inverted
+        super().__init__(name, parts, encoding)
+
+    def beside(self, fused_with: "Nvfp4Tensor | None", swizzled: Tensor | None) -> Self:
+        """Returns a copy that must agree with its group's first weight, and with these tiles."""
+        linked = copy(self)
+        linked.fused_with, linked.swizzled = fused_with, swizzled
+        return linked
 
     @cached_property
     def global_scale(self) -> float:
         return self._read_global_scale()
 
     def _factors(self) -> Array:
-        return fp4.nvfp4_factors(self.global_scale, self._inverted)
+        return fp4.nvfp4_factors(self.global_scale, self._is_inverted)
 
-    def row_errors(self, reference: Array, start: int, stop: int) -> Array:
+    def fault(self, start: int, stop: int) -> Finding | None:
         if self.fused_with and self.fused_with.global_scale != self.global_scale:
-            raise CheckpointError.relayed(
-                FindingCode.UNSHARED_GLOBAL_SCALE,
+            message = (
                 f"{self.name} has the global scale {self.global_scale:g} and "
                 f"{self.fused_with.name} has {self.fused_with.global_scale:g}; runtimes fuse "
-                "them, and keep only one",
+                "them, and keep only one"
             )
-        if self.swizzled:
-            self._require_same_scales(self.swizzled, start, stop)
-        return super().row_errors(reference, start, stop)
-
-    def _require_same_scales(self, swizzled: Tensor, start: int, stop: int) -> None:
-        """Compares the tiles that begin in the band."""
+            return finding("fail", FindingCode.UNSHARED_GLOBAL_SCALE, message)
+        # These are the tiles that begin in the band.
         first, end = (swizzle.padded_shape(row, 0)[0] for row in (start, stop))
-        if first == end:
-            return
-        expected = swizzle.swizzle(self.scales.read(first, min(end, self.rows)))
-        if swizzled.read(first, end).tobytes() != expected.tobytes():
-            raise CheckpointError.relayed(
-                FindingCode.WRONG_SWIZZLED_SCALES,
-                f"{swizzled.name} does not hold {self.scales.name}",
-            )
+        if self.swizzled and first < end:
+            expected = swizzle.swizzle(self.scales.read(first, min(end, self.rows)))
+            if self.swizzled.read(first, end).tobytes() != expected.tobytes():
+                message = f"{self.swizzled.name} does not hold {self.scales.name}"
+                return finding("fail", FindingCode.WRONG_SWIZZLED_SCALES, message)
+        return None
 
 
-def nvfp4_weight(
-    parts: Parts,
-    codes: Tensor,
-    scales: Tensor,
-    global_scale: Callable[[], float],
-    inputs: InputQuantization | None,
-    inverted: bool = False,
-) -> Tensor:
-    _require_scales(parts, codes, scales, fp4.NVFP4_BLOCK, (E4M3,))
-    has_fp4_inputs = inputs and inputs.codes != "e4m3"
-    encoding = Encoding("nvfp4", _NVFP4_WITH_INPUTS if has_fp4_inputs else _NVFP4, inputs=inputs)
-    return Nvfp4Tensor(codes, scales, encoding, global_scale, inverted)
-
-
-def mxfp4_weight(
-    parts: Parts, codes: Tensor, scales: Tensor, inputs: InputQuantization | None
-) -> Tensor:
-    _require_scales(parts, codes, scales, fp4.MXFP4_BLOCK, (U8, E8M0))
-    tolerance = _MXFP4
-    if inputs:  # they cost about as much as the weights do
-        tolerance = _MXFP4.after(_MXFP4).with_tensor_gates_of(_MXFP4)
-    return Fp4Tensor(codes, scales, Encoding("mxfp4", tolerance, inputs=inputs))
-
-
-def _require_scales(
-    parts: Parts, codes: Tensor, scales: Tensor, block: int, dtypes: tuple[DType, ...]
-) -> None:
-    blocks, rest = divmod(2 * codes.cols, block)
-    if rest:
-        raise parts.wrong(codes, f"made of whole blocks of {block // 2} bytes")
-    if scales.dtype not in dtypes or scales.shape != (codes.rows, blocks):
-        raise parts.wrong(scales, f"{dtypes[0]} {[codes.rows, blocks]}, not swizzled")
-
-
-def link_fused_groups(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    for group in fused_groups(t for t in tensors.values() if isinstance(t, Nvfp4Tensor)):
-        members = [tensor for tensor in group if isinstance(tensor, Nvfp4Tensor)]
-        for member in members[1:]:
-            member.fused_with = members[0]
-    return tensors
+def linked_in_groups(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Tells each NVFP4 weight of its fused group's first, whose global scale runtimes keep."""
+    firsts: dict[tuple[str, int], Nvfp4Tensor] = {}
+    for tensor in tensors:
+        if isinstance(tensor, Nvfp4Tensor):
+            first = firsts.setdefault(fusion_key(tensor), tensor)
+            tensor = tensor if first is tensor else tensor.beside(first, None)
+        yield tensor

@@ -1,22 +1,117 @@
-"""A weight stored as E4M3 codes with a scale per block: w = code * scale."""
+"""FP8: E4M3 codes with a scale for each block, so that w = code * scale."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from weighbridge.checkpoint import Tensor
+from weighbridge.checkpoint import Config, Tensor
 from weighbridge.checkpoint.encoding import Encoding, InputQuantization, Limits, Tolerance
 from weighbridge.checkpoint.views import View
-from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.formats.schemes.parts import Parts
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.families.kv_cache import attention_of, kv_key
+from weighbridge.formats.schemes.fp8_rounding import Rounding
+from weighbridge.formats.schemes.scheme import Part, Scheme, WrongPartError, calibrated
+from weighbridge.writing.banded import EncodedPart
 from weighbridge_kernels import fp8
 from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
 
 FP8_TOLERANCE = Tolerance(min_sqnr_db=Limits(30, 28), min_row_sqnr_db=Limits(24, 18))
+BLOCK = (128, 128)
+KV_ROUNDING = InputQuantization("tensor")
+
+
+@dataclass(frozen=True)
+class Fp8(Scheme):
+    largest_codes = (448, 224, 240, 120)  # With and without backoff, and the same for Gaudi 2.
+
+    covers: Literal["tensor", "channel"] | Block
+    """A config has to give this, as a ragged block's size cannot be told from the shapes."""
+    hardware: object = "any"
+    # The rest matter only for writing.
+    activations: Literal["dynamic", "static", "none"] = "dynamic"
+    weight_backoff: float = 1
+    input_backoff: float = 1
+    power_of_two: bool = False
+    has_kv_scales: bool = False
+    scale_dtype: DType = F32
+    is_shared: bool = True
+    """A fused group shares a scale that covers a tensor."""
+
+    @property
+    def granularity(self) -> str:
+        return self.covers if isinstance(self.covers, str) else "block"
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return "codes", "scales"
+
+    @property
+    def block(self) -> Block:
+        return (1, 1) if isinstance(self.covers, str) else self.covers
+
+    @property
+    def has_one_scale(self) -> bool:
+        return self.covers == "tensor"
+
+    @property
+    def hardware_entry(self) -> Config:
+        """No runtime reads this entry. It tells a later check which codes are allowed."""
+        return {} if self.hardware == "any" else {"hardware": self.hardware}
+
+    def encode(self, weight: Tensor, group: Sequence[Tensor]) -> dict[Part, EncodedPart]:
+        rounding = self._rounding(self.weight_backoff)
+        if self.covers == "tensor":
+            codes, scales = rounding.per_tensor(weight, group if self.is_shared else [weight])
+        else:
+            block = (1, weight.cols) if self.covers == "channel" else self.block
+            codes, scales = rounding.per_block(weight, block)
+        parts: dict[Part, EncodedPart] = {"codes": codes, "scales": scales}
+        if self.activations == "static":
+            scale_for = self._rounding(self.input_backoff).scale_for
+            parts["input_scale"] = calibrated(self.scale_dtype, [t.name for t in group], scale_for)
+        return parts
+
+    def encode_kv_scales(self, tensor: Tensor) -> dict[tuple[str, str], EncodedPart]:
+        """Plans the KV cache's scales beside a layer's keys, by attention module and `k` or `v`."""
+        if not self.has_kv_scales or not (attention := attention_of(tensor)):
+            return {}
+        (module, layer), scale_for = attention, self._rounding(1).scale_for
+        return {(module, part): calibrated(F32, [kv_key(layer, part)], scale_for) for part in "kv"}
+
+    def _rounding(self, backoff: float) -> Rounding:
+        return Rounding(largest_code(self.hardware) * backoff, self.power_of_two, self.scale_dtype)
+
+    def decode(
+        self, name: str, parts: Mapping[Part, Tensor], inputs: InputQuantization | None
+    ) -> Tensor:
+        codes, scales = parts["codes"], parts["scales"]
+        scales = _PowersOfTwo(scales) if scales.dtype in (E8M0, U8) else scales
+        if isinstance(self.covers, str):
+            block = (codes.rows if self.covers == "tensor" else 1, codes.cols)
+            count = codes.rows // block[0]
+            fits, expected = math.prod(scales.shape) == count, f"{count} floats"
+        elif min(block := self.covers) < 1:
+            raise WrongPartError(
+                scales, f"declared with blocks of a positive size, not {list(block)}"
+            )
+        else:
+            grid = grid_shape(codes.shape, block)
+            fits, expected = (
+                scales.shape == grid,
+                f"{list(grid)} floats, for blocks of {list(block)}",
+            )
+        if not fits or not scales.is_float:
+            raise WrongPartError(scales, expected)
+        encoding = Encoding(
+            f"fp8-{self.granularity}", FP8_TOLERANCE, True, inputs, self.largest_codes
+        )
+        return Fp8Tensor(codes, scales, block, encoding, largest_code(self.hardware))
 
 
 def largest_code(hardware: object) -> float:
@@ -24,11 +119,7 @@ def largest_code(hardware: object) -> float:
     return 240.0 if hardware == "gaudi2" else fp8.E4M3_MAX
 
 
-def fp8_encoding(granularity: str, inputs: InputQuantization | None) -> Encoding:
-    return Encoding(f"fp8-{granularity}", FP8_TOLERANCE, inputs=inputs)
-
-
-def static_inputs(scale: Callable[[], float], limit: float = fp8.E4M3_MAX) -> InputQuantization:
+def static_inputs(scale: Callable[[], float], limit: float) -> InputQuantization:
     return InputQuantization("tensor", limit, static_scale=scale)
 
 
@@ -41,7 +132,7 @@ class Fp8Tensor(Tensor):
         scales: Tensor,
         block: Block,
         encoding: Encoding,
-        limit: float = fp8.E4M3_MAX,
+        limit: float,
     ) -> None:
         size = codes.stored_bytes + scales.stored_bytes
         super().__init__(codes.name, codes.shape, F32, encoding, size, codes.remote)
@@ -51,67 +142,36 @@ class Fp8Tensor(Tensor):
         self.limit = limit
         self._grid: Array | None = None
 
-    def _band_scales(self, start: int, stop: int) -> Array:
-        """A row of scales for each row of the band, which may start inside a block."""
+    def decoder(self, start: int, stop: int) -> partial[Array]:
         grid = self._grid
         if grid is None:
             grid = self.scales.read().astype(F32).reshape(-(-self.rows // self.block[0]), -1)
         # Kept between bands, but not for the life of a checkpoint with many thousand tensors.
         self._grid = grid if stop < self.rows else None
-        return grid[np.arange(start, stop) // self.block[0]]
-
-    def operands(self, start: int, stop: int) -> tuple[Array, Array, Block]:
-        """What `fp8.dequantize` takes to decode these rows, on whichever device."""
-        return self.codes.read(start, stop), self._band_scales(start, stop), (1, self.block[1])
+        scales = grid[np.arange(start, stop) // self.block[0]]  # A band may start inside a block.
+        return partial(fp8.dequantize, self.codes.read(start, stop), scales, (1, self.block[1]))
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        return fp8.dequantize(*self.operands(start, stop), dtype)
+        return self.decoder(start, stop)(dtype)
 
     def row_errors(self, reference: Array, start: int, stop: int) -> Array:
-        codes, scales, block = self.operands(start, stop)
-        if self.limit < fp8.E4M3_MAX:
-            self._require_range(codes)
-        return fp8.row_errors(reference, codes, scales, block)
+        return fp8.row_errors(reference, *self.decoder(start, stop).args)
 
-    def _require_range(self, codes: Array) -> None:
-        peak = float((codes.view(U8) & 0x7F).max(initial=0).view(E4M3))
-        if peak > self.limit:
-            raise CheckpointError.relayed(
-                FindingCode.CODE_OUT_OF_RANGE,
-                f"{self.name} holds the code {peak:g}, and its hardware stops at {self.limit:g}",
-            )
+    def fault(self, start: int, stop: int) -> Finding | None:
+        if self.limit == fp8.E4M3_MAX:
+            return None
+        peak = float((self.codes.read(start, stop).view(U8) & 0x7F).max(initial=0).view(E4M3))
+        message = f"{self.name} holds the code {peak:g}, and its hardware stops at {self.limit:g}"
+        return (
+            finding("fail", FindingCode.CODE_OUT_OF_RANGE, message) if peak > self.limit else None
+        )
 
 
 class _PowersOfTwo(View):
-    """Scales stored as E8M0 exponents, whichever dtype their bytes were given."""
+    """These scales are stored as E8M0 exponents, whichever dtype their bytes were given."""
 
     def __init__(self, stored: Tensor) -> None:
         super().__init__(stored, stored.shape, F32)
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         return self.whole.read(start, stop).view(E8M0).astype(F32)
-
-
-def fp8_weight(
-    parts: Parts,
-    codes: Tensor,
-    scales: Tensor,
-    covers: Literal["tensor", "channel"] | Block,
-    inputs: InputQuantization | None,
-    limit: float = fp8.E4M3_MAX,
-) -> Fp8Tensor:
-    """`covers` comes from the config: a ragged block's size cannot be told from the shapes."""
-    scales = _PowersOfTwo(scales) if scales.dtype in (E8M0, U8) else scales
-    if isinstance(covers, str):
-        block = (codes.rows if covers == "tensor" else 1, codes.cols)
-        count = codes.rows // block[0]
-        fits, expected = math.prod(scales.shape) == count, f"{count} floats"
-    elif min(covers) < 1:
-        raise parts.wrong(scales, f"declared with blocks of a positive size, not {list(covers)}")
-    else:
-        block, grid = covers, grid_shape(codes.shape, covers)
-        fits, expected = scales.shape == grid, f"{list(grid)} floats, for blocks of {list(block)}"
-    if not fits or not scales.is_float:
-        raise parts.wrong(scales, expected)
-    encoding = fp8_encoding(covers if isinstance(covers, str) else "block", inputs)
-    return Fp8Tensor(codes, scales, block, encoding, limit)

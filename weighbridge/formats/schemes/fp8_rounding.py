@@ -1,118 +1,104 @@
-"""Turns a weight into its stored codes and scales, band by band."""
+"""Rounds a weight to FP8 codes and scales, band by band."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from weighbridge.checkpoint import Band, Tensor
-from weighbridge.formats.schemes.fp8_requantizing import unbiased_limit
-from weighbridge.writing.banded import Slot, codes_and_scales, group_amax
+from weighbridge.writing.banded import (
+    EncodedPart,
+    Form,
+    Pieces,
+    encode_in_bands,
+    group_amax,
+    number,
+)
 from weighbridge.writing.engine import Stream
-from weighbridge.writing.stored import StoredTensor, require_finite
+from weighbridge.writing.stored import require_finite
 from weighbridge_kernels import floats, fp8
 from weighbridge_kernels.blocks import Block, grid_shape
-from weighbridge_kernels.dtypes import E4M3, F32, Array, DType
+from weighbridge_kernels.dtypes import E4M3, F32, U8, Array, DType
 
-BLOCK = (128, 128)
-
-
-def scales_for(amax: Array, limit: float, dtype: DType, power_of_two: bool) -> Array:
-    """A power of two is rounded up, so that it clips nothing."""
-    if not power_of_two:
-        return fp8.scales_for(amax, limit, dtype)
-    mantissas, exponents = np.frexp(fp8.scales_for(amax, limit, F32))
-    rounded: Array = np.ldexp(np.float32(1), exponents - (mantissas == 0.5))
-    return rounded.astype(dtype)
+_SAMPLE_ROWS = 128
+_MOST_GAIN_ERROR = 0.01
+_CODES = np.arange(0x7F, dtype=U8).view(E4M3).astype(F32)
 
 
-def quantize_blocks(
-    weight: Tensor, band: Band, block: Block, limit: float, power_of_two: bool = False
-) -> tuple[Array, Array]:
-    """Codes and float32 scales of a band that starts at the edge of a block."""
-    values = weight.read(*band)
-    if not power_of_two:
-        codes, scales = fp8.quantize_blocks(values, block, limit)
-        require_finite(weight, scales)
-        return codes, scales
-    amax = floats.amax(values, block)
-    require_finite(weight, amax)
-    scales = scales_for(amax, limit, F32, power_of_two)
-    return fp8.quantize(values, scales, block), scales
+class Rounding(NamedTuple):
+    limit: float = fp8.E4M3_MAX
+    """The largest magnitude under a scale gets this code."""
+    power_of_two: bool = False
+    scale_dtype: DType = F32
 
+    def scale_for(self, amax: Array | float) -> Array:
+        """A power of two is rounded up, so that it clips nothing."""
+        amax = np.array(amax, F32, ndmin=2)
+        if not self.power_of_two:
+            return fp8.scales_for(amax, self.limit, self.scale_dtype)
+        mantissas, exponents = np.frexp(fp8.scales_for(amax, self.limit, F32))
+        rounded: Array = np.ldexp(np.float32(1), exponents - (mantissas == 0.5))
+        return rounded.astype(self.scale_dtype)
 
-def per_block(
-    weight: Tensor, limit: float, scale_name: str, power_of_two: bool = False, block: Block = BLOCK
-) -> list[StoredTensor]:
-    """Codes, unpadded, and a float32 scale for each block; those on the edges may be partial."""
-
-    def prepare(stream: Stream) -> Callable[[Band], tuple[Array, Array]]:
-        largest = limit if power_of_two else unbiased_limit(weight, block, limit)
-        return lambda band: quantize_blocks(weight, band, block, largest, power_of_two)
-
-    return codes_and_scales(
-        weight,
-        Slot(weight.name, E4M3, weight.shape),
-        Slot(scale_name, F32, grid_shape(weight.shape, block)),
-        prepare,
-        block_rows=block[0],
-    )
-
-
-def per_channel(
-    weight: Tensor, limit: float, scale_name: str, power_of_two: bool = False
-) -> list[StoredTensor]:
-    """Codes, and float32 scales [rows, 1]."""
-    if power_of_two:
-        return per_block(weight, limit, scale_name, power_of_two, (1, weight.cols))
-
-    def quantize(largest: float, band: Band) -> tuple[Array, Array]:
-        codes, scales = fp8.quantize_rows(weight.read(*band), largest)
+    def quantize(self, weight: Tensor, block: Block, band: Band) -> tuple[Array, Array]:
+        """Returns the codes and float32 scales of a band that starts at the edge of a block."""
+        values = weight.read(*band)
+        if self.power_of_two:
+            require_finite(weight, amax := floats.amax(values, block))
+            return fp8.quantize(values, scales := self.scale_for(amax), block), scales
+        if block == (1, weight.cols):
+            codes, scales = fp8.quantize_rows(values, self.limit)
+        else:
+            codes, scales = fp8.quantize_blocks(values, block, self.limit)
         require_finite(weight, scales)
         return codes, scales
 
-    return codes_and_scales(
-        weight,
-        Slot(weight.name, E4M3, weight.shape),
-        Slot(scale_name, F32, (weight.rows, 1)),
-        lambda stream: partial(quantize, unbiased_limit(weight, (1, weight.cols), limit)),
-    )
-
-
-def per_tensor(
-    weight: Tensor,
-    group: Sequence[Tensor],
-    limit: float,
-    scale_name: str,
-    scale_dtype: DType,
-    scale_shape: tuple[int, ...],
-    on_scale: Callable[[Stream, float], None] | None = None,
-    power_of_two: bool = False,
-) -> list[StoredTensor]:
-    """Codes, and the one scale that all of `group` share."""
-
-    def scale(stream: Stream) -> Array:
-        peak, first = group_amax(stream, group), group[0]
-        largest = (
-            limit if power_of_two else unbiased_limit(first, (first.rows, first.cols), limit, peak)
+    def per_block(self, weight: Tensor, block: Block) -> list[EncodedPart]:
+        """Plans codes, unpadded, and a scale for each block. Those on the edges may be partial."""
+        return encode_in_bands(
+            weight,
+            lambda stream: partial(self._unbiased(weight, block).quantize, weight, block),
+            [Form(E4M3, weight.shape), Form(F32, grid_shape(weight.shape, block))],
+            block_rows=block[0],
         )
-        return scales_for(np.full((1, 1), peak, F32), largest, scale_dtype, power_of_two)
 
-    def quantize(band: Band, stored_scale: Array) -> Array:
-        return fp8.quantize(weight.read(*band), stored_scale, (weight.rows, weight.cols))
+    def per_tensor(self, weight: Tensor, group: Sequence[Tensor]) -> list[EncodedPart]:
+        """Plans codes, and the one scale that all of `group` share."""
 
-    def write_codes(stream: Stream) -> None:
-        stored_scale = scale(stream).astype(F32)
-        for band in weight.bands():
-            stream.submit(partial(quantize, band, stored_scale))
+        def scale(stream: Stream) -> Array:
+            peak, first = group_amax(stream, group), group[0]
+            return self._unbiased(first, (first.rows, first.cols), peak).scale_for(peak)
 
-    def write_scale(stream: Stream) -> None:
-        value = scale(stream)
-        stream.then(lambda: value)
-        if on_scale:
-            on_scale(stream, float(value[0, 0]))
+        def quantize(stored_scale: Array, band: Band) -> Array:
+            return fp8.quantize(weight.read(*band), stored_scale, (weight.rows, weight.cols))
 
-    return [
-        StoredTensor(weight.name, E4M3, weight.shape, write_codes),
-        StoredTensor(scale_name, scale_dtype, scale_shape, write_scale),
-    ]
+        def codes(stream: Stream) -> Pieces:
+            work = partial(quantize, scale(stream).astype(F32))
+            return (stream.pool.submit(partial(work, band)) for band in weight.bands())
+
+        return [EncodedPart(E4M3, weight.shape, codes), number(self.scale_dtype, scale)]
+
+    def _unbiased(self, weight: Tensor, block: Block, peak: float | None = None) -> "Rounding":
+        """Lowers the limit, if it biases the first rows, to the code that keeps them best.
+
+        Weights that were rounded before take few values. Scaled by anything but a power of two, as
+        from a range of 448 to one of 120, most may round the same way, and so be 2% too large.
+        """
+        if self.power_of_two or not weight.encoding.quantized:
+            return self
+        values = weight.read(0, min(weight.rows, _SAMPLE_ROWS), F32)
+        amax = floats.amax(values, block) if peak is None else np.full((1, 1), peak, F32)
+        if not np.isfinite(amax).all():  # The caller refuses such a weight, by its name.
+            return self
+
+        def sums(largest: float) -> list[float]:
+            scales = fp8.scales_for(amax, largest, F32)
+            by_row = fp8.row_errors(values, fp8.quantize(values, scales, block), scales, block)
+            return [float(each) for each in by_row.sum(axis=0)]
+
+        energy, _, product = sums(self.limit)
+        if abs(product - energy) <= _MOST_GAIN_ERROR * energy:
+            return self
+        lower = [float(code) for code in _CODES if self.limit / 2 < code < self.limit]
+        return self._replace(limit=min([self.limit, *lower], key=lambda code: sums(code)[1]))

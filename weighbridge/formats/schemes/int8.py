@@ -8,7 +8,6 @@ from weighbridge_kernels.dtypes import F32, Array, DType
 
 # The worst of SmolLM2's matrices has 38.6 dB, and its worst row 23.8. A row's one outlier sets
 # its step, which can leave a healthy row of 14336 weights at 11 dB; a lost row scores 0.
-# SGLang rounds an int8 layer's inputs to int8, and leaves those of an FP8 layer as they are.
 INT8_ENCODING = Encoding(
     "int8-channel",
     Tolerance(min_sqnr_db=Limits(30, 26), min_row_sqnr_db=Limits(18, 8)),

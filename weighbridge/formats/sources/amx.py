@@ -1,6 +1,8 @@
-"""Recognizes SGLang's rank files. Every source is shown here, so it imports little until then."""
+"""SGLang's rank files, which the `amx` target writes."""
 
 from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint.side_files import with_config_from
+from weighbridge.formats.layouts.amx import sglang_reader
 from weighbridge.formats.layouts.amx.rank_files import RANK_FILE
 from weighbridge.storage.snapshot import Snapshot
 
@@ -9,7 +11,5 @@ def recognizes(snapshot: Snapshot) -> bool:
     return any(map(RANK_FILE.fullmatch, [snapshot.named] if snapshot.named else snapshot.files))
 
 
-def read(snapshot: Snapshot) -> Checkpoint:
-    from weighbridge.formats.layouts.amx import sglang_reader
-
-    return sglang_reader.read(snapshot)
+def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -> Checkpoint:
+    return with_config_from(sglang_reader.read(snapshot), config_from)

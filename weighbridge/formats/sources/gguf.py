@@ -6,14 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint, Config
+from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.config import FLOAT_DTYPES
-from weighbridge.checkpoint.side_files import has_tokenizer, stand_in
+from weighbridge.checkpoint.side_files import donated_files, has_tokenizer
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.formats.containers.gguf.byte_order import check_byte_order
-from weighbridge.formats.containers.gguf.parts import read_parts
+from weighbridge.formats.containers.gguf.parts import holds_gguf, read_parts
 from weighbridge.formats.layouts.llama_cpp import diffusion, language
 from weighbridge.formats.layouts.llama_cpp.facts import inferred
 from weighbridge.formats.layouts.llama_cpp.families.decoder import LanguageFamily
@@ -23,7 +24,12 @@ from weighbridge.formats.schemes.ggml import stored_tensor
 from weighbridge.storage.files import MemoryFile
 from weighbridge.storage.snapshot import Snapshot
 
+_RULES = FormatRules("none", holds_whole_model=False)
 _LICENCE = re.compile(r"(?i)(licen[cs]e|notice)[^/]*(?<!\.gguf)")
+
+
+def recognizes(snapshot: Snapshot) -> bool:
+    return holds_gguf(snapshot)
 
 
 def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -> Checkpoint:
@@ -34,12 +40,12 @@ def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -
         raise CheckpointError(ErrorCode.MISSING_TENSOR, f"{snapshot.uri} holds no tensors")
     check_byte_order(parts)
     licences = {name: file for name, file in snapshot.files.items() if _LICENCE.fullmatch(name)}
-    stored = Checkpoint(snapshot.uri, "gguf", None, tensors, licences)
+    stored = Checkpoint(snapshot.uri, "gguf", None, tensors, licences, rules=_RULES)
     if stored_names:
         return stored
     given = None
     if config_from is not None:
-        given, side_files = stand_in(licences, config_from)
+        given, side_files = donated_files(licences, config_from)
         stored = replace(stored, side_files=side_files)
     model = _restore(stored, parts[0].metadata, given)
     named = str(model.setting("dtype") or model.setting("torch_dtype"))

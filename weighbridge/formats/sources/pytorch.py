@@ -3,7 +3,7 @@
 import re
 
 from weighbridge.checkpoint import Checkpoint, Config
-from weighbridge.checkpoint.side_files import read_config, select_side_files
+from weighbridge.checkpoint.side_files import read_config, select_side_files, with_config_from
 from weighbridge.checkpoint.tensor import PlainTensor
 from weighbridge.formats.containers.pytorch.archive import read_archive
 from weighbridge.formats.containers.safetensors.shards import (
@@ -38,7 +38,7 @@ def recognizes(snapshot: Snapshot) -> bool:
     return bool(_candidates(snapshot))
 
 
-def read(snapshot: Snapshot) -> Checkpoint:
+def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -> Checkpoint:
     name, *others = _candidates(snapshot)
     if others:
         raise ambiguous(snapshot, [name, *others])
@@ -55,7 +55,7 @@ def read(snapshot: Snapshot) -> Checkpoint:
         tensors=_without_tied_head(tensors, config),
         side_files=select_side_files(snapshot),
     )
-    return decode_layout(stored)
+    return with_config_from(decode_layout(stored, snapshot.files), config_from)
 
 
 def _without_tied_head(

@@ -1,12 +1,11 @@
 """Safetensors checkpoints, plain or in one of the quantized layouts."""
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.checkpoint.side_files import read_config, select_side_files
+from weighbridge.checkpoint.side_files import read_config, select_side_files, with_config_from
 from weighbridge.formats.containers.safetensors.shards import INDEX_SUFFIX, SUFFIX, read_shards
 from weighbridge.formats.layouts.amx import tensors_reader
 from weighbridge.formats.layouts.detection import decode_layout
-from weighbridge.formats.layouts.modelopt import declared_beside
-from weighbridge.formats.layouts.swizzled import attach_swizzled
+from weighbridge.formats.layouts.swizzled import with_swizzled
 from weighbridge.storage.snapshot import Snapshot
 
 
@@ -15,7 +14,7 @@ def recognizes(snapshot: Snapshot) -> bool:
     return any("/" not in name and name.endswith((SUFFIX, SUFFIX + INDEX_SUFFIX)) for name in names)
 
 
-def read(snapshot: Snapshot) -> Checkpoint:
+def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -> Checkpoint:
     tensors, metadata = read_shards(snapshot)
     stored = Checkpoint(
         uri=snapshot.uri,
@@ -25,7 +24,6 @@ def read(snapshot: Snapshot) -> Checkpoint:
         side_files=select_side_files(snapshot),
     )
     if tensors_reader.recognizes(metadata):
-        return tensors_reader.decode(stored, metadata)
-    checkpoint = decode_layout(stored, declared_beside(snapshot))
-    attach_swizzled(checkpoint, snapshot)
-    return checkpoint
+        return with_config_from(tensors_reader.decode(stored, metadata), config_from)
+    checkpoint = with_swizzled(decode_layout(stored, snapshot.files), snapshot)
+    return with_config_from(checkpoint, config_from)

@@ -1,0 +1,1 @@
+"""Targets: what a request may ask for. Each joins schemes, a layout and a container."""

@@ -1,21 +1,28 @@
 """What all quantizing targets share: linear layers are encoded, and the rest is kept."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
-from weighbridge.checkpoint import CONFIG_NAME, Checkpoint, Config, Tensor
+from weighbridge.checkpoint import CONFIG_NAME, Checkpoint, Tensor
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.job import Action
 from weighbridge.contract.targets import QuantizingTarget
+from weighbridge.families.catalog import family_name, family_of, is_diffusers
 from weighbridge.families.fusion import fused_groups
 from weighbridge.families.parallelism import tensor_parallel_sizes
+from weighbridge.families.roles import Role
 from weighbridge.families.selection import select_weights
-from weighbridge.formats.containers.safetensors.writer import Documents, shard_checkpoint
-from weighbridge.formats.layouts.exclusions import Exclusions, exclusions_of
-from weighbridge.formats.targets.runtimes import Outline, runtime_findings
+from weighbridge.formats.containers.safetensors.writer import shard_checkpoint
+from weighbridge.formats.layouts.exclusions import exclusions_of
+from weighbridge.formats.layouts.layout import Outline, WritableLayout
+from weighbridge.formats.layouts.runtime_faults import USE_CHANNELS
+from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.storage.storable import storable
 from weighbridge.writing.blueprint import Blueprint
-from weighbridge.writing.engine import WeightFile
 from weighbridge.writing.stored import (
     StoredTensor,
     fate,
@@ -24,82 +31,121 @@ from weighbridge.writing.stored import (
     plan_tensors,
     store_plain,
 )
-from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.dtypes import DType
 
-
-@storable
-class Layout(ABC):
-    """One way to store quantized weights, made for one job and holding all its options."""
-
-    name: str
-    encoding: str
-    block: Block
-    """The weights that share a scale, and that so cannot be split between ranks."""
-
-    quantizes_head = False
-
-    @abstractmethod
-    def store(self, weight: Tensor, group: Sequence[Tensor]) -> list[StoredTensor]:
-        """All tensors of one layer. `group` is its fused group, which shares its file."""
-
-    def store_beside(self, tensor: Tensor) -> list[StoredTensor]:
-        """What goes with any tensor of the source, quantized or not."""
-        return []
-
-    @abstractmethod
-    def quantization_config(self, exclusions: Exclusions) -> Config: ...
-
-    def documents(self, declared: Config) -> Documents:
-        return {}
-
-    def extra_files(self, groups: Sequence[Sequence[Tensor]]) -> list[WeightFile]:
-        """Large files beside the checkpoint, made from the fused groups that are quantized."""
-        return []
+S = TypeVar("S", bound=Scheme)
+S_co = TypeVar("S_co", bound=Scheme, covariant=True)
 
 
-@storable
-def _store_kept(layout: Layout, tensor: Tensor, dtype: DType) -> list[StoredTensor]:
-    return store_plain(tensor, dtype) + layout.store_beside(tensor)
+class Assignment(Protocol[S_co]):
+    """An assignment gives each tensor of a source its scheme, or the reason why it is kept."""
+
+    @property
+    def kept(self) -> Mapping[str, str]: ...
+
+    def scheme_of(self, weight: Tensor) -> S_co: ...
 
 
-@storable
-def _store_quantized(layout: Layout, weight: Tensor, group: Sequence[Tensor]) -> list[StoredTensor]:
-    return layout.store(weight, group) + layout.store_beside(weight)
+@dataclass(frozen=True)
+class Uniform(Generic[S]):
+    scheme: S
+    kept: Mapping[str, str]
+
+    def scheme_of(self, weight: Tensor) -> S:
+        return self.scheme
 
 
-def design_quantized(source: Checkpoint, target: QuantizingTarget, layout: Layout) -> Blueprint:
+def kept_tensors(
+    source: Checkpoint, target: QuantizingTarget, layout: WritableLayout[S]
+) -> dict[str, str]:
+    """Returns the reason for each tensor that is no linear layer, or that the request skips."""
     if source.config is None:
         raise CheckpointError(
             ErrorCode.MISSING_CONFIG,
             f"{source.uri} has no {CONFIG_NAME}, and no runtime loads quantized weights without "
             "one; set `config_from` to a folder that holds it",
         )
-    kept = select_weights(source, target.skip, target.quantize_lm_head, layout.quantizes_head)
-    stored_groups, quantized_groups, fates = [], [], []
+    return select_weights(source, target.skip, target.quantize_lm_head, layout.quantizes_head)
+
+
+def design_quantized(
+    source: Checkpoint,
+    target: QuantizingTarget,
+    layout: WritableLayout[S],
+    assignment: Assignment[S],
+) -> Blueprint:
+    outline = outline_of(source, assignment)
+    groups, fates = [], []
     for group in fused_groups(source.tensors.values()):
         stored = []
-        taken = [tensor for tensor in group if tensor.name not in kept]
+        taken = [tensor for tensor in group if tensor.name not in assignment.kept]
         for tensor in group:
-            if tensor.name in kept:
+            if reason := assignment.kept.get(tensor.name):
                 dtype = plain_dtype(tensor, source)
-                stored += plan_tensors(_store_kept, layout, tensor, dtype)
-                fates.append(plain_fate(tensor, dtype, kept[tensor.name]))
+                stored += plan_tensors(_store_kept, layout, outline.scheme, tensor, dtype)
+                fates.append(plain_fate(tensor, dtype, reason))
             else:
-                stored += plan_tensors(_store_quantized, layout, tensor, taken)
-                fates.append(fate(tensor, "quantize", "a linear layer"))
-        stored_groups.append(stored)
-        quantized_groups += [taken] if taken else []
-    files, index = shard_checkpoint(source, stored_groups, target.max_shard_size)
-    declared = layout.quantization_config(exclusions_of(source, kept))
-    weights = [weight for group in quantized_groups for weight in group]
-    sizes = tensor_parallel_sizes(source, weights, layout.block)
-    outline = Outline(source, weights, layout.name, layout.encoding, layout.block, sizes)
+                scheme = assignment.scheme_of(tensor)
+                stored += plan_tensors(_store_quantized, layout, scheme, tensor, taken)
+                fates.append(fate(tensor, Action.QUANTIZE, Role.LINEAR.value))
+        groups.append(stored)
+    files, index = shard_checkpoint(source, groups, target.max_shard_size)
+    declared = layout.declare(outline)
+    sizes = tensor_parallel_sizes(source, outline.weights, outline.scheme.block)
     return Blueprint(
-        files=[*files, *layout.extra_files(quantized_groups)],
-        config=source.config | {"quantization_config": declared},
+        files=files,
+        config={**(source.config or {}), "quantization_config": declared},
         fates=fates,
-        documents=layout.documents(declared) | index,
-        findings=runtime_findings(outline),
+        small_files=layout.small_files(declared) | index,
+        findings=[
+            *_family_notes(source, layout.name),
+            *layout.warnings(outline),
+            *_lost_sizes(outline, sizes),
+        ],
         tensor_parallel_sizes=sizes,
     )
+
+
+def outline_of(source: Checkpoint, assignment: Assignment[S]) -> Outline[S]:
+    groups = fused_groups(source.tensors.values())
+    weights = [each for group in groups for each in group if each.name not in assignment.kept]
+    [scheme] = set(map(assignment.scheme_of, weights))  # No layout declares more than one.
+    return Outline(source, scheme, weights, exclusions_of(source, assignment.kept))
+
+
+@storable
+def _store_kept(
+    layout: WritableLayout[S], scheme: S, tensor: Tensor, dtype: DType
+) -> list[StoredTensor]:
+    return store_plain(tensor, dtype) + layout.store_beside(tensor, scheme)
+
+
+@storable
+def _store_quantized(
+    layout: WritableLayout[S], scheme: S, weight: Tensor, group: Sequence[Tensor]
+) -> list[StoredTensor]:
+    return layout.store(weight, group, scheme) + layout.store_beside(weight, scheme)
+
+
+def _family_notes(source: Checkpoint, layout: str) -> Iterator[Finding]:
+    if not family_of(source).kind:
+        message = (
+            f"The family {family_name(source)!r} is not known, so its linear layers were told by "
+            "general rules; read the plan's tensors, and `skip` any that is no linear layer."
+        )
+        yield finding("warn", FindingCode.UNKNOWN_FAMILY, message)
+    if is_diffusers(source):
+        message = (
+            f"diffusers itself does not load the {layout} layout; it needs a server that does."
+        )
+        yield finding("info", FindingCode.NEEDS_OTHER_LOADER, message)
+
+
+def _lost_sizes(outline: Outline[Scheme], sizes: list[int] | None) -> Iterator[Finding]:
+    unbound = sizes and tensor_parallel_sizes(outline.source, outline.weights, (1, 1))
+    if sizes and (lost := [size for size in unbound or () if size not in sizes]):
+        message = (
+            f"This loads at tensor-parallel sizes {sizes}. Sizes {lost} would split a block of "
+            f"scales; for them, {USE_CHANNELS} of FP8."
+        )
+        yield finding("info", FindingCode.TENSOR_PARALLEL_LIMIT, message)

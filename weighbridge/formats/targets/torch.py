@@ -4,11 +4,12 @@ from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.config import FLOAT_DTYPES, with_dtype
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
+from weighbridge.contract.job import Action
 from weighbridge.contract.targets import TorchTarget
 from weighbridge.families.precision import precision_rule
 from weighbridge.formats.containers.pytorch.writer import pt_file
 from weighbridge.formats.containers.safetensors.writer import shard_checkpoint
-from weighbridge.formats.layouts import gguf_blocks as packed
+from weighbridge.formats.layouts import gguf_blocks
 from weighbridge.writing.blueprint import Blueprint
 from weighbridge.writing.stored import fate, plain_dtype, plain_fate, plan_tensors, store_plain
 from weighbridge_kernels.dtypes import F32
@@ -19,11 +20,11 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
     types, groups, fates = [], [], []
     keeps_precision = precision_rule(source)
     for tensor in source.tensors.values():
-        if target.packed and packed.stays_packed(tensor):
-            label, data = plan_tensors(packed.store_packed, tensor)
+        if target.packed and gguf_blocks.stays_packed(tensor):
+            label, data = plan_tensors(gguf_blocks.store_packed, tensor)
             types.append(label)
             groups.append([data])
-            fates.append(fate(tensor, "pack", f"kept as {tensor.type.name}"))
+            fates.append(fate(tensor, Action.PACK, f"kept as {tensor.type.name}"))
             continue
         if target.dtype == "auto" or not tensor.is_float:
             dtype = plain_dtype(tensor, source, as_stored=target.packed)
@@ -39,7 +40,7 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
     if types:
         # A loader must know the type of every part of a fused layer before it takes the first.
         groups.insert(0, types)
-        config = config and config | {"quantization_config": packed.QUANTIZATION_CONFIG}
+        config = config and config | {"quantization_config": gguf_blocks.QUANTIZATION_CONFIG}
     if target.container == "pt":
         file = pt_file("model.pt", [tensor for group in groups for tensor in group])
         return Blueprint([file], config, fates, {}, loads_without_config=True)

@@ -4,6 +4,7 @@ import math
 import pickle
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -43,10 +44,15 @@ class _Member:
         return b"PK\1\2\x2d\0" + _MEMBER_FIELDS + sizes + place + self.path + extra
 
     def observe(self, stream: Stream, data: memoryview) -> None:
-        stream.scratch[self] = zlib.crc32(data, stream.scratch.get(self, 0))
+        checksums = stream.memory(_Checksums)
+        checksums[self] = zlib.crc32(data, checksums[self])
 
     def write_descriptor(self, stream: Stream) -> None:
-        stream.then(lambda: self.descriptor(stream.scratch.get(self, 0)))
+        stream.then(lambda: self.descriptor(stream.memory(_Checksums)[self]))
+
+
+class _Checksums(Counter[_Member]):
+    """Each member's CRC-32 covers the bytes that have been written so far."""
 
 
 def pt_file(name: str, tensors: Sequence[PlannedTensor]) -> WeightFile:
@@ -75,7 +81,7 @@ def _segments(tensors: Sequence[PlannedTensor]) -> Iterator[Segment]:
         yield from parts
 
     def write_directory(stream: Stream) -> None:
-        stream.then(partial(_directory, members, position, stream.scratch))
+        stream.then(partial(_directory, members, position, stream.memory(_Checksums)))
 
     yield Segment(None, len(_directory(members, position, {})), write_directory)
 

@@ -13,6 +13,7 @@ from weighbridge.families.catalog import is_diffusers
 from weighbridge.formats.containers.safetensors.header import header_bytes
 from weighbridge.formats.containers.safetensors.shards import INDEX_SUFFIX, SUFFIX
 from weighbridge.storage.storable import storable
+from weighbridge.writing.blueprint import SmallFiles
 from weighbridge.writing.engine import Segment, WeightFile
 from weighbridge.writing.stored import PlannedTensor
 from weighbridge_kernels.dtypes import Array
@@ -24,8 +25,6 @@ _METADATA = {"format": "pt"}
 
 Group = Sequence[PlannedTensor]
 """Tensors that must share a file."""
-
-Documents = dict[str, Callable[[Mapping[str, Any]], bytes]]
 
 
 def safetensors_file(
@@ -75,7 +74,7 @@ def shard_checkpoint(
     groups: Sequence[Group],
     max_shard_size: int | None,
     metadata: Callable[[Group], Mapping[str, str]] = lambda shard: _METADATA,
-) -> tuple[list[WeightFile], Documents]:
+) -> tuple[list[WeightFile], SmallFiles]:
     """The weight files and the index, under the names that the model's library looks for."""
     stem = "diffusion_pytorch_model" if is_diffusers(source) else "model"
     shards = fill_shards(groups, max_shard_size)

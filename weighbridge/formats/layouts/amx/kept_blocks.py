@@ -2,8 +2,7 @@
 
 from weighbridge.checkpoint import Tensor
 from weighbridge.checkpoint.views import Concatenated, RowRange, View, matrices_of
-from weighbridge.formats.schemes.fp8 import Fp8Tensor
-from weighbridge.formats.schemes.fp8_rounding import BLOCK
+from weighbridge.formats.schemes.fp8 import BLOCK, Fp8Tensor
 from weighbridge.writing.stored import non_finite, require_finite
 from weighbridge_kernels.blocks import grid_shape
 from weighbridge_kernels.dtypes import F32, U8, Array, DType

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.checkpoint.views import Transposed, matrices_of
-from weighbridge.families.catalog import CONV1D_FAMILIES, family_of
-from weighbridge.families.experts import expert_stack_of
+from weighbridge.families.catalog import family_of
+from weighbridge.families.experts import are_transposed, expert_stack_of
 from weighbridge.families.roles import Role, module_of, role_of
 from weighbridge.storage.storable import storable
 
@@ -47,7 +47,7 @@ class Module:
 
 def find_modules(source: Checkpoint) -> list[Module]:
     modules: dict[str, Module] = {}
-    has_conv1d = family_of(source) in CONV1D_FAMILIES
+    has_conv1d = family_of(source).has_conv1d
     for tensor in source.tensors.values():
         if module := _stacked_experts(source, tensor):
             modules[module.name] = module
@@ -66,9 +66,6 @@ def _stacked_experts(source: Checkpoint, gate_up: Tensor) -> Module | None:
         return None
     if not all(t.is_float and len(t.shape) == 3 and 0 not in t.shape for t in (gate_up, down)):
         return None
-    for is_transposed in (False, True):
-        weights = [Weight(gate_up, is_transposed), Weight(down, is_transposed)]
-        experts, hidden, intermediate = weights[1].shape
-        if weights[0].shape == (experts, 2 * intermediate, hidden):
-            return Module(name["layer"], weights)
-    return None
+    if (is_transposed := are_transposed(gate_up, down)) is None:
+        return None
+    return Module(name["layer"], [Weight(gate_up, is_transposed), Weight(down, is_transposed)])

@@ -1,22 +1,29 @@
 """Writes a weight packed, band by band. A weight is given as its matrices, one for each expert."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from weighbridge.checkpoint import Band, Tensor
-from weighbridge.formats.schemes.fp8_rounding import BLOCK, quantize_blocks
+from weighbridge.formats.schemes.fp8 import BLOCK
+from weighbridge.formats.schemes.fp8_rounding import Rounding
 from weighbridge.storage.storable import storable
-from weighbridge.writing.banded import Slot, codes_and_scales
+from weighbridge.writing.banded import EncodedPart, Form, Pieces, encode_in_bands
 from weighbridge.writing.engine import Stream
 from weighbridge.writing.stored import StoredTensor, require_finite
-from weighbridge_kernels import amx, fp8, int8
+from weighbridge_kernels import amx, int8
 from weighbridge_kernels.blocks import grid_shape
 from weighbridge_kernels.dtypes import E4M3, F32, I8, Array, DType
 
 Shape = tuple[int, ...]
 Quantization = Literal["int8", "fp8"]
 CODE_DTYPES: dict[Quantization, DType] = {"int8": I8, "fp8": E4M3}
+
+
+class Slot(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
 
 
 def scale_slot(name: str, shape: Shape, codes: DType) -> Slot:
@@ -49,32 +56,32 @@ def store_quantized(
 ) -> list[StoredTensor]:
     """Packed codes and plain scales, from one pass."""
     dtype = CODE_DTYPES[method]
-    codes = Slot(name, dtype, amx.packed_form(shape, dtype)[0])
+    codes = Form(dtype, amx.packed_form(shape, dtype)[0])
     scales = scale_slot(name, shape, dtype)
 
     def quantize(matrix: Tensor, band: Band) -> tuple[Array, Array]:
         if method == "fp8":
-            band_codes, band_scales = quantize_blocks(matrix, band, BLOCK, fp8.E4M3_MAX)
+            band_codes, band_scales = Rounding().quantize(matrix, BLOCK, band)
         else:
             band_codes, band_scales = int8.quantize_rows(matrix.read(*band))
             require_finite(matrix, band_scales)
         return amx.pack(band_codes), band_scales
 
-    def store_expert(index: int, matrix: Tensor) -> list[StoredTensor]:
-        return codes_and_scales(
-            matrix,
-            codes,
-            Slot(f"{scales.name}[{index}]", F32, scales.shape[-2:]),
-            lambda stream: partial(quantize, matrix),
+    def encode(index: int) -> list[EncodedPart]:
+        return encode_in_bands(
+            matrices[index],
+            lambda stream: partial(quantize, matrices[index]),
+            [codes, Form(F32, scales.shape[-2:])],
             block_rows=BLOCK[0] if method == "fp8" else 1,
             band_rows=amx.BLOCK_ROWS,
+            key=f"{name}[{index}]",
         )
 
-    def write(part: int) -> Callable[[Stream], None]:
-        def write_experts(stream: Stream) -> None:
-            for index, matrix in enumerate(matrices):
-                store_expert(index, matrix)[part].write(stream)
+    def pieces(part: int, stream: Stream) -> Pieces:
+        for index in range(len(matrices)):
+            yield from encode(index)[part].pieces(stream)
 
-        return write_experts
-
-    return [StoredTensor(*codes, write(0)), StoredTensor(*scales, write(1))]
+    return [
+        EncodedPart(*codes, partial(pieces, 0)).named(name),
+        EncodedPart(F32, scales.shape, partial(pieces, 1)).named(scales.name),
+    ]

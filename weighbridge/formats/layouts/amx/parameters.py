@@ -8,7 +8,7 @@ from typing import Literal
 
 from weighbridge.formats.layouts.amx.architecture import Architecture
 from weighbridge.formats.layouts.amx.views import Size
-from weighbridge.formats.schemes.fp8_rounding import BLOCK
+from weighbridge.formats.schemes.fp8 import BLOCK
 from weighbridge.storage.storable import storable
 from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import BF16

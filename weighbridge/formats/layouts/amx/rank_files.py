@@ -7,14 +7,10 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from weighbridge.checkpoint.json_files import fixed_json
-from weighbridge.formats.containers.safetensors.writer import (
-    Documents,
-    Group,
-    fill_shards,
-    safetensors_file,
-)
+from weighbridge.formats.containers.safetensors.writer import Group, fill_shards, safetensors_file
 from weighbridge.formats.layouts.amx.members import Spelling
 from weighbridge.formats.layouts.amx.unpacking import file_metadata
+from weighbridge.writing.blueprint import SmallFiles
 from weighbridge.writing.engine import WeightFile
 
 # The `sharded_state` loader never opens an index. The usual loaders of SGLang and transformers
@@ -23,7 +19,7 @@ _GUARD = {
     "metadata": {"note": "This index exists to stop loaders that would misread packed weights."},
     "weight_map": {"guard": "AMX-PACKED.launch-SGLang-with--load-format=sharded_state.safetensors"},
 }
-GUARD_DOCUMENTS: Documents = {"model.safetensors.index.json": fixed_json(_GUARD)}
+GUARD_FILES: SmallFiles = {"model.safetensors.index.json": fixed_json(_GUARD)}
 
 
 class RankRecord(BaseModel, frozen=True):

@@ -7,7 +7,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.formats.layouts.amx.architecture import Architecture
 from weighbridge.formats.layouts.amx.parameters import Parameter, rank_parameters
-from weighbridge.formats.schemes.fp8_rounding import BLOCK
+from weighbridge.formats.schemes.fp8 import BLOCK
 from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import E4M3, DType
 

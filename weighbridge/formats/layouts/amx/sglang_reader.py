@@ -25,12 +25,18 @@ from weighbridge.formats.layouts.amx.parameters import (
     rank_parameters,
 )
 from weighbridge.formats.layouts.amx.rank_files import RANK_FILE, RankRecord
-from weighbridge.formats.layouts.amx.unpacking import METADATA_KEY, Narrowed, StoredWeights, damaged
+from weighbridge.formats.layouts.amx.unpacking import (
+    METADATA_KEY,
+    RULES,
+    Narrowed,
+    StoredWeights,
+    damaged,
+    in_blocks,
+)
 from weighbridge.formats.layouts.amx.views import Agreed, SideBySide, Window
 from weighbridge.storage.files import File
 from weighbridge.storage.parallel import Pool
 from weighbridge.storage.snapshot import Snapshot
-from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import E4M3, F32, I8, Array, DType
 
 _CODES_BY_METHOD = {"fp8": E4M3, "w8a8_int8": I8}
@@ -54,9 +60,7 @@ def read(snapshot: Snapshot) -> Checkpoint:
         _require_rest(rank, model, record)
     members = {name: _agreed(tensors) for name, tensors in copies.items()}
     tensors = respell(members, model, record.spelling)
-    for tensor in tensors.values():
-        tensor.row_block = amx.BLOCK_ROWS
-    return replace(stored, tensors=tensors)
+    return replace(stored, tensors={name: in_blocks(t) for name, t in tensors.items()}, rules=RULES)
 
 
 def _read_file(file: File) -> tuple[RankRecord, list[PlainTensor]]:

@@ -12,6 +12,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import finding
+from weighbridge.contract.job import Action
 from weighbridge.contract.targets import AmxTarget
 from weighbridge.families.roles import module_of
 from weighbridge.families.selection import skipped_tensors
@@ -27,7 +28,7 @@ from weighbridge.formats.layouts.amx.parameters import (
     kv_scale_names,
     rank_parameters,
 )
-from weighbridge.formats.layouts.amx.rank_files import GUARD_DOCUMENTS, RankRecord, rank_files
+from weighbridge.formats.layouts.amx.rank_files import GUARD_FILES, RankRecord, rank_files
 from weighbridge.formats.layouts.amx.rank_fit import require_fit
 from weighbridge.formats.layouts.amx.treatment import (
     Treatment,
@@ -40,7 +41,7 @@ from weighbridge.formats.layouts.amx.treatment import (
 )
 from weighbridge.formats.layouts.amx.views import Finite, SideBySide, Window
 from weighbridge.formats.layouts.deepseek import block_config
-from weighbridge.formats.schemes.fp8_rounding import BLOCK
+from weighbridge.formats.schemes.fp8 import BLOCK
 from weighbridge.storage.storable import storable
 from weighbridge.writing.blueprint import Blueprint, Fate
 from weighbridge.writing.stored import (
@@ -95,7 +96,7 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
         f"--load-format sharded_state --tp {target.tp} --dtype {dtype}"
     ) + (" --quantization w8a8_int8" if quantized and not is_fp8 else "")
     fates = _fates(source, parameters, members, treatments, dtype)
-    cast = [source.tensors[f.name] for f in fates if f.action in ("pack", "cast")]
+    cast = [source.tensors[f.name] for f in fates if f.action in (Action.PACK, Action.CAST)]
     launch = f"In the result's folder, on a CPU with AMX and with SGLang {SGLANG_VERSION}, run: "
     findings = [
         *rounding_findings(cast, dtype),
@@ -110,7 +111,7 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
         "quantization": "fp8" if is_fp8 else "int8" if quantized else "none",
         "launch_command": command,
     }
-    return Blueprint(files, config, fates, GUARD_DOCUMENTS, findings, details=details)
+    return Blueprint(files, config, fates, GUARD_FILES, findings, details=details)
 
 
 def _treatments(
@@ -228,7 +229,7 @@ def _fates(
     treatments: Mapping[str, Treatment],
     dtype: DType,
 ) -> list[Fate]:
-    fates = {t.name: fate(t, "drop", "SGLang computes it") for t in members.dropped}
+    fates = {t.name: fate(t, Action.DROP, "SGLang computes it") for t in members.dropped}
     for parameter in parameters:
         place = ".".join(parameter.name.split(".")[-2:])
         action, how = describe(treatments[parameter.name], dtype)
@@ -236,7 +237,7 @@ def _fates(
             tensor = source.tensors[name]
             if parameter.kind is Kind.BIAS:
                 fates[name] = fate(
-                    tensor, "cast", f"the bias of a packed layer: float32 in {place}"
+                    tensor, Action.CAST, f"the bias of a packed layer: float32 in {place}"
                 )
             elif obstacle := parameter.obstacle:
                 fates[name] = plain_fate(tensor, dtype, f"not packed: {obstacle}")

@@ -10,9 +10,15 @@ from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.checkpoint.config import FLOAT_DTYPES
 from weighbridge.checkpoint.views import Transposed, stacked
 from weighbridge.formats.layouts.amx.latent_attention import KV_B_PROJ, derived_names, rebuild
-from weighbridge.formats.layouts.amx.unpacking import METADATA_KEY, Narrowed, StoredWeights, damaged
+from weighbridge.formats.layouts.amx.unpacking import (
+    METADATA_KEY,
+    RULES,
+    Narrowed,
+    StoredWeights,
+    damaged,
+    in_blocks,
+)
 from weighbridge.formats.layouts.amx.views import Agreed
-from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import F32
 
 
@@ -61,16 +67,14 @@ def decode(stored: Checkpoint, headers: Sequence[Mapping[str, Any]]) -> Checkpoi
         restored[name] = stacked(name, (*record.shape[:-2], *matrices[0].shape), matrices)
     for name, tensor in restored.items():
         if name.endswith(KV_B_PROJ) and derived:
-            restored[name] = _checked_against(
-                tensor, [derived.pop(n, []) for n in derived_names(name)]
-            )
-        restored[name].row_block = amx.BLOCK_ROWS
+            tensor = _checked_against(tensor, [derived.pop(n, []) for n in derived_names(name)])
+        restored[name] = in_blocks(tensor)
     restored |= weights.left
     config = stored.config and {
         k: v for k, v in stored.config.items() if k != "quantization_config"
     }
     tensors = {name: restored[name] for name in stored.tensors if name in restored}
-    return replace(stored, format="amx-tensors", config=config, tensors=tensors)
+    return replace(stored, format="amx-tensors", config=config, tensors=tensors, rules=RULES)
 
 
 def _checked_against(kv_b_proj: Tensor, halves: list[list[Tensor]]) -> Tensor:

@@ -9,6 +9,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.job import Action
 from weighbridge.contract.targets import AmxTarget
 from weighbridge.formats.layouts.amx.kept_blocks import has_amx_blocks
 from weighbridge.formats.layouts.amx.packing import CODE_DTYPES
@@ -33,13 +34,13 @@ def packed_dtype(treatment: Treatment, float_dtype: DType) -> DType:
     return E4M3 if treatment == "kept" else CODE_DTYPES[treatment]
 
 
-def describe(treatment: Treatment, float_dtype: DType) -> tuple[str, str]:
+def describe(treatment: Treatment, float_dtype: DType) -> tuple[Action, str]:
     """The action of a packed weight's fate, and the start of its reason."""
     return {
-        "floats": ("pack", f"packed as {float_dtype}"),
-        "kept": ("pack", "packed with its FP8 codes and scales unchanged"),
-        "int8": ("quantize", "packed as int8 with a scale per channel"),
-        "fp8": ("quantize", "packed as FP8 with a scale per block"),
+        "floats": (Action.PACK, f"packed as {float_dtype}"),
+        "kept": (Action.PACK, "packed with its FP8 codes and scales unchanged"),
+        "int8": (Action.QUANTIZE, "packed as int8 with a scale per channel"),
+        "fp8": (Action.QUANTIZE, "packed as FP8 with a scale per block"),
     }[treatment]
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from weighbridge.checkpoint import Tensor
+from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.tensor import plain_encoding
-from weighbridge.checkpoint.views import View, matrices_of
+from weighbridge.checkpoint.views import RowRange, View, matrices_of
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.formats.layouts.amx.packing import Shape, scale_slot
-from weighbridge.formats.schemes.fp8 import Fp8Tensor, fp8_encoding
-from weighbridge.formats.schemes.fp8_rounding import BLOCK
+from weighbridge.formats.schemes.fp8 import BLOCK, Fp8
 from weighbridge.formats.schemes.int8 import Int8Tensor
 from weighbridge_kernels import amx, floats
 from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, I8, Array, DType
@@ -21,7 +21,7 @@ from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, I8, Array, DType
 METADATA_KEY = "weighbridge_amx"
 """Nothing in a packed tensor shows that it is packed, so each file's header says so."""
 
-_FP8_ENCODING = fp8_encoding("block", None)
+RULES = FormatRules("none")
 
 
 def file_metadata(record: Mapping[str, Any]) -> dict[str, str]:
@@ -103,5 +103,11 @@ class StoredWeights:
             return [Narrowed(matrices[0], dtype)] if packed_dtype == F32 else matrices
         pairs = zip(matrices, matrices_of(self.take(*scale_slot(name, shape, dtype))), strict=True)
         if dtype == E4M3:
-            return [Fp8Tensor(codes, scales, BLOCK, _FP8_ENCODING) for codes, scales in pairs]
+            # SGLang rounds an int8 layer's inputs, and leaves those of an FP8 layer as they are.
+            return [Fp8(BLOCK).decode(name, {"codes": c, "scales": s}, None) for c, s in pairs]
         return [Int8Tensor(codes, scales) for codes, scales in pairs]
+
+
+def in_blocks(tensor: Tensor) -> Tensor:
+    """Returns the tensor, with bands that cut no block of packed rows."""
+    return RowRange(tensor.name, tensor.shape, tensor, row_block=amx.BLOCK_ROWS)

@@ -1,0 +1,16 @@
+"""Every layout that a state dict may be in."""
+
+from weighbridge.formats.layouts.compressed_tensors.layout import CompressedTensors
+from weighbridge.formats.layouts.deepseek import DeepSeek
+from weighbridge.formats.layouts.gguf_blocks import GgufBlocks
+from weighbridge.formats.layouts.layout import Layout
+from weighbridge.formats.layouts.modelopt import ModelOpt
+from weighbridge.formats.layouts.scale_weight import ScaleWeight
+
+LAYOUTS: tuple[Layout, ...] = (
+    CompressedTensors(),
+    DeepSeek(),
+    ModelOpt(),
+    ScaleWeight(),
+    GgufBlocks(),
+)

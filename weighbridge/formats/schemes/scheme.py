@@ -1,0 +1,82 @@
+"""What every number format offers to the layouts that store it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import ClassVar, Literal, Protocol
+
+from weighbridge.checkpoint import Tensor
+from weighbridge.checkpoint.encoding import InputQuantization
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.families.fusion import layer_name
+from weighbridge.storage.storable import storable
+from weighbridge.writing.banded import EncodedPart, number
+from weighbridge_kernels.blocks import Block
+from weighbridge_kernels.dtypes import F32, Array, DType
+
+Part = Literal["codes", "scales", "zeros", "global_scale", "input_scale"]
+
+
+@storable
+class Scheme(Protocol):
+    """A scheme is a number format with its options. It knows no stored name and no config."""
+
+    largest_codes: ClassVar[tuple[float, ...]] = ()
+    """The largest magnitude under a scale gets one of these codes."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """A weight is decoded from these."""
+
+    @property
+    def block(self) -> Block:
+        """Ranks cannot split so many rows and columns, as they share a scale."""
+
+    @property
+    def has_one_scale(self) -> bool:
+        """One scale covers the whole weight, alone or above those of its blocks."""
+        return False
+
+    def encode(self, weight: Tensor, group: Sequence[Tensor]) -> dict[Part, EncodedPart]:
+        """Plans a weight's parts, or refuses its shape. Its fused `group` shares its file."""
+
+    def decode(
+        self, name: str, parts: Mapping[Part, Tensor], inputs: InputQuantization | None
+    ) -> Tensor:
+        """Returns the weight, with its default gates. Raises `WrongPartError`."""
+
+
+class WrongPartError(Exception):
+    """A stored part has another shape or dtype than its scheme calls for."""
+
+    def __init__(self, part: Tensor, expected: str) -> None:
+        self.part = part
+        self.problem = f"is {part.dtype} {list(part.shape)}, but should be {expected}"
+
+
+def calibrated(
+    dtype: DType, measured: Sequence[str], scale_for: Callable[[float], Array | float]
+) -> EncodedPart:
+    """Plans one scale, for the largest of the peaks that calibration has `measured`."""
+    return number(dtype, lambda stream: scale_for(max(stream.peaks[key] for key in measured)))
+
+
+def number_reader(part: Tensor) -> Callable[[], float]:
+    """The number is read only when it is called for, so that planning reads headers alone."""
+    if not part.is_float or part.rows * part.cols != 1:
+        raise WrongPartError(part, "one float")
+    return partial(_read_number, part)
+
+
+@storable
+def _read_number(part: Tensor) -> float:
+    return float(part.read(dtype=F32)[0, 0])
+
+
+def require_whole_blocks(weight: Tensor, size: int, other_cure: str) -> None:
+    if weight.cols % size:
+        raise RequestError(
+            ErrorCode.UNALIGNED_SHAPE,
+            f"{weight.name} has {weight.cols} columns, and this format needs a multiple of "
+            f"{size}; add '*.{layer_name(weight)}' to `target.skip`, or {other_cure}",
+        )
