@@ -20,7 +20,7 @@ from weighbridge.contract.parsing import parse_request
 from weighbridge.stages.protocol import JobContext, Outcome
 from weighbridge_workers import transitions
 from weighbridge_workers.records import Abort, first_id_at
-from weighbridge_workers.stores.protocol import Store
+from weighbridge_workers.stores.protocol import LedgerStore
 from weighbridge_workers.stores.redis import RedisStore
 from weighbridge_workers.stores.sqlite import SqliteStore
 
@@ -28,7 +28,7 @@ FEW = 100
 _FILES = [OutputFile(name=f"model-{n}.safetensors", size=10**9, sha256="0" * 64) for n in range(8)]
 
 
-def fill(store: Store, count: int) -> list[str]:
+def fill(store: LedgerStore, count: int) -> list[str]:
     """Half have succeeded. Only the oldest ten are `rare`, which a scan would have to look for."""
     ids, start = [], time.time() - count
     for number in range(count):
@@ -44,8 +44,8 @@ def fill(store: Store, count: int) -> list[str]:
         else:
             record.abort = Abort(status="failed", error=Failure(code="x", message=""), stage="plan")
         record.units = {}
-        transitions.end(change)
-        record.chores = {}
+        transitions.end_job(change)
+        record.follow_ups = {}
         store.insert(change)
     return ids
 
@@ -53,7 +53,7 @@ def fill(store: Store, count: int) -> list[str]:
 def serve(stack: ExitStack, kind: str, count: int) -> tuple[httpx.Client, dict[str, str]]:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     environment = {"WEIGHBRIDGE_STORE": str(folder / "store"), "WEIGHBRIDGE_REDIS_URL": ""}
-    store: Store
+    store: LedgerStore
     if kind == "Redis":
         url = environment["WEIGHBRIDGE_REDIS_URL"] = stack.enter_context(
             servers.redis_server(folder)

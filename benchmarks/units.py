@@ -5,6 +5,7 @@ Run from the checkout, on Linux: python -m benchmarks.units [NAME ...]
 
 import argparse
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from benchmarks.machine import processor_name
 from benchmarks.processes import WORK
+from weighbridge_workers.unit_process import DEFAULT_ENVIRONMENT
 
 TARGET_MEBIBYTES = 300
 _SMALL_SHARDS = {"max_shard_size": 5_000_000}
@@ -120,6 +122,7 @@ def _run_job(source: Path, fields: dict[str, object]) -> dict[str, list[tuple[fl
             [sys.executable, "-c", "import benchmarks.units as units; units.run_one_unit()"],
             input=json.dumps([job, stage, index, results]).encode(),
             stdout=subprocess.PIPE,
+            env=DEFAULT_ENVIRONMENT | dict(os.environ),
             check=True,
         )
         result, *cost = json.loads(done.stdout)
@@ -136,15 +139,10 @@ def _run_job(source: Path, fields: dict[str, object]) -> dict[str, list[tuple[fl
 
 
 def run_one_unit() -> None:
-    """Runs the unit that stdin names, in a process that is set up as a worker's is."""
-    from weighbridge_workers.tuning import begin_loading, finish_loading, tune_libraries
-
-    begin_loading()
-    tune_libraries()
+    """Runs the unit that stdin names, and prints its result and its costs."""
     from weighbridge.stages.protocol import JobContext
     from weighbridge.stages.units import run_unit
 
-    finish_loading()
     job, stage, index, results = json.load(sys.stdin)
     started = time.process_time()
     result = run_unit(JobContext.model_validate(job), stage, index, results, lambda done: None)

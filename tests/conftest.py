@@ -16,8 +16,8 @@ SERVICE_SETTING = re.compile(
 
 LONG_FILES = {
     "tests/faults/test_faults.py",
-    "tests/interfaces/test_dashboard.py",
     "tests/kernels/test_gpu_compilation.py",
+    "tests/service/dashboard/test_dashboard.py",
     "tests/service/test_cluster.py",
     "tests/test_gpu.py",
 }

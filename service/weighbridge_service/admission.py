@@ -16,18 +16,19 @@ from weighbridge_workers.transitions import JobStateError
 
 @dataclass(frozen=True)
 class Admission:
-    store: str
+    result_store: str
     allow: tuple[str, ...] | None
-    """Everything that a job may reach, the store included; None allows all."""
+    """A job may reach these locations, which include the store. None allows all."""
 
     ledger_folder: Path | None = None
-    webhook_allow: tuple[str, ...] | None = None
-    """None where there is no service, to call a webhook or to retry a job."""
+    webhook_allow: tuple[str, ...] = ()
+    allows_retries: bool = True
+    """A job that may be retried keeps receipts, by which the retry takes over finished shards."""
 
-    def check(self, request: JobRequest) -> JobRequest:
+    def _check(self, request: JobRequest) -> JobRequest:
         """Returns the request with absolute paths, which mean the same to every process."""
         request = with_absolute_paths(request)
-        private = [join(self.store, "jobs")]
+        private = [join(self.result_store, "jobs")]
         if self.ledger_folder:
             private.append(str(self.ledger_folder))
         for field, location in request.locations().items():
@@ -35,32 +36,27 @@ class Admission:
             if any(contains(folder, location) for folder in private):
                 raise _reserved(field, location)
         if request.destination:
-            for folder in [*private, join(self.store, "results")]:
+            for folder in [*private, join(self.result_store, "results")]:
                 if contains(request.destination, folder):
                     raise _reserved("destination", request.destination)
         if request.webhook:
-            self._check_webhook(request.webhook.url)
+            # Only a webhook needs the HTTP client, which a command's local job does without.
+            from weighbridge_service import webhooks
+
+            webhooks.require_allowed(request.webhook.url, self.webhook_allow)
         return request
 
-    def _check_webhook(self, url: str) -> None:
-        if self.webhook_allow is None:
-            message = "webhook: only `weighbridge serve` calls webhooks; submit the job, or drop it"
-            raise RequestError(ErrorCode.INVALID_REQUEST, message)
-        from weighbridge_service import webhooks
-
-        webhooks.require_allowed(url, self.webhook_allow)
-
     def admit(self, request: JobRequest) -> JobContext:
-        request = self.check(request)
+        request = self._check(request)
         job_id = new_job_id()
-        workspace = join(self.store, "jobs", job_id)
+        workspace = join(self.result_store, "jobs", job_id)
         return JobContext(
             id=job_id,
             request=request,
-            destination=request.destination or join(self.store, "results", job_id),
+            destination=request.destination or join(self.result_store, "results", job_id),
             workspace=workspace,
             allow=self.allow,
-            receipts=None if self.webhook_allow is None else join(workspace, "shards"),
+            receipts=join(workspace, "shards") if self.allows_retries else None,
         )
 
     def admit_retry(self, job: Job, earlier: JobContext) -> JobContext:

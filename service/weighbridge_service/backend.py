@@ -1,4 +1,4 @@
-"""What stands behind the API: SQLite and local slots, or Redis and Celery."""
+"""The backend is what the API works on: SQLite and local slots, or Redis and Celery."""
 
 import threading
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from weighbridge.contract.errors import RequestError, StorageError
 from weighbridge.contract.job import Job
 from weighbridge.storage.locations import join
 from weighbridge_service.admission import Admission
-from weighbridge_service.chores import Chores
+from weighbridge_service.background import repeating
 from weighbridge_service.expiry import expire_jobs
-from weighbridge_service.readiness import StoreProbe
+from weighbridge_service.follow_ups import FollowUpRunner
+from weighbridge_service.readiness import ResultStoreProbe
 from weighbridge_service.restoration import Restorer
-from weighbridge_service.rounds import repeating
-from weighbridge_service.settings import Settings
+from weighbridge_service.settings import ServiceSettings
 from weighbridge_workers.abandon_slot import abandon_slot
 from weighbridge_workers.archive import Archive
 from weighbridge_workers.ledger import Ledger
@@ -34,13 +34,13 @@ EMBEDDED_SLOTS = 2
 
 @dataclass(frozen=True)
 class Backend:
-    settings: Settings
+    settings: ServiceSettings
     ledger: Ledger
     admission: Admission
     restorer: Restorer
-    store_probe: StoreProbe
+    store_probe: ResultStoreProbe
     stopping: threading.Event = field(default_factory=threading.Event)
-    """Is set when the API begins to shut down."""
+    """This event is set when the API begins to shut down."""
 
     def job(self, job_id: str) -> Job:
         """Returns the job, from the result store if the ledger has lost it."""
@@ -52,16 +52,18 @@ class Backend:
         return self.ledger.job(job_id)
 
     def probe(self) -> None:
-        """Raises unless the ledger takes a write, or if the store refuses one."""
+        """Raises if the ledger does not take a write, or if the result store refuses one."""
         self.ledger.store.add_counts({"probes": 1})
         self.store_probe.check()
 
 
 @contextmanager
-def open_backend(settings: Settings) -> Iterator[Backend]:
-    allow = (*settings.allow, settings.store)
-    admission = Admission(settings.store, allow, settings.ledger_folder, settings.webhook_allow)
-    workspaces, retention = join(settings.store, "jobs"), settings.retention_seconds
+def open_backend(settings: ServiceSettings) -> Iterator[Backend]:
+    allow = (*settings.allow, settings.result_store)
+    admission = Admission(
+        settings.result_store, allow, settings.ledger_folder, settings.webhook_allow
+    )
+    workspaces, retention = join(settings.result_store, "jobs"), settings.retention_days * 86_400
     with _open_ledger(settings) as ledger:
         archive = Archive(workspaces)
         restorer = Restorer(ledger, archive)
@@ -69,14 +71,14 @@ def open_backend(settings: Settings) -> Iterator[Backend]:
         with (
             abandon_slot(ledger, settings.stall_seconds),
             repeating(restorer.catch_up, 1),
-            repeating(Chores(ledger, settings).start_due, 0.5),
+            repeating(FollowUpRunner(ledger, settings).start_due, 0.5),
             repeating(expire, min(600, max(1, retention / 10))),
         ):
-            yield Backend(settings, ledger, admission, restorer, StoreProbe(workspaces))
+            yield Backend(settings, ledger, admission, restorer, ResultStoreProbe(workspaces))
 
 
 @contextmanager
-def _open_ledger(settings: Settings) -> Iterator[Ledger]:
+def _open_ledger(settings: ServiceSettings) -> Iterator[Ledger]:
     if settings.ledger_folder:
         folder = settings.ledger_folder
         processes = [UnitProcess() for _ in range(EMBEDDED_SLOTS)]
@@ -87,13 +89,14 @@ def _open_ledger(settings: Settings) -> Iterator[Ledger]:
         ):
             yield slots.ledger
     elif settings.redis_url:
+        # Embedded mode does without Celery and Redis.
         from weighbridge_workers.celery_queues import CeleryQueues
         from weighbridge_workers.stores.redis import RedisStore
 
         with closing(RedisStore(settings.redis_url)) as shared_store:
             shared_store.check_setup()
             ledger = Ledger(shared_store, CeleryQueues(settings.redis_url), archives=True)
-            # With it, the queues' depths stay true when the last worker has died.
+            # The API's own reaper keeps the queues' depths true when the last worker has died.
             stopping = threading.Event()
             threading.Thread(target=Reaper(ledger).run_until, args=[stopping], daemon=True).start()
             try:

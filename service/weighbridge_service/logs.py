@@ -1,14 +1,12 @@
-"""The service's log: lines of JSON for a collector, or plain ones on a terminal."""
+"""The service logs lines of JSON for a collector, or plain lines on a terminal."""
 
 import json
 import logging
-import os
 import sys
 from datetime import UTC, datetime
 
-from weighbridge.contract.error_codes import ErrorCode
-from weighbridge.contract.errors import RequestError
-from weighbridge_service.cli.terminal import printable
+from weighbridge_service.settings import LogSettings
+from weighbridge_service.text import printable
 
 _FIELDS = ("job_id", "stage", "unit", "code", "traceback")
 
@@ -31,13 +29,12 @@ class _PlainLines(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         job = f"job {job_id}: " if (job_id := getattr(record, "job_id", None)) else ""
         line = f"{self.formatTime(record)} {record.levelname} {job}{printable(record.message)}"
-        return "\n".join(filter(None, [line, getattr(record, "traceback", None)]))
+        traceback = getattr(record, "traceback", None)
+        return f"{line}\n{traceback}" if traceback else line
 
 
 def log_to_stderr() -> None:
-    style = os.environ.get("WEIGHBRIDGE_LOG_FORMAT") or ("text" if sys.stderr.isatty() else "json")
-    if style not in ("json", "text"):
-        raise RequestError(ErrorCode.INVALID_SETTING, "WEIGHBRIDGE_LOG_FORMAT must be json or text")
+    style = LogSettings.read().format or ("text" if sys.stderr.isatty() else "json")
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines() if style == "json" else _PlainLines())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

@@ -6,26 +6,25 @@ import threading
 from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge.storage.locations import open_folder
 
-_WAIT_SECONDS = 2
-
 _log = logging.getLogger(__name__)
 
 
-class StoreProbe:
-    def __init__(self, location: str) -> None:
+class ResultStoreProbe:
+    def __init__(self, location: str, wait_seconds: float = 2) -> None:
+        self._wait_seconds = wait_seconds
         self._location = location
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._refusal: WeighbridgeError | None = None
 
     def check(self) -> None:
-        """Raises the store's last refusal. An outage is none: jobs wait it out, and reads go on."""
+        """Raises the store's last refusal. An outage is no refusal, as jobs wait it out."""
         with self._lock:
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._probe, daemon=True)
                 self._thread.start()
             thread = self._thread
-        thread.join(_WAIT_SECONDS)
+        thread.join(self._wait_seconds)
         if refusal := self._refusal:
             raise refusal
 

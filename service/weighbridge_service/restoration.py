@@ -8,7 +8,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import TransientError
 from weighbridge.contract.job import Job
 from weighbridge.stages.protocol import ENDED_NAME, JobContext
-from weighbridge_service.rounds import skipping_on_error
+from weighbridge_service.background import skipping_on_error
 from weighbridge_workers import archive
 from weighbridge_workers.archive import Archive
 from weighbridge_workers.ledger import Ledger
@@ -29,33 +29,35 @@ class Restorer:
             self._known_loss = self._store.last_loss()
         self._has_compared = False
 
-    def submit(self, context: JobContext, key: Idempotency | None, limit: int) -> Job:
+    def submit(self, context: JobContext, key: Idempotency | None, limit: float) -> Job:
         """Returns the new job, or the one that `key` made, even if the ledger has lost that one."""
         # The record is used as it was found, as the ledger may lose it again at any moment.
         if key and (known := self._find_by_key(key, context.id)):
-            job, accepted = self._ledger.answer_to(key, known), known.context
+            job, accepted = self._ledger.job_for_key(key, known), known.context
         else:
             job = self._ledger.submit(context, key, limit)
             accepted = context if job.id == context.id else self._ledger.context(job.id)
         # A repeated call saves it too, as the first may have broken off before it could.
         if job.finished_at is None:
-            keep = partial(self._archive.keep_submission, accepted, key, job.created_at.timestamp())
-            self._save(job.id, archive.SUBMITTED_NAME, keep)
+            write = partial(
+                self._archive.save_submission, accepted, key, job.created_at.timestamp()
+            )
+            self._save(job.id, archive.SUBMITTED_NAME, write)
         return job
 
     def cancel(self, job_id: str) -> Job:
-        keep = partial(archive.keep_cancel, self._ledger.context(job_id))
+        write = partial(archive.save_cancel, self._ledger.context(job_id))
         job = self._ledger.cancel(job_id)
-        self._save(job_id, archive.CANCELLED_NAME, keep)
+        self._save(job_id, archive.CANCELLED_NAME, write)
         return job
 
     def restore(self, job_id: str) -> JobRecord | None:
         """Puts back a job that the ledger lacks, and returns it, if the result store knows it."""
-        if keep := self._unsaved.get((job_id, archive.SUBMITTED_NAME)):
-            keep()
+        if write := self._unsaved.get((job_id, archive.SUBMITTED_NAME)):
+            write()
         # An empty ledger may also be a new one, which must not run another ledger's jobs.
         may_rerun = _RESTORED in self._store.counts()
-        change = self._archive.recall(job_id, self._store.now(), may_rerun)
+        change = self._archive.load(job_id, self._store.now(), may_rerun)
         if change is None:
             return None
         self._ledger.restore(change)
@@ -64,8 +66,8 @@ class Restorer:
     def catch_up(self) -> None:
         """Saves what had to wait. At start and after a loss, it compares ledger and store."""
         loss = self._store.last_loss()
-        for (job_id, name), keep in list(self._unsaved.items()):
-            if self._ledger.try_archive(job_id, keep):
+        for (job_id, name), write in list(self._unsaved.items()):
+            if self._ledger.try_archive(job_id, write):
                 self._unsaved.pop((job_id, name), None)
             elif self._ledger.archive_is_down:
                 return
@@ -94,7 +96,7 @@ class Restorer:
         elif archive.CANCELLED_NAME in names:
             self._ledger.cancel(context.id)
         elif archive.SUBMITTED_NAME not in names:  # The process that accepted it has died.
-            self._archive.keep_submission(context, record.idempotency, record.created_at)
+            self._archive.save_submission(context, record.idempotency, record.created_at)
 
     def _find_by_key(self, key: Idempotency, new_id: str) -> JobRecord | None:
         found = self._store.tagged(key.tag, None, 1)
@@ -115,6 +117,6 @@ class Restorer:
             )
         return None
 
-    def _save(self, job_id: str, name: str, keep: Callable[[], None]) -> None:
-        if self._ledger.archive_is_down or not self._ledger.try_archive(job_id, keep):
-            self._unsaved[job_id, name] = keep
+    def _save(self, job_id: str, name: str, write: Callable[[], None]) -> None:
+        if self._ledger.archive_is_down or not self._ledger.try_archive(job_id, write):
+            self._unsaved[job_id, name] = write

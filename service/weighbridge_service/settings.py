@@ -1,14 +1,27 @@
-"""What the operator sets through the environment. A message never quotes a secret."""
+"""The environment variables that an operator sets. Each command reads only those that it uses.
+
+A field's `description` completes the error that names its variable. No error quotes a value,
+since many are secret.
+"""
 
 import base64
 import math
-import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticUseDefault
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
@@ -16,34 +29,173 @@ from weighbridge.storage.locations import absolute
 from weighbridge_workers.supervisor import STALL_SECONDS
 
 DEFAULT_DATA_FOLDER = Path("weighbridge-data")
-_WEB = ("http://", "https://")
-_MIN_WEBHOOK_KEY_BYTES = 24
+_WEB_SCHEMES = ("http://", "https://")
+_WEB_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?")
 
 
-@dataclass(frozen=True)
-class Settings:
-    store: str
-    allow: tuple[str, ...]
-    """What requests may name, beside the store."""
+def _split_at_commas(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
 
-    redis_url: str | None = field(repr=False)
-    """Set in cluster mode."""
 
-    ledger_folder: Path | None
-    """Set in embedded mode."""
+def _store_location(location: str) -> str:
+    if "://" in location and not location.startswith("s3://"):
+        raise ValueError
+    return absolute(location)
 
-    tokens: tuple[str, ...] = field(repr=False)
-    read_tokens: tuple[str, ...] = field(repr=False)
-    public_url: str | None
-    s3_public_url: str | None
-    proxies_downloads: bool
-    """Whether links to files in S3 lead to the API, for a server that users cannot reach."""
 
-    webhook_allow: tuple[str, ...]
-    webhook_keys: tuple[bytes, ...] = field(repr=False)
-    max_jobs: int
-    retention_seconds: float
-    stall_seconds: float
+def _allowed_root(root: str) -> str:
+    if _WEB_URL.fullmatch(root):
+        return root
+    if "://" in root and not root.startswith(("hf://", "s3://")):
+        raise ValueError
+    return absolute(root)
+
+
+def _base_url(text: str) -> str | None:
+    url = text.rstrip("/")
+    if url and not _WEB_URL.fullmatch(url):
+        raise ValueError
+    return url or None
+
+
+def _decode_secret(secret: str) -> bytes:
+    return base64.b64decode(secret.removeprefix("whsec_"), validate=True)
+
+
+_T = TypeVar("_T")
+_CommaList = Annotated[tuple[_T, ...], BeforeValidator(_split_at_commas)]
+_Positive = Annotated[
+    float, Field(gt=0, lt=1e9, description="must be a number above 0 and below 1e9")
+]
+_BaseUrl = Annotated[
+    str | None,
+    AfterValidator(_base_url),
+    Field(description="must look like https://host[:port][/path]"),
+]
+_Tokens = Annotated[
+    _CommaList[Annotated[str, Field(pattern="^[!-~]+$")]],
+    Field(repr=False, description="must be ASCII without spaces, with commas between tokens"),
+]
+_WebhookKey = Annotated[bytes, Field(min_length=24), BeforeValidator(_decode_secret)]
+
+
+class _Environment(BaseSettings):
+    model_config = SettingsConfigDict(
+        frozen=True, case_sensitive=True, enable_decoding=False, validate_default=False
+    )
+
+    @classmethod
+    def read(cls, **flags: Any) -> Self:
+        """Reads the variables. `flags` fills the fields that come from the command line."""
+        try:
+            return cls(**flags)
+        except ValidationError as error:
+            name, *indices = error.errors()[0]["loc"]
+        cure = next(field.description for field in cls.model_fields.values() if field.alias == name)
+        subject = f"{name}: entry {int(indices[0]) + 1}" if indices else name
+        raise _invalid(f"{subject} {cure}")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _treat_empty_as_unset(cls, value: object, info: ValidationInfo) -> object:
+        # An empty allow-list is the way to allow nothing but the store.
+        if value == "" and info.field_name != "listed_roots":
+            raise PydanticUseDefault
+        return value
+
+
+class LogSettings(_Environment):
+    format: Literal["json", "text"] | None = Field(
+        None, alias="WEIGHBRIDGE_LOG_FORMAT", description="must be json or text"
+    )
+
+
+class _UnitSettings(_Environment):
+    stall_seconds: _Positive = Field(STALL_SECONDS, alias="WEIGHBRIDGE_STALL_SECONDS")
+
+
+class _RedisSettings(_Environment):
+    redis_url: str | None = Field(None, alias="WEIGHBRIDGE_REDIS_URL", repr=False)
+    """The URL selects cluster mode."""
+
+
+class WorkerSettings(_UnitSettings, _RedisSettings):
+    drain_seconds: float = Field(
+        0,
+        alias="WEIGHBRIDGE_DRAIN_SECONDS",
+        ge=0,
+        lt=1e9,
+        description="must be 0, or a number above 0 and below 1e9",
+    )
+
+
+class JobSettings(_UnitSettings):
+    """Every process that admits jobs needs these settings, with or without a server."""
+
+    data_folder: Path
+    named_store: Annotated[str, AfterValidator(_store_location)] | None = Field(
+        None, alias="WEIGHBRIDGE_STORE", description="must be a folder or s3:// prefix"
+    )
+
+    @property
+    def result_store(self) -> str:
+        return self.named_store or absolute(str(self.data_folder))
+
+
+class ServiceSettings(JobSettings, _RedisSettings):
+    listed_roots: _CommaList[Annotated[str, AfterValidator(_allowed_root)]] | None = Field(
+        None,
+        alias="WEIGHBRIDGE_ALLOW",
+        description="is not a folder, an hf:// or s3:// prefix, or a webhook's "
+        "https://host[:port][/path]",
+    )
+    tokens: _Tokens = Field((), alias="WEIGHBRIDGE_API_TOKENS")
+    read_tokens: _Tokens = Field((), alias="WEIGHBRIDGE_API_READ_TOKENS")
+    public_url: _BaseUrl = Field(None, alias="WEIGHBRIDGE_PUBLIC_URL")
+    s3_public_url: _BaseUrl = Field(None, alias="WEIGHBRIDGE_S3_PUBLIC_URL")
+    proxies_downloads: bool = Field(
+        False, alias="WEIGHBRIDGE_PROXY_DOWNLOADS", description="must be true or false"
+    )
+    webhook_keys: _CommaList[_WebhookKey] = Field(
+        (),
+        alias="WEIGHBRIDGE_WEBHOOK_SECRETS",
+        repr=False,
+        description="must be whsec_ and 24 or more bytes in base64; "
+        "make one with `echo whsec_$(openssl rand -base64 32)`",
+    )
+    max_jobs: Annotated[_Positive, AfterValidator(math.ceil)] = Field(
+        10_000, alias="WEIGHBRIDGE_MAX_JOBS"
+    )
+    retention_days: _Positive = Field(30, alias="WEIGHBRIDGE_RETENTION_DAYS")
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.redis_url and not self.named_store:
+            raise _invalid(
+                "cluster mode needs WEIGHBRIDGE_STORE: "
+                "an s3:// prefix, or a folder that workers share"
+            )
+        if self.webhook_allow and not self.webhook_keys:
+            raise _invalid(
+                "WEIGHBRIDGE_ALLOW names a webhook's host, so set WEIGHBRIDGE_WEBHOOK_SECRETS too"
+            )
+        return self
+
+    @property
+    def allow(self) -> tuple[str, ...]:
+        """Returns the locations that requests may name, beside the result store."""
+        if self.listed_roots is None:
+            return ("hf://",) if self.redis_url else ("hf://", absolute("."))
+        return tuple(root for root in self.listed_roots if not root.startswith(_WEB_SCHEMES))
+
+    @property
+    def webhook_allow(self) -> tuple[str, ...]:
+        return tuple(root for root in self.listed_roots or () if root.startswith(_WEB_SCHEMES))
+
+    @property
+    def ledger_folder(self) -> Path | None:
+        """Returns the folder of the SQLite ledger, or None in cluster mode."""
+        return None if self.redis_url else Path(absolute(str(self.data_folder)), "ledger")
 
     @property
     def has_tokens(self) -> bool:
@@ -54,118 +206,5 @@ class Settings:
         return urlsplit(self.public_url or "").path
 
 
-def redis_url() -> str | None:
-    return os.environ.get("WEIGHBRIDGE_REDIS_URL") or None
-
-
-def store(data_folder: Path = DEFAULT_DATA_FOLDER) -> str:
-    location = os.environ.get("WEIGHBRIDGE_STORE") or str(data_folder)
-    if "://" in location and not location.startswith("s3://"):
-        raise _invalid("WEIGHBRIDGE_STORE must be a folder or s3:// prefix")
-    return absolute(location)
-
-
-def stall_seconds() -> float:
-    return _positive("WEIGHBRIDGE_STALL_SECONDS", STALL_SECONDS)
-
-
-def drain_seconds() -> float:
-    name = "WEIGHBRIDGE_DRAIN_SECONDS"
-    return 0 if os.environ.get(name, "") in ("", "0") else _positive(name, 0)
-
-
-def read_settings(data_folder: Path) -> Settings:
-    in_cluster = redis_url() is not None
-    if in_cluster and not os.environ.get("WEIGHBRIDGE_STORE"):
-        raise _invalid(
-            "cluster mode needs WEIGHBRIDGE_STORE: an s3:// prefix, or a folder that workers share"
-        )
-    roots = _allowed_roots("hf://" if in_cluster else "hf://,.")
-    settings = Settings(
-        store=store(data_folder),
-        allow=tuple(absolute(root) for root in roots if not root.startswith(_WEB)),
-        redis_url=redis_url(),
-        ledger_folder=None if in_cluster else Path(absolute(str(data_folder))) / "ledger",
-        tokens=_tokens("WEIGHBRIDGE_API_TOKENS"),
-        read_tokens=_tokens("WEIGHBRIDGE_API_READ_TOKENS"),
-        public_url=_url("WEIGHBRIDGE_PUBLIC_URL"),
-        s3_public_url=_url("WEIGHBRIDGE_S3_PUBLIC_URL"),
-        proxies_downloads=_flag("WEIGHBRIDGE_PROXY_DOWNLOADS"),
-        webhook_allow=tuple(root for root in roots if root.startswith(_WEB)),
-        webhook_keys=tuple(map(_webhook_key, _listed("WEIGHBRIDGE_WEBHOOK_SECRETS"))),
-        max_jobs=math.ceil(_positive("WEIGHBRIDGE_MAX_JOBS", 10_000)),
-        retention_seconds=_positive("WEIGHBRIDGE_RETENTION_DAYS", 30) * 86_400,
-        stall_seconds=stall_seconds(),
-    )
-    if settings.webhook_allow and not settings.webhook_keys:
-        raise _invalid(
-            "WEIGHBRIDGE_ALLOW names a webhook's host, so set WEIGHBRIDGE_WEBHOOK_SECRETS too"
-        )
-    return settings
-
-
 def _invalid(message: str) -> RequestError:
     return RequestError(ErrorCode.INVALID_SETTING, message)
-
-
-def _listed(name: str, default: str = "") -> list[str]:
-    return [item.strip() for item in os.environ.get(name, default).split(",") if item.strip()]
-
-
-def _flag(name: str) -> bool:
-    try:
-        return TypeAdapter(bool).validate_python(os.environ.get(name) or False)
-    except ValidationError:
-        raise _invalid(f"{name} must be true or false") from None
-
-
-def _is_url(text: str) -> bool:
-    return bool(re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", text))
-
-
-def _allowed_roots(default: str) -> list[str]:
-    roots = _listed("WEIGHBRIDGE_ALLOW", default)
-    for place, root in enumerate(roots, 1):
-        if "://" in root and not root.startswith(("hf://", "s3://")) and not _is_url(root):
-            raise _invalid(
-                f"WEIGHBRIDGE_ALLOW: entry {place} is not a folder, an hf:// or s3:// prefix, or "
-                "a webhook's https://host[:port][/path]"
-            )
-    return roots
-
-
-def _tokens(name: str) -> tuple[str, ...]:
-    tokens = _listed(name)
-    if not all(re.fullmatch("[!-~]+", token) for token in tokens):
-        raise _invalid(f"{name}: tokens are ASCII without spaces, with commas between")
-    return tuple(tokens)
-
-
-def _url(name: str) -> str | None:
-    url = os.environ.get(name, "").rstrip("/")
-    if url and not _is_url(url):
-        raise _invalid(f"{name} must look like https://host[:port][/path]")
-    return url or None
-
-
-def _webhook_key(secret: str) -> bytes:
-    try:
-        key = base64.b64decode(secret.removeprefix("whsec_"), validate=True)
-    except ValueError:
-        key = b""
-    if len(key) < _MIN_WEBHOOK_KEY_BYTES:
-        raise _invalid(
-            "WEIGHBRIDGE_WEBHOOK_SECRETS: a secret is whsec_ and 24 or more bytes in base64; "
-            "make one with `echo whsec_$(openssl rand -base64 32)`"
-        )
-    return key
-
-
-def _positive(name: str, default: float) -> float:
-    try:
-        value = float(os.environ.get(name) or default)
-    except ValueError:
-        value = 0
-    if not 0 < value < 1e9:
-        raise _invalid(f"{name} must be a number above 0 and below 1e9")
-    return value

@@ -17,5 +17,5 @@ def report_file(job: JobContext) -> File:
 
 
 def read_report(file: File) -> str:
-    """Returns the report's JSON, in which an earlier release's gains the fields added since."""
+    """Returns the report as JSON. An earlier release's report gains the fields added since."""
     return Report.model_validate_json(file.read_all()).model_dump_json()

@@ -21,11 +21,11 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.contract.job import Job
 from weighbridge.contract.request import Webhook
-from weighbridge_service.settings import Settings
+from weighbridge_service.settings import ServiceSettings
 
 TIMEOUT_SECONDS = 15
 PAUSES_SECONDS = (5, 300, 1800, 7200, 18_000, 36_000, 50_400, 72_000, 86_400)
-"""Between attempts: the specification's schedule, about 75 hours in all."""
+"""The pauses between attempts follow the specification, and add up to about 75 hours."""
 
 _JITTER = 0.2
 _MAX_MESSAGE_CHARACTERS = 1000
@@ -36,8 +36,8 @@ _tls_context = cache(httpx2.create_ssl_context)
 class Attempt(NamedTuple):
     delivered: bool
     may_retry: bool
-    account: str
-    """For the event log. It leaves out the URL's path and query, which may be secret."""
+    description: str
+    """The event log shows this, so it omits the URL's path and query, which may be secret."""
 
     retry_after: float = 0
 
@@ -66,37 +66,37 @@ def _retry_after(text: str) -> float:
     return 0
 
 
-def _place(url: httpx2.URL) -> list[object]:
+def _url_parts(url: httpx2.URL) -> list[object]:
     segments = unquote(url.raw_path.decode().partition("?")[0]).replace("\\", "/").split("/")
     return [url.scheme, url.host, url.port, *filter(None, segments)]
 
 
 def require_allowed(url: str, roots: Sequence[str]) -> None:
-    """Parses with the client that sends, so that the two cannot disagree about the host."""
+    """Raises unless the URL is under a root, as parsed by the same client that will call it."""
     try:
-        place = _place(httpx2.URL(url))
+        parts = _url_parts(httpx2.URL(url))
     except (httpx2.InvalidURL, ValueError):
         raise RequestError(
             ErrorCode.INVALID_REQUEST, "webhook.url: this is not a valid URL"
         ) from None
-    allowed = [_place(httpx2.URL(root)) for root in roots]
-    if ".." in place or not any(place[: len(root)] == root for root in allowed):
+    allowed = [_url_parts(httpx2.URL(root)) for root in roots]
+    if ".." in parts or not any(parts[: len(root)] == root for root in allowed):
         raise RequestError(
             ErrorCode.NOT_ALLOWED,
-            f"webhook.url: this address on {place[1]} is not one that this service may call; ask "
+            f"webhook.url: this address on {parts[1]} is not one that this service may call; ask "
             "its operator to add it to WEIGHBRIDGE_ALLOW",
         )
 
 
 def _body(job: Job, public_url: str) -> bytes:
-    """A summary: the job itself may list thousands of files."""
+    """Returns a summary of the job, since the job itself may list thousands of files."""
     fields = job.model_dump(mode="json")
     if job.error:
         fields["error"]["message"] = job.error.message[:_MAX_MESSAGE_CHARACTERS]
     job_url = f"{public_url}/jobs/{job.id}"
     data = {name: fields[name] for name in ("id", "status", "verdict", "retry_of", "error")} | {
         "labels": job.request.labels,
-        "output_uri": job.output and job.output.uri,
+        "output_uri": job.output.uri if job.output else None,
         "job_url": job_url,
         "report_url": f"{job_url}/report" if job.status in ("succeeded", "rejected") else None,
     }
@@ -117,10 +117,10 @@ def _headers(message_id: str, body: bytes, keys: Sequence[bytes]) -> dict[str, s
     }
 
 
-def send(job: Job, url: str, settings: Settings) -> Attempt:
+def send(job: Job, url: str, settings: ServiceSettings) -> Attempt:
     body = _body(job, settings.public_url or "")
     # A job that has failed may turn out to have published, and that is another message.
-    message_id = f"msg_{job.id}" + "_failed" * (job.status == "failed")
+    message_id = f"msg_{job.id}_failed" if job.status == "failed" else f"msg_{job.id}"
     headers = _headers(message_id, body, settings.webhook_keys)
     try:
         require_allowed(url, settings.webhook_allow)  # The list may have changed since.
@@ -128,8 +128,8 @@ def send(job: Job, url: str, settings: Settings) -> Attempt:
     except RequestError as error:
         return Attempt(False, False, error.message)
     except (httpx2.HTTPError, TimeoutError) as error:
-        account = f"{httpx2.URL(url).host} did not answer ({type(error).__name__})"
-        return Attempt(False, True, account)
+        description = f"{httpx2.URL(url).host} did not answer ({type(error).__name__})"
+        return Attempt(False, True, description)
 
 
 async def _post(url: str, body: bytes, headers: dict[str, str]) -> Attempt:
@@ -137,9 +137,9 @@ async def _post(url: str, body: bytes, headers: dict[str, str]) -> Attempt:
         # The client's own timeouts start afresh at each byte, which lets a receiver drip for ever.
         asyncio.timeout(TIMEOUT_SECONDS),
         httpx2.AsyncClient(verify=_tls_context(), timeout=None, follow_redirects=False) as client,
-        # Streamed, so that the reply's body is never read.
+        # The reply is streamed so that its body is never read.
         client.stream("POST", url, content=body, headers=headers) as reply,
     ):
-        account = f"{reply.url.host} answered {reply.status_code}"
+        description = f"{reply.url.host} answered {reply.status_code}"
         asked = _retry_after(reply.headers.get("Retry-After", ""))
-        return Attempt(reply.is_success, reply.status_code != 410, account, asked)
+        return Attempt(reply.is_success, reply.status_code != 410, description, asked)

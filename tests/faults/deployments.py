@@ -16,7 +16,7 @@ from tests.redis_pair import RedisPair
 from tests.servers import Restartable
 from weighbridge.contract.errors import TransientError
 from weighbridge_workers.celery_queues import CeleryQueues
-from weighbridge_workers.records import CPU_QUEUE, Message, UnitName
+from weighbridge_workers.records import CPU_QUEUE, QueueMessage, UnitName
 from weighbridge_workers.transitions import LEASE_SECONDS
 
 LONG_OUTAGE_SECONDS = 120
@@ -179,7 +179,7 @@ class Cluster(Embedded):
         stages = ("plan", "convert", "store", "check", "publish", "abandon")
         units = [UnitName(job["id"], stage, 0) for job in jobs for stage in stages]
         with suppress(TransientError):  # Redis may have been restarted.
-            self._queues.send([Message(unit, CPU_QUEUE, urgent=True) for unit in units])
+            self._queues.send([QueueMessage(unit, CPU_QUEUE, urgent=True) for unit in units])
 
     def spoil_s3(self, trouble):
         self.troubles.extend([trouble] * self.random.randint(1, 8))

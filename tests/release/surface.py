@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 import weighbridge
 from weighbridge_service.api.app import openapi_yaml
-from weighbridge_service.cli import COMMANDS
+from weighbridge_service.cli.commands import COMMANDS
 
 ROOT = Path(weighbridge.__file__).parents[1]
 SOURCE_FOLDERS = ("weighbridge", "service", "workers", "kernels/weighbridge_kernels")
@@ -44,7 +44,7 @@ def _http():
 def _flags():
     for command in COMMANDS:
         parser = argparse.ArgumentParser()
-        importlib.import_module(f"weighbridge_service.cli.{command}").add_arguments(parser)
+        importlib.import_module(f"weighbridge_service.cli.commands.{command}").add_arguments(parser)
         yield f"command {command}"
         for flag in re.findall(r"(?m)(?:^  |, )(--[\w-]+)", parser.format_help()):
             yield f"command {command} takes {flag}"

@@ -2,13 +2,14 @@
 
 from contextlib import closing
 
+from tests import servers
 from tests.models import write_llama
 from tests.stages.stepping import SteppedJob
 from tests.workers.scripted_units import new_context
 from weighbridge.contract.job import Failure, StageName
 from weighbridge_service import webhooks
 from weighbridge_service.expiry import expire_jobs
-from weighbridge_service.settings import read_settings
+from weighbridge_service.settings import ServiceSettings
 from weighbridge_workers import transitions
 from weighbridge_workers.archive import Archive
 from weighbridge_workers.records import UnitName, first_id_at
@@ -29,7 +30,7 @@ def test_a_cancelled_job_that_could_not_clear_its_destination_does_so_when_it_ex
     transitions.hand_back(change, plan, "token")
     transitions.claim(change, abandon, "token", None)
     transitions.fail(change, abandon, "token", Failure(code="access_denied", message="no"), "never")
-    change.record.chores.clear()
+    change.record.follow_ups.clear()
     assert change.record.status == "cancelled"
     with closing(SqliteStore(tmp_path / "ledger.sqlite")) as store:
         store.insert(change)
@@ -38,15 +39,20 @@ def test_a_cancelled_job_that_could_not_clear_its_destination_does_so_when_it_ex
 
 
 def test_a_corrected_ending_is_another_webhook_message(tmp_path, monkeypatch):
-    async def post(url, body, headers):
-        sent.append(headers["webhook-id"])
-
     sent = []
-    monkeypatch.setenv("WEIGHBRIDGE_ALLOW", "http://127.0.0.1/hook")
-    monkeypatch.setenv("WEIGHBRIDGE_WEBHOOK_SECRETS", "whsec_" + "a" * 44)
-    monkeypatch.setattr(webhooks, "_post", post)
+
+    class Receiver(servers.QuietHandler):
+        def do_POST(self):
+            self.body()
+            sent.append(self.headers["webhook-id"])
+            self.answer(204)
+
     job = transitions.submit(new_context(), now=1).record.to_job()
-    for status in ("failed", "failed", "succeeded"):
-        ended = job.model_copy(update={"status": status})
-        webhooks.send(ended, "http://127.0.0.1/hook", read_settings(tmp_path))
+    with servers.http_server(Receiver) as url:
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("WEIGHBRIDGE_ALLOW", url)
+        monkeypatch.setenv("WEIGHBRIDGE_WEBHOOK_SECRETS", "whsec_" + "a" * 44)
+        settings = ServiceSettings.read(data_folder=tmp_path)
+        for status in ("failed", "failed", "succeeded"):
+            webhooks.send(job.model_copy(update={"status": status}), url, settings)
     assert sent[0] == sent[1] != sent[2]

@@ -7,7 +7,7 @@ import redis
 
 from tests.servers import wait_until
 from tests.service.driving import fp8
-from tests.workers.yard import FAULT, Line
+from tests.workers.simulation import FAULT, MemoryQueues
 from weighbridge.contract.errors import StorageError, TransientError, WeighbridgeError
 from weighbridge.contract.job import Failure
 from weighbridge.contract.parsing import parse_request
@@ -15,13 +15,13 @@ from weighbridge.stages import publish
 from weighbridge.stages import units as library_units
 from weighbridge.storage.local import LocalFolder
 from weighbridge_service.admission import Admission
-from weighbridge_service.chores import Chores
+from weighbridge_service.follow_ups import FollowUpRunner
 from weighbridge_service.restoration import Restorer
 from weighbridge_workers import units
 from weighbridge_workers.archive import Archive
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.records import Idempotency
-from weighbridge_workers.stores import redis as redis_store
+from weighbridge_workers.stores.redis import RedisStore
 from weighbridge_workers.transitions import LEASE_SECONDS
 
 KEY = Idempotency(key="key", request="request")
@@ -30,10 +30,15 @@ STAGES = ["plan", "convert", "store", "check", "publish", None]
 
 class Service:
     def __init__(self, store, client, source, folder, monkeypatch):
-        self.client, self.line, self.destination = client, Line(), folder / "output"
-        self._ahead, clock = 0, redis_store._clock
-        monkeypatch.setattr(redis_store, "_clock", lambda client: clock(client) + self._ahead)
-        self.ledger = Ledger(store, self.line, archives=True)
+        self.client, self.queues, self.destination = client, MemoryQueues(), folder / "output"
+        self._ahead, time_of = 0, redis.Redis.time
+
+        def later_time(client):
+            seconds, microseconds = time_of(client)
+            return seconds + self._ahead, microseconds
+
+        monkeypatch.setattr(redis.Redis, "time", later_time)
+        self.ledger = Ledger(store, self.queues, archives=True)
         self._archive = Archive(str(folder / "jobs"))
         self.restart_api()
         self._admission = Admission(str(folder), None, webhook_allow=())
@@ -56,10 +61,10 @@ class Service:
     def run(self, job_id, until=None):
         """Returns the job once it has reached that stage, or has ended."""
         while not (job := self.ledger.job(job_id)).finished_at and job.progress.stage != until:
-            if not self.line:
+            if not self.queues:
                 self.skip(LEASE_SECONDS)
                 self.ledger.reap(expire_leases=True)
-            elif claim := self.ledger.claim(self.line.pop(0).unit):
+            elif claim := self.ledger.claim(self.queues.pop(0).unit):
                 self._attempt(claim)
         return job
 
@@ -89,7 +94,7 @@ class Service:
 @pytest.fixture
 def service(redis_url, models, tmp_path, monkeypatch):
     url = redis_url.removesuffix("/0") + "/3"
-    with redis.Redis.from_url(url) as client, closing(redis_store.RedisStore(url)) as store:
+    with redis.Redis.from_url(url) as client, closing(RedisStore(url)) as store:
         client.flushdb()
         yield Service(store, client, models / "good", tmp_path, monkeypatch)
 
@@ -184,13 +189,13 @@ def test_a_lost_cancel_still_cancels(service, loses_submission):
 def test_a_job_that_published_as_the_ledger_was_emptied_succeeds(service):
     job_id = service.submit()
     service.run(job_id, until="publish")
-    claim = service.ledger.claim(service.line.pop().unit)
+    claim = service.ledger.claim(service.queues.pop().unit)
     results = service.ledger.earlier_results(claim.unit)
     outcome = units.run_unit(claim.context, "publish", 0, results, int)
     service.client.flushdb()
     service.restorer.catch_up()
     service.ledger.reap(expire_leases=False)
-    assert [message.unit.stage for message in service.line] == ["abandon"]
+    assert [message.unit.stage for message in service.queues] == ["abandon"]
     job = service.run(job_id)
     assert (job.status, job.output.model_dump()) == ("succeeded", outcome["output"])
 
@@ -199,10 +204,10 @@ def test_a_job_that_was_lost_with_the_ledger_frees_its_destination_before_it_fai
     job_id = service.submit()
     service.run(job_id, until="check")
     service.client.flushdb()
-    service.line.clear()
+    service.queues.clear()
     service.restorer.catch_up()
     service.ledger.reap(expire_leases=True)
-    assert service.line == []  # Its old units may still be writing.
+    assert service.queues == []  # Its old units may still be writing.
     assert service.run(job_id).error.code == "ledger_lost"
     assert service.run(service.submit()).status == "succeeded"
 
@@ -240,10 +245,12 @@ def test_the_next_api_process_saves_a_job_that_the_last_one_could_not(service):
     assert service.run(job_id).error.code == "ledger_lost"
 
 
-def do_chores(service, job_id):
-    chores = Chores(service.ledger, None)
+def run_follow_ups(service, job_id):
+    runner = FollowUpRunner(service.ledger, None)
     service.skip(60)
-    wait_until(lambda: chores.start_due() or not service.ledger.store.get(job_id).due, "the chores")
+    wait_until(
+        lambda: runner.start_due() or not service.ledger.store.get(job_id).due, "the follow-ups"
+    )
 
 
 def test_a_destination_that_abandon_could_not_free_is_freed_later(service):
@@ -252,9 +259,9 @@ def test_a_destination_that_abandon_could_not_free_is_freed_later(service):
     with pytest.MonkeyPatch.context() as read_only:
         for method in ("put", "delete"):
             read_only.setattr(LocalFolder, method, refuse("access_denied"))
-        service.ledger.fail(service.ledger.claim(service.line.pop().unit), FAULT, "never")
+        service.ledger.fail(service.ledger.claim(service.queues.pop().unit), FAULT, "never")
         assert service.run(job_id).status == "failed"
-    do_chores(service, job_id)
+    run_follow_ups(service, job_id)
     assert service.run(service.submit()).status == "succeeded"
 
 
@@ -266,7 +273,7 @@ def test_a_job_that_fails_after_its_last_file_succeeds(service, can_read):
         if not can_read:
             revoked.setattr(library_units, "settle_published", refuse("access_denied"))
         assert service.run(job_id).status == ("succeeded" if can_read else "failed")
-    do_chores(service, job_id)
+    run_follow_ups(service, job_id)
     job = service.ledger.job(job_id)
     assert job.status == "succeeded"
     files = sorted(path.name for path in service.destination.rglob("*"))

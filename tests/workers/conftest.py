@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 import redis
 
-from tests.workers.yard import Yard
+from tests.workers.simulation import Simulation
 from weighbridge_workers.stores.redis import RedisStore
 from weighbridge_workers.stores.sqlite import SqliteStore
 
@@ -27,5 +27,5 @@ def store(request, tmp_path):
 
 
 @pytest.fixture
-def yard(store, monkeypatch):
-    return Yard(store, monkeypatch)
+def simulation(store, monkeypatch):
+    return Simulation(store, monkeypatch)

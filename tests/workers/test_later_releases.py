@@ -22,13 +22,13 @@ def test_only_the_fields_that_were_set_are_stored():
     assert "device" not in stored
 
 
-def test_later_fields_survive_a_rewrite_of_the_record(yard, store):
-    job_id = yard.ledger.submit(with_gates(max_new=1)).id
+def test_later_fields_survive_a_rewrite_of_the_record(simulation, store):
+    job_id = simulation.ledger.submit(with_gates(max_new=1)).id
     store.update(job_id, lambda change: setattr(change.record, "new", "of the record"))
-    yard.ledger.cancel(job_id)
+    simulation.ledger.cancel(job_id)
     record = store.get(job_id)
     assert (record.new, record.context.new) == ("of the record", "of the context")
-    assert yard.ledger.job(job_id).request.validation.gates.max_new == 1
+    assert simulation.ledger.job(job_id).request.validation.gates.max_new == 1
 
 
 def test_an_option_that_the_worker_does_not_know_is_not_passed_over():
@@ -37,11 +37,11 @@ def test_an_option_that_the_worker_does_not_know_is_not_passed_over():
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-@pytest.mark.parametrize("change", [{"schema_version": 2}, {"chores": {"new": {"due": 0}}}])
-def test_a_record_in_a_newer_format_is_refused_and_spares_the_others(yard, store, change):
-    job_id = yard.ledger.submit(new_context()).id
+@pytest.mark.parametrize("change", [{"schema_version": 2}, {"follow_ups": {"new": {"due": 0}}}])
+def test_a_record_in_a_newer_format_is_refused_and_spares_the_others(simulation, store, change):
+    job_id = simulation.ledger.submit(new_context()).id
     store.update(job_id, lambda step: vars(step.record).update(change))
     with pytest.raises(NewerFormatError, match="upgrade"):
-        yard.ledger.job(job_id)
-    assert [job.id for job in yard.ledger.jobs()] == [yard.job.id]
-    yard.ledger.recover()
+        simulation.ledger.job(job_id)
+    assert [job.id for job in simulation.ledger.jobs()] == [simulation.job.id]
+    simulation.ledger.recover()

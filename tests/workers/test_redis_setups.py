@@ -10,10 +10,10 @@ from tests import servers
 from tests.redis_pair import RedisPair
 from weighbridge.contract.errors import RequestError, TransientError
 from weighbridge_workers.celery_queues import CeleryQueues
-from weighbridge_workers.records import Message, UnitName
+from weighbridge_workers.records import QueueMessage, UnitName
 from weighbridge_workers.stores.redis import RedisStore
 
-MESSAGE = Message(UnitName("job", "plan", 0), "cpu", urgent=False)
+MESSAGE = QueueMessage(UnitName("job", "plan", 0), "cpu", urgent=False)
 
 
 def check(url):

@@ -8,7 +8,7 @@ import pytest
 
 import weighbridge
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama
-from tests.workers.yard import FAULT, Line
+from tests.workers.simulation import FAULT, MemoryQueues
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.contract.job import Failure
 from weighbridge.contract.parsing import parse_request
@@ -25,8 +25,8 @@ SHARDED = {"format": "fp8", "max_shard_size": 40_000}
 
 class Works:
     def __init__(self, store, root, folder):
-        self.line, self.source = Line(), write_llama(folder / "source")
-        self.ledger = Ledger(store, self.line)
+        self.queues, self.source = MemoryQueues(), write_llama(folder / "source")
+        self.ledger = Ledger(store, self.queues)
         self.admission = Admission(join(root, "store"), None, webhook_allow=())
         self.destination = join(root, "output")
         self.calibration = None
@@ -42,8 +42,8 @@ class Works:
         return self.ledger.submit(context).id
 
     def run(self, job_id, fail_at=None, before=lambda unit: None):
-        while self.line:
-            unit = self.line.pop(0).unit
+        while self.queues:
+            unit = self.queues.pop(0).unit
             before(unit)
             if (claim := self.ledger.claim(unit)) is None:
                 continue

@@ -50,7 +50,7 @@ def stages(workspace):
 
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_the_gpu_queue_is_served_only_with_a_gpu_yet_never_waits(tmp_path, monkeypatch, has_gpu):
-    monkeypatch.setattr(roster, "_GPU_DEVICE", tmp_path if has_gpu else tmp_path / "absent")
+    monkeypatch.setattr(roster, "GPU_DEVICE_FILE", tmp_path if has_gpu else tmp_path / "absent")
     with closing(SqliteStore()) as store, LocalSlots(store, [UnitProcess(FUNCTION)]) as slots:
         queues = slots.ledger.roster.fleet().queues
         assert {queue.name: queue.slots for queue in queues} == {"cpu": 1, "gpu": int(has_gpu)}
@@ -60,7 +60,7 @@ def test_the_gpu_queue_is_served_only_with_a_gpu_yet_never_waits(tmp_path, monke
 
 @pytest.mark.parametrize(("has_gpu", "queue"), [(False, "cpu"), (True, "gpu")])
 def test_a_unit_that_needs_a_gpu_waits_only_for_a_slot(tmp_path, monkeypatch, has_gpu, queue):
-    monkeypatch.setattr(roster, "_GPU_DEVICE", tmp_path if has_gpu else tmp_path / "absent")
+    monkeypatch.setattr(roster, "GPU_DEVICE_FILE", tmp_path if has_gpu else tmp_path / "absent")
     with closing(SqliteStore()) as store, LocalSlots(store, []) as slots:
         ledger = slots.ledger
         job = ledger.submit(new_context(tmp_path))
@@ -79,6 +79,19 @@ def test_one_subprocess_serves_a_whole_job_and_keeps_off_stdout(tmp_path, capfd)
     assert not psutil.pid_exists(pid)
     out, err = capfd.readouterr()
     assert (out, err.count("noise")) == ("", len(EVERY_STAGE))
+
+
+def test_a_subprocess_is_tuned_except_where_the_operator_has_chosen(monkeypatch):
+    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
+    monkeypatch.setenv("GOMP_SPINCOUNT", "7")
+    process = UnitProcess(FUNCTION)
+    process.start()
+    try:
+        environment = wait_until(psutil.Process(process.pid).environ, "the program to start")
+    finally:
+        process.stop()
+    assert environment["MALLOC_TRIM_THRESHOLD_"] == str(32 << 20)
+    assert environment["GOMP_SPINCOUNT"] == "7"
 
 
 def test_a_subprocess_that_imported_torch_is_replaced(slots, tmp_path):
@@ -130,12 +143,13 @@ def test_a_killed_unit_leaves_no_temporary_file(slots, tmp_path, monkeypatch):
 
 def test_only_a_dead_workers_temporary_files_are_cleared(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(scratch, "_LOCKING_SECONDS", -1)
     program = "import os; from weighbridge_workers.scratch import scratch_folder\n"
     program += "with scratch_folder(): os._exit(0)"
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)})
     with scratch.scratch_folder() as in_use:
         assert len(list(tmp_path.iterdir())) == 2
+        for folder in tmp_path.iterdir():
+            os.utime(folder, (0, 0))  # A new folder is spared, as it may be about to get its lock.
         scratch.clear_abandoned_folders()
         assert list(tmp_path.iterdir()) == [Path(in_use)]
 

@@ -1,4 +1,4 @@
-"""A slot in each API process for `abandon` alone, so that a cancel waits for no other job."""
+"""Each API process has a slot for `abandon` alone, so that a cancel waits for no other job."""
 
 import logging
 import threading
@@ -11,10 +11,10 @@ from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.records import ABANDON_TAG, UnitName
 from weighbridge_workers.roster import new_worker
 from weighbridge_workers.stores.protocol import RECORDS_PER_READ
-from weighbridge_workers.supervisor import Pace, Supervisor
+from weighbridge_workers.supervisor import Supervisor, Timing
 from weighbridge_workers.unit_process import UnitProcess
 
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 """A free worker also has this long to take the unit, which spares the API a subprocess."""
 
 _log = logging.getLogger(__name__)
@@ -33,9 +33,9 @@ def abandon_slot(ledger: Ledger, stall_seconds: float) -> Iterator[None]:
 
 
 def _serve(ledger: Ledger, stall_seconds: float, stopping: threading.Event) -> None:
-    process, pace = UnitProcess(), Pace(_LOOK_SECONDS, stall_seconds)
-    supervisor = Supervisor(ledger, new_worker([], 1).id, process, stopping, pace)
-    while not stopping.wait(_LOOK_SECONDS):
+    process, timing = UnitProcess(), Timing(_POLL_SECONDS, stall_seconds)
+    supervisor = Supervisor(ledger, new_worker([], 1).id, process, stopping, timing)
+    while not stopping.wait(_POLL_SECONDS):
         try:
             for unit in _waiting_units(ledger):
                 supervisor.run(unit)
@@ -48,7 +48,7 @@ def _serve(ledger: Ledger, stall_seconds: float, stopping: threading.Event) -> N
 
 def _waiting_units(ledger: Ledger) -> list[UnitName]:
     records = ledger.store.tagged(ABANDON_TAG, None, RECORDS_PER_READ)
-    cutoff = ledger.store.now() - _LOOK_SECONDS if records else 0
+    cutoff = ledger.store.now() - _POLL_SECONDS if records else 0
     return [
         UnitName(record.context.id, StageName.ABANDON, number)
         for record in records

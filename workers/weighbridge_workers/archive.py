@@ -32,19 +32,19 @@ class _Entry(BaseModel):
     events: list[Event]
 
 
-def keep_ending(record: JobRecord, events: Sequence[Event]) -> None:
-    _keep(ENDED_NAME, record, events)
+def save_ending(record: JobRecord, events: Sequence[Event]) -> None:
+    _save(ENDED_NAME, record, events)
 
 
-def recall_ending(workspace: str, now: float) -> Change | None:
+def load_ending(workspace: str, now: float) -> Change | None:
     """Returns the job as it ended, or None if the store knows of no end."""
-    change = _recall(workspace, ENDED_NAME, now)
+    change = _load(workspace, ENDED_NAME, now)
     if change:
-        change.record.chores.pop("archive", None)
+        change.record.follow_ups.pop("archive", None)
     return change
 
 
-def keep_cancel(context: JobContext) -> None:
+def save_cancel(context: JobContext) -> None:
     open_folder(context.workspace).put(CANCELLED_NAME, b"")
 
 
@@ -62,10 +62,9 @@ class Archive:
         names = self._folder.list().folders
         return [name for name in reversed(names) if _JOB_ID.fullmatch(name)]
 
-    def keep_submission(self, context: JobContext, key: Idempotency | None, at: float) -> None:
-        change = transitions.submit(context, at)
-        change.record.idempotency = key
-        _keep(SUBMITTED_NAME, change.record, change.events)
+    def save_submission(self, context: JobContext, key: Idempotency | None, at: float) -> None:
+        change = transitions.submit(context, at, key)
+        _save(SUBMITTED_NAME, change.record, change.events)
         if key:
             self._folder.put(_key_name(key), context.id.encode())
 
@@ -76,16 +75,16 @@ class Archive:
     def forget_key(self, key: Idempotency) -> None:
         self._folder.delete(_key_name(key))
 
-    def recall(self, job_id: str, now: float, may_rerun: bool) -> Change | None:
+    def load(self, job_id: str, now: float, may_rerun: bool) -> Change | None:
         """Returns the job as it ended. One that had not ended starts again, or else fails."""
         if not _JOB_ID.fullmatch(job_id):
             return None
         workspace = join(self._workspaces, job_id)
-        if ending := recall_ending(workspace, now):
+        if ending := load_ending(workspace, now):
             return ending
-        if change := _recall(workspace, SUBMITTED_NAME, now):
+        if change := _load(workspace, SUBMITTED_NAME, now):
             context, age = change.record.context, now - change.record.created_at
-            transitions.revive(
+            transitions.resume_lost_job(
                 change,
                 reruns=may_rerun and age < _RERUN_SECONDS,
                 was_cancelled=CANCELLED_NAME in stored_names(context),
@@ -105,12 +104,12 @@ def _key_name(key: Idempotency) -> str:
     return f"keys/{key.key}"
 
 
-def _keep(name: str, record: JobRecord, events: Sequence[Event]) -> None:
+def _save(name: str, record: JobRecord, events: Sequence[Event]) -> None:
     entry = _Entry(record=record, events=list(events))
     open_folder(record.context.workspace).put(name, entry.model_dump_json().encode())
 
 
-def _recall(workspace: str, name: str, now: float) -> Change | None:
+def _load(workspace: str, name: str, now: float) -> Change | None:
     file = open_folder(workspace).file(name)
     if file is None:
         return None

@@ -1,4 +1,4 @@
-"""Cluster mode's queues. Celery only delivers; leases and retries are the ledger's."""
+"""In cluster mode, Celery delivers the messages. Leases and retries are the ledger's."""
 
 import ssl
 from collections.abc import Collection, Sequence
@@ -10,7 +10,7 @@ from celery import Celery
 from kombu.exceptions import OperationalError
 from tenacity import Retrying, retry_if_exception_cause_type, stop_after_attempt
 
-from weighbridge_workers.records import CPU_QUEUE, QUEUES, Message
+from weighbridge_workers.records import CPU_QUEUE, QUEUES, QueueMessage
 from weighbridge_workers.stores.protocol import LedgerUnavailableError
 from weighbridge_workers.stores.redis_connection import (
     PREFIX,
@@ -23,7 +23,7 @@ TASK_NAME = "weighbridge.run_unit"
 _KEY_PREFIX = f"{PREFIX}queue:"
 _URGENT, _NORMAL = 0, 1
 _SHARED_OPTIONS = ("client_name", "health_check_interval", "retry_on_timeout", "socket_keepalive")
-"""The options of a redis-py URL that kombu has too."""
+"""kombu has these options of a redis-py URL too."""
 
 
 class CeleryQueues:
@@ -43,7 +43,7 @@ class CeleryQueues:
             broker_connection_retry_on_startup=True,
             broker_transport_options={
                 "global_keyprefix": _KEY_PREFIX,
-                "max_retries": 0,  # of a sender's connection: the reaper sends again
+                "max_retries": 0,  # A sender need not retry, as the reaper sends again.
                 "priority_steps": [_URGENT, _NORMAL],
                 "sep": ":",
                 "socket_timeout": 2 * TIMEOUT_SECONDS,
@@ -67,7 +67,7 @@ class CeleryQueues:
             # Left to itself, kombu would not check the server's certificate.
             self.app.conf.broker_use_ssl = {"ssl_cert_reqs": ssl.CERT_REQUIRED} | tls
 
-    def send(self, messages: Sequence[Message]) -> None:
+    def send(self, messages: Sequence[QueueMessage]) -> None:
         retrying = Retrying(
             retry=retry_if_exception_cause_type(redis.ReadOnlyError),
             stop=stop_after_attempt(2),
@@ -80,7 +80,7 @@ class CeleryQueues:
         except OperationalError as error:
             raise LedgerUnavailableError(error) from error
 
-    def _send_one(self, message: Message) -> None:
+    def _send_one(self, message: QueueMessage) -> None:
         unit, queue, urgent = message
         with self.app.producer_or_acquire() as producer:
             try:
@@ -109,5 +109,6 @@ class CeleryQueues:
 def _bare_url(options: dict[str, Any]) -> str:
     user, password = (quote(options.get(name, ""), safe="") for name in ("username", "password"))
     host = options.get("host", "localhost")
-    address = f"{f'[{host}]' if ':' in host else host}:{options.get('port', 6379)}"
-    return f"redis://{user}:{password}@{address}/{options.get('db', 0)}"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"redis://{user}:{password}@{host}:{options.get('port', 6379)}/{options.get('db', 0)}"

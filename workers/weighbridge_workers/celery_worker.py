@@ -1,4 +1,4 @@
-"""Cluster mode's workers: each process of Celery's pool supervises one subprocess."""
+"""In cluster mode, each process of Celery's pool supervises one subprocess."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ from weighbridge_workers.records import UnitName
 from weighbridge_workers.roster import new_worker
 from weighbridge_workers.stores.redis import RedisStore
 from weighbridge_workers.stores.redis_connection import TIMEOUT_SECONDS
-from weighbridge_workers.supervisor import Pace, Supervisor
+from weighbridge_workers.supervisor import Supervisor, Timing
 from weighbridge_workers.unit_process import UnitProcess
 
 _HEARTBEAT_SECONDS = 1.0
@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 class _SharedFlag:
-    """Seen by forked processes. It has no lock that a killed one could leave taken."""
+    """Forked processes share this flag. It has no lock that a killed one could leave taken."""
 
     def __init__(self) -> None:
         self._time = memoryview(mmap.mmap(-1, 8)).cast("d")
@@ -65,7 +65,7 @@ def run_worker(
 
     Units that still run after `drain_seconds`, or at a second signal, are handed back.
     """
-    # For the units' subprocesses. glibc would keep freed bands for each thread that waits on S3.
+    # Unit processes inherit this. glibc would keep freed bands for each thread that waits on S3.
     os.environ.setdefault("MALLOC_ARENA_MAX", "2")
     queues = CeleryQueues(redis_url)
     _check_redis(redis_url)
@@ -74,8 +74,8 @@ def run_worker(
     process = UnitProcess()
     ledger = Ledger(RedisStore(redis_url), queues, archives=True)
     this_worker = new_worker(list(queue_names), concurrency)
-    pace = Pace(_HEARTBEAT_SECONDS, stall_seconds)
-    supervisor = Supervisor(ledger, this_worker.id, process, stopping, pace)
+    timing = Timing(_HEARTBEAT_SECONDS, stall_seconds)
+    supervisor = Supervisor(ledger, this_worker.id, process, stopping, timing)
 
     @queues.app.task(name=TASK_NAME, shared=False, lazy=False)
     def run_unit(job_id: str, stage: str, number: int) -> None:

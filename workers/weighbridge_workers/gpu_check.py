@@ -1,21 +1,47 @@
 """Asks torch whether this machine has a GPU, in a subprocess, so that the worker stays small."""
 
+import logging
 import subprocess
 import sys
 
-_PROGRAM = "from weighbridge.runner.devices import choose_device; choose_device('gpu')"
-_SECONDS = 240
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge_workers.records import CPU_QUEUE, GPU_QUEUE
+
+# torch warns of a driver that is too old, and then finds no GPU. The program prints such warnings.
+_PROGRAM = """
+import warnings
+warnings.showwarning = lambda warning, *_: print(*str(warning).split())
+from weighbridge.runner.devices import choose_device
+choose_device("gpu")
+"""
+_TIMEOUT_SECONDS = 240
+
+_log = logging.getLogger(__name__)
 
 
-def gpu_obstacle() -> str | None:
+def servable_queues(queues: list[str]) -> list[str]:
+    """Leaves out the gpu queue if there is no GPU, as its work would fall to the CPU unnoticed."""
+    reason = why_no_gpu() if GPU_QUEUE in queues else None
+    if reason is None:
+        return queues
+    message = (
+        f"this worker cannot serve the gpu queue, as {reason}; it needs an NVIDIA GPU, torch's "
+        "CUDA build, and the driver's libraries on LD_LIBRARY_PATH"
+    )
+    if CPU_QUEUE not in queues:
+        raise RequestError(ErrorCode.NO_GPU, message)
+    _log.error("%s", message, extra={"code": ErrorCode.NO_GPU})
+    return [CPU_QUEUE]
+
+
+def why_no_gpu() -> str | None:
     """Returns why units could not use a GPU here, or None if they can."""
     command = [sys.executable, "-P", "-c", _PROGRAM]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
-        return f"torch was still looking for a GPU after {_SECONDS} s"
+        return f"torch was still looking for a GPU after {_TIMEOUT_SECONDS} s"
     if done.returncode == 0:
         return None
-    # torch warns of a driver that is too old, and then finds no GPU.
-    causes = [line.partition("Warning: ")[2] for line in done.stderr.splitlines()]
-    return "; ".join(["torch finds no GPU here", *filter(None, causes)])
+    return "; ".join(["torch finds no GPU here", *done.stdout.splitlines()])

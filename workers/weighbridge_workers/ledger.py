@@ -1,4 +1,4 @@
-"""The one owner of every job's state. Queues only carry word that a unit may be claimed."""
+"""The ledger owns every job's state. Queues only tell workers that a unit may be claimed."""
 
 import logging
 import secrets
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, Protocol
+from typing import Protocol
 
 from pydantic import ValidationError
 
@@ -17,14 +17,14 @@ from weighbridge.contract.versions import NewerFormatError
 from weighbridge.stages.protocol import JobContext, Results, UnitResult
 from weighbridge.storage.retries import outage_seconds
 from weighbridge_workers import archive, transitions
-from weighbridge_workers.outages import Patience
+from weighbridge_workers.outages import OutageWait
 from weighbridge_workers.records import (
     EVERY_JOB_TAG,
     UNFINISHED_JOBS,
     Change,
     Idempotency,
     JobRecord,
-    Message,
+    QueueMessage,
     UnitName,
     label_tag,
     status_tag,
@@ -32,11 +32,12 @@ from weighbridge_workers.records import (
 from weighbridge_workers.roster import Roster
 from weighbridge_workers.stores.protocol import (
     RECORDS_PER_READ,
+    LedgerStore,
     LedgerUnavailableError,
-    Store,
     T,
     UnknownJobError,
 )
+from weighbridge_workers.unit_messages import RetryTime
 
 _JOBS_PER_SWEEP = 500
 _ARCHIVE_DOWN_SECONDS = 30
@@ -52,16 +53,16 @@ _log = logging.getLogger(__name__)
 
 
 class Queues(Protocol):
-    """Both methods may raise `TransientError`."""
+    """Queues deliver messages to workers. Both methods may raise `TransientError`."""
 
-    def send(self, messages: Sequence[Message]) -> None: ...
+    def send(self, messages: Sequence[QueueMessage]) -> None: ...
 
     def empty_queues(self) -> Collection[str]: ...
 
 
 @dataclass(frozen=True)
-class Claim:
-    """The right to run a unit. Only the latest claim's token can renew or commit it."""
+class UnitClaim:
+    """A claim is the right to run a unit. Only the latest claim can renew or commit it."""
 
     unit: UnitName
     token: str
@@ -71,7 +72,12 @@ class Claim:
 
 class Ledger:
     def __init__(
-        self, store: Store, queues: Queues, *, archives: bool = False, workers_can_join: bool = True
+        self,
+        store: LedgerStore,
+        queues: Queues,
+        *,
+        archives: bool = False,
+        workers_can_join: bool = True,
     ) -> None:
         """With `archives`, each job's final record also goes to its workspace.
 
@@ -88,11 +94,12 @@ class Ledger:
     def submit(
         self, context: JobContext, key: Idempotency | None = None, limit: float = float("inf")
     ) -> Job:
-        """The new job, or the one that was first submitted under `key`."""
+        """Returns the new job, or the one that was first submitted under `key`."""
         known = self.store.tagged(key.tag, None, 1) if key else []
-        return self.answer_to(key, known[0] if known else self._insert(context, key, limit))
+        record = known[0] if known else self._insert(context, key, limit)
+        return self.job_for_key(key, record)
 
-    def answer_to(self, key: Idempotency | None, record: JobRecord) -> Job:
+    def job_for_key(self, key: Idempotency | None, record: JobRecord) -> Job:
         """Returns the job that `key` made, unless it was made from another request."""
         if record.idempotency != key:
             raise RequestError(
@@ -109,9 +116,8 @@ class Ledger:
                 f"{limit} jobs are queued or running, which is this service's limit "
                 "(WEIGHBRIDGE_MAX_JOBS); submit again when some have ended",
             )
-        change = transitions.submit(context, self.store.now())
-        change.record.idempotency = key
-        change.counts.update(change.record.load())
+        change = transitions.submit(context, self.store.now(), key)
+        change.counts.update(change.record.work_counts())
         record = self.store.insert(change)
         if record.context.id == context.id:
             _log.info("submitted", extra={"job_id": context.id})
@@ -120,8 +126,8 @@ class Ledger:
 
     def job(self, job_id: str) -> Job:
         record = self.store.get(job_id)
-        chore = record.chores.get("archive")
-        if chore and chore.attempts == 0 and not self.archive_is_down:
+        archiving = record.follow_ups.get("archive")
+        if archiving and archiving.attempts == 0 and not self.archive_is_down:
             self.archive_ended(record)  # Whoever has seen a job end can count on its record.
         return self._describe([record])[0]
 
@@ -132,7 +138,9 @@ class Ledger:
         self, status: Status | None = None, labels: Sequence[str] = (), before: str | None = None
     ) -> Iterator[Job]:
         """Yields the jobs that have the status and every `name=value` label, the newest first."""
-        tags = [label_tag(label) for label in labels] + ([status_tag(status)] if status else [])
+        tags = [label_tag(label) for label in labels]
+        if status:
+            tags.append(status_tag(status))
         if len(tags) > 1:
             tags = [self.store.rarest(tags), *tags]
         tags.append(EVERY_JOB_TAG)
@@ -148,12 +156,12 @@ class Ledger:
         self.apply(job_id, partial(transitions.cancel, lost_writes_at=self.store.last_loss()))
         return self.job(job_id)
 
-    def claim(self, unit: UnitName, worker: str | None = None) -> Claim | None:
+    def claim(self, unit: UnitName, worker: str | None = None) -> UnitClaim | None:
         token = secrets.token_hex(8)
 
-        def step(change: Change) -> Claim | None:
+        def step(change: Change) -> UnitClaim | None:
             attempt = transitions.claim(change, unit, token, worker)
-            return Claim(unit, token, attempt, change.record.context) if attempt else None
+            return UnitClaim(unit, token, attempt, change.record.context) if attempt else None
 
         return self.apply(unit.job_id, step)
 
@@ -164,33 +172,33 @@ class Ledger:
                 results.setdefault(name.stage, []).append(result)
         return results
 
-    def renew(self, claim: Claim, done_bytes: int) -> bool:
+    def renew(self, claim: UnitClaim, done_bytes: int) -> bool:
         unit, token = claim.unit, claim.token
         return self.store.update(
             unit.job_id, lambda c: transitions.renew(c, unit, token, done_bytes)
         )
 
-    def commit(self, claim: Claim, result: UnitResult) -> bool:
+    def commit(self, claim: UnitClaim, result: UnitResult) -> bool:
         unit, token = claim.unit, claim.token
         return self.apply(unit.job_id, lambda c: transitions.commit(c, unit, token, result))
 
     def fail(
         self,
-        claim: Claim,
+        claim: UnitClaim,
         error: Failure,
-        retry: Literal["now", "later", "never"],
+        retry: RetryTime,
         retry_after: float | None = None,
     ) -> None:
-        """Ends an attempt. `later` is for an outage, whose server may have named `retry_after`."""
+        """Ends an attempt. In an outage, the server may have named `retry_after`."""
         if error.code == ErrorCode.ENDED_BEFORE and self.restore_ending(claim.context):
             return
         unit, token = claim.unit, claim.token
-        how = Patience(self._outage_seconds, retry_after) if retry == "later" else retry
+        policy = OutageWait(self._outage_seconds, retry_after) if retry == "later" else retry
         if error.code in _CODES_OF_LOST_WRITES:
-            error = self._blame_lost_writes(unit, error)
-        self.apply(unit.job_id, lambda c: transitions.fail(c, unit, token, error, how))
+            error = self._attribute_to_lost_writes(unit, error)
+        self.apply(unit.job_id, lambda c: transitions.fail(c, unit, token, error, policy))
 
-    def _blame_lost_writes(self, unit: UnitName, error: Failure) -> Failure:
+    def _attribute_to_lost_writes(self, unit: UnitName, error: Failure) -> Failure:
         record = self.store.get(unit.job_id)
         if unit.stage == StageName.PLAN or self.store.last_loss() <= record.created_at:
             return error
@@ -199,7 +207,7 @@ class Ledger:
         )
         return Failure(code=ErrorCode.LEDGER_LOST, message=message)
 
-    def hand_back(self, claim: Claim) -> None:
+    def hand_back(self, claim: UnitClaim) -> None:
         unit, token = claim.unit, claim.token
         self.apply(unit.job_id, lambda c: transitions.hand_back(c, unit, token))
 
@@ -210,7 +218,7 @@ class Ledger:
         self._apply_to_all(overdue, lambda change: transitions.reap(change, expire_leases, empty))
 
     def recover(self) -> None:
-        """Puts all unfinished work in line again. No worker may be running."""
+        """Queues all unfinished work again. No worker may be running."""
         self._apply_to_all(self.store.unfinished(), transitions.recover)
 
     def _apply_to_all(self, job_ids: Sequence[str], step: Callable[[Change], None]) -> None:
@@ -224,9 +232,9 @@ class Ledger:
                 _log.error("its record cannot be read: %s", error, extra={"job_id": job_id})
 
     def restore(self, change: Change) -> None:
-        """Stores a job that was recalled from the archive, unless the ledger has it."""
+        """Stores a job that was loaded from the archive, unless the ledger has it."""
         record = change.record
-        change.counts.update(record.load())
+        change.counts.update(record.work_counts())
         if self.store.insert(change).context.id != record.context.id:
             # Its key has made another job since.
             self.store.insert(
@@ -236,32 +244,22 @@ class Ledger:
 
     def restore_ending(self, context: JobContext) -> bool:
         """Ends a job as the archive says that it did. Returns False if it knows of no end."""
-        ending = archive.recall_ending(context.workspace, self.store.now())
+        ending = archive.load_ending(context.workspace, self.store.now())
         if ending is None:
             return False
-
-        def adopt(change: Change) -> None:
-            if change.record.finished_at is None:
-                change.record, change.events = ending.record, ending.events
-                change.is_restored = True
-
-        self.apply(context.id, adopt)
+        self.apply(context.id, partial(transitions.adopt_ending, archived=ending))
         return True
 
     def archive_ended(self, record: JobRecord) -> bool:
         """Returns whether the job's final record is now in its workspace."""
         job_id = record.context.id
-
-        def tick_off(change: Change) -> None:
-            if change.record.event_count == record.event_count:
-                change.record.chores.pop("archive", None)
-
         if not self._archives:
             return False
         events = self.store.events(job_id, 0, record.event_count)
-        if is_kept := self.try_archive(job_id, partial(archive.keep_ending, record, events)):
-            self.store.update(job_id, tick_off)
-        return is_kept
+        if not self.try_archive(job_id, partial(archive.save_ending, record, events)):
+            return False
+        self.store.update(job_id, lambda c: transitions.finish_archiving(c, record.event_count))
+        return True
 
     @property
     def archive_is_down(self) -> bool:
@@ -288,9 +286,9 @@ class Ledger:
 
         def counted(change: Change) -> tuple[T, Change]:
             change.served_queues, change.workers_can_join = served, self._workers_can_join
-            before = change.record.load()
+            before = change.record.work_counts()
             answer = step(change)
-            after = change.record.load()
+            after = change.record.work_counts()
             for name in {*before, *after}:
                 change.counts[name] += after.get(name, 0) - before.get(name, 0)
             return answer, change
@@ -305,7 +303,7 @@ class Ledger:
                 self.archive_ended(change.record)
         return answer
 
-    def _send(self, messages: Sequence[Message]) -> None:
+    def _send(self, messages: Sequence[QueueMessage]) -> None:
         try:
             if messages:
                 self._queues.send(messages)

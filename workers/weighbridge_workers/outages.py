@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from weighbridge_workers import line
+from weighbridge_workers import queueing
 from weighbridge_workers.records import Change, Pause
 
 FIRST_REST_SECONDS = 2.0
@@ -11,17 +11,17 @@ LONGEST_REST_SECONDS = 30.0
 _MAX_CAUSE_CHARACTERS = 500
 
 
-class Patience(NamedTuple):
+class OutageWait(NamedTuple):
     outage_seconds: float
     asked_seconds: float | None = None
-    """The wait that the server asked of all its callers, if it did."""
+    """The server asked all its callers to wait this long."""
 
 
-def wait_out(change: Change, number: int, cause: str, patience: Patience) -> str | None:
+def wait_out(change: Change, number: int, cause: str, wait: OutageWait) -> str | None:
     """Rests the unit whose attempt has just failed, or returns why the job waits no longer."""
     record = change.record
     unit = record.units[number]
-    limit, asked = patience
+    limit, asked = wait
     if not unit.done_bytes:  # An attempt that made progress was not spent in the outage.
         unit.outage_seconds += change.now - unit.since
     allowed = f"(WEIGHBRIDGE_OUTAGE_SECONDS allows {limit:g} s)"
@@ -34,13 +34,13 @@ def wait_out(change: Change, number: int, cause: str, patience: Patience) -> str
     unit.passing_faults += 1
     unit.outage_seconds += seconds
     cause = cause[:_MAX_CAUSE_CHARACTERS]
-    line.rest(change, number, change.now + seconds, cause)
+    queueing.rest(change, number, change.now + seconds, cause)
     if asked:
         _pause_job(change, Pause(until=change.now + asked, cause=cause))
     return None
 
 
-def note_success(change: Change) -> None:
+def reset_waiting_times(change: Change) -> None:
     """Starts the other units' waiting afresh, since one unit has got through."""
     for unit in change.record.units.values():
         unit.outage_seconds = 0
@@ -53,4 +53,4 @@ def _pause_job(change: Change, pause: Pause) -> None:
     record.pause = pause
     for number, unit in list(record.units.items()):
         if unit.state == "queued" or (unit.state == "resting" and unit.due < pause.until):
-            line.rest(change, number, pause.until, pause.cause)
+            queueing.rest(change, number, pause.until, pause.cause)

@@ -1,4 +1,4 @@
-"""Looks after overdue units. Every worker and API process runs one; they need no leader."""
+"""The reaper restarts overdue units. Every worker and API process runs one, with no leader."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 class Reaper:
-    """Expires leases only after it has reached the ledger for a whole lease without a break.
+    """A reaper expires leases only after it has reached the ledger for a whole lease on end.
 
     During an outage, or while the machine sleeps, healthy workers cannot renew either. They get
     the time to do so before they are taken for dead.
@@ -47,7 +47,7 @@ class Reaper:
             except Exception:
                 _log.exception("the reaper's sweep failed")
             if heartbeat and self._last_sweep > 0:
-                _beat(heartbeat, is_ready)
+                _touch_heartbeat(heartbeat, is_ready)
             if number % _SWEEPS_PER_CLEARING == 0:
                 clear_abandoned_folders()
             if stopping.wait(SWEEP_SECONDS):
@@ -62,7 +62,7 @@ class Reaper:
         self._last_sweep = now
 
 
-def _beat(file: Path, is_ready: bool) -> None:
+def _touch_heartbeat(file: Path, is_ready: bool) -> None:
     with suppress(OSError):
         file.touch()
         # Written only when it changes, so that a probe never meets it half-written.

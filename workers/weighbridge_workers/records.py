@@ -1,4 +1,4 @@
-"""What the ledger keeps of a job."""
+"""The record that the ledger keeps of a job, and the `Change` by which it is edited."""
 
 import logging
 import secrets
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from weighbridge.contract.job import (
     Event,
@@ -31,7 +31,7 @@ EVERY_JOB_TAG = "all"
 ABANDON_TAG = f"stage:{StageName.ABANDON}"
 UNFINISHED_JOBS = "unfinished_jobs"
 
-ChoreName = Literal["archive", "webhook"]
+FollowUpName = Literal["archive", "webhook"]
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def first_id_at(seconds: float) -> str:
 
 
 def new_job_id() -> str:
-    """Ids sort by age, so an id is also a listing's cursor."""
+    """Returns an id. Ids sort by age, so an id is also a listing's cursor."""
     return first_id_at(time.time()) + secrets.token_hex(4)
 
 
@@ -50,7 +50,7 @@ def status_tag(status: Status) -> str:
 
 
 def label_tag(label: str) -> str:
-    """`label` is `name=value`."""
+    """Returns the tag of a label that is written as `name=value`."""
     return f"label:{label}"
 
 
@@ -58,7 +58,7 @@ def worker_tag(worker_id: str) -> str:
     return f"worker:{worker_id}"
 
 
-def moment(seconds: float) -> datetime:
+def utc_datetime(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
@@ -70,7 +70,7 @@ class UnitName(NamedTuple):
 
 class _Stored(BaseModel):
     # In a rolling upgrade, this release rewrites records that hold a later release's fields.
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
 
 class Unit(_Stored):
@@ -79,49 +79,49 @@ class Unit(_Stored):
 
     queue: str = CPU_QUEUE
     since: float = 0
-    """When it entered its state."""
+    """The unit entered its state at this time."""
 
     due: float
-    """When the reaper next looks at it. For a running unit, the end of its lease."""
+    """The reaper next looks at the unit at this time, which ends a running unit's lease."""
 
     attempts: int = 0
     token: str | None = None
     worker: str | None = None
     done_bytes: int = 0
     passing_faults: int = 0
-    """How many of its attempts ended in one. Time limits these, and a count limits the others."""
+    """This many attempts met an outage. Time limits these, and a count limits the others."""
 
     outage_seconds: float = 0
-    """How long it has rested, or failed without progress, since a unit of its job finished."""
+    """The unit has rested, or failed without progress, this long since another unit finished."""
 
     cause: str | None = None
-    """Why it rests."""
+    """The cause says why the unit rests."""
 
 
 class Pause(_Stored):
-    """A wait that a server asked for. None of the job's units starts before it is over."""
+    """A pause is a wait that a server asked for. None of the job's units starts during it."""
 
     until: float
     cause: str
 
 
 class Abort(_Stored):
-    """How the job will end, once its units have stopped and `abandon` has run."""
+    """An abort says how the job will end, once its units have stopped and `abandon` has run."""
 
     status: Literal["failed", "cancelled"]
     error: Failure | None
     stage: str
 
 
-class Chore(_Stored):
-    """What remains to be done for a job that has ended."""
+class FollowUp(_Stored):
+    """A follow-up is work that remains to be done for a job that has ended."""
 
     due: float
     attempts: int = 0
 
 
 class Idempotency(_Stored):
-    """Hashes, of the caller's key and of what was asked under it."""
+    """The fields are hashes of the caller's key and of the request that came with it."""
 
     key: str
     request: str
@@ -132,7 +132,7 @@ class Idempotency(_Stored):
 
 
 class JobRecord(_Stored):
-    """Times are in seconds on the store's clock, which all workers share."""
+    """A record's times are in seconds on the store's clock, which all workers share."""
 
     schema_version: SchemaVersion = SCHEMA_VERSION
     context: JobContext
@@ -140,10 +140,10 @@ class JobRecord(_Stored):
     stage: Stage
     stage_entered_at: float = 0
     units: dict[int, Unit] = {}
-    """The unfinished units of `stage`, but for those in `backlog`."""
+    """These are the unfinished units of `stage`, but for those in `backlog`."""
 
     backlog: list[int] = []
-    """Units that are not in line yet, so that other jobs get their turns."""
+    """These units are not queued yet, so that other jobs get their turns."""
 
     later_stages: list[Stage] = []
     committed_bytes: int = 0
@@ -151,11 +151,11 @@ class JobRecord(_Stored):
     pause: Pause | None = None
     abort: Abort | None = None
     outcome: Outcome | None = None
-    chores: dict[ChoreName, Chore] = {}
-    recheck: Chore | None = None
-    """The chore of looking whether a job that failed has published, which `abandon` could not tell.
+    follow_ups: dict[FollowUpName, FollowUp] = Field({}, alias="chores")
+    recheck: FollowUp | None = None
+    """This follow-up looks whether a failed job has published, which `abandon` could not tell.
 
-    Earlier releases cannot read a new name in `chores`.
+    Earlier releases cannot read a new name in `follow_ups`.
     """
 
     event_count: int = 0
@@ -172,13 +172,14 @@ class JobRecord(_Stored):
 
     @property
     def due(self) -> float | None:
-        """Of its units while it runs, and of its chores once it has ended."""
-        units = [unit.due for unit in self.units.values()]
-        chores = filter(None, [*self.chores.values(), self.recheck])
-        return min(units or [chore.due for chore in chores], default=None)
+        """Returns when the job's next unit is due or, once it has ended, its next follow-up."""
+        if self.units:
+            return min(unit.due for unit in self.units.values())
+        follow_ups = [*self.follow_ups.values(), self.recheck]
+        return min((follow_up.due for follow_up in follow_ups if follow_up), default=None)
 
     def tags(self) -> set[str]:
-        """The listings that hold this job."""
+        """Returns the tags of the listings that hold this job."""
         labels = self.context.request.labels.items()
         return {
             EVERY_JOB_TAG,
@@ -189,11 +190,12 @@ class JobRecord(_Stored):
             *([ABANDON_TAG] if self.units and self.stage.name == StageName.ABANDON else []),
         }
 
-    def load(self) -> dict[str, float]:
-        """This job's share of the ledger's counts of unfinished work."""
+    def work_counts(self) -> dict[str, float]:
+        """Returns this job's share of the ledger's counts of unfinished work."""
         counts: dict[str, float] = defaultdict(float)
         for unit in self.units.values():
-            counts[f"{'running' if unit.state == 'running' else 'waiting'}/{unit.queue}"] += 1
+            kind = "running" if unit.state == "running" else "waiting"
+            counts[f"{kind}/{unit.queue}"] += 1
         if self.units:
             newest = max(self.units.values(), key=lambda unit: (unit.state == "queued", unit.since))
             counts[f"waiting/{newest.queue}"] += len(self.backlog)
@@ -222,9 +224,9 @@ class JobRecord(_Stored):
             waiting_for=self._waiting_for(served_queues) if self.is_waiting else None,
             output=self.outcome.output if self.outcome else None,
             error=ending.error if ending else None,
-            created_at=moment(self.created_at),
-            started_at=None if self.started_at is None else moment(self.started_at),
-            finished_at=None if self.finished_at is None else moment(self.finished_at),
+            created_at=utc_datetime(self.created_at),
+            started_at=None if self.started_at is None else utc_datetime(self.started_at),
+            finished_at=None if self.finished_at is None else utc_datetime(self.finished_at),
         )
 
     def _waiting_for(self, served_queues: Collection[str]) -> Waiting:
@@ -232,11 +234,12 @@ class JobRecord(_Stored):
         queue = unit.queue
         if unit.state == "resting":
             cause = unit.cause or "it met a passing fault"
-            message = f"{self.stage.name} waits until {moment(unit.due):%H:%M:%S} UTC: {cause}"
+            message = (
+                f"{self.stage.name} waits until {utc_datetime(unit.due):%H:%M:%S} UTC: {cause}"
+            )
             return Waiting(code="next_attempt", queue=queue, message=message)
-        if (
-            queue not in served_queues and self.stage.name != StageName.ABANDON
-        ):  # The API runs that one.
+        # `abandon` needs no worker, as the API runs it too.
+        if queue not in served_queues and self.stage.name != StageName.ABANDON:
             message = (
                 f"no worker serves the {queue} queue; "
                 f"start one with `weighbridge worker --queues {queue}`"
@@ -268,8 +271,8 @@ def readable_records(texts: Iterable[str]) -> list[JobRecord]:
     return records
 
 
-class Message(NamedTuple):
-    """Tells workers that a unit may be claimed. It can be lost or doubled without harm."""
+class QueueMessage(NamedTuple):
+    """A message tells workers that a unit may be claimed. Losing or doubling it does no harm."""
 
     unit: UnitName
     queue: str
@@ -278,28 +281,26 @@ class Message(NamedTuple):
 
 @dataclass
 class Change:
-    """One atomic step: a transition edits `record` in place and adds to the rest."""
+    """A change is one atomic step. A transition edits `record` in place and adds to the rest."""
 
     record: JobRecord
     now: float
     served_queues: Collection[str] = ()
     workers_can_join: bool = True
     results: dict[UnitName, UnitResult] = field(default_factory=dict)
-    """Stored with the record but apart from it, since every heartbeat rewrites the record."""
+    """Results and events are stored apart from the record, which every heartbeat rewrites."""
 
     events: list[Event] = field(default_factory=list)
-    """Likewise."""
-
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """Added to the ledger's counts, which all jobs share."""
+    """These amounts are added to the ledger's counts, which all jobs share."""
 
-    messages: list[Message] = field(default_factory=list)
-    """Sent once the step is stored."""
+    messages: list[QueueMessage] = field(default_factory=list)
+    """The messages are sent once the step is stored."""
 
     is_restored: bool = False
-    """Whether `record` and `events` replace all that the ledger holds of the job."""
+    """If this is set, `record` and `events` replace all that the ledger holds of the job."""
 
-    def note(self, kind: EventType, message: str, **fields: Any) -> None:
+    def add_event(self, kind: EventType, message: str, **fields: Any) -> None:
         self.record.event_count += 1
-        number, at = self.record.event_count, moment(self.now)
+        number, at = self.record.event_count, utc_datetime(self.now)
         self.events.append(Event(number=number, at=at, type=kind, message=message, **fields))

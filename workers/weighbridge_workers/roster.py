@@ -1,4 +1,4 @@
-"""Which workers are alive, what they are doing, and how much work waits for them."""
+"""The roster tells which workers are alive, what they do, and how much work waits for them."""
 
 import secrets
 import socket
@@ -6,16 +6,16 @@ from importlib.metadata import version
 from pathlib import Path
 
 from weighbridge.contract.job import Fleet, Queue, RunningUnit, Worker
-from weighbridge_workers.records import CPU_QUEUE, QUEUES, moment, worker_tag
-from weighbridge_workers.stores.protocol import Store
+from weighbridge_workers.records import CPU_QUEUE, QUEUES, utc_datetime, worker_tag
+from weighbridge_workers.stores.protocol import LedgerStore
 from weighbridge_workers.transitions import LEASE_SECONDS
 
-_GPU_DEVICE = Path("/dev/nvidiactl")
+GPU_DEVICE_FILE = Path("/dev/nvidiactl")
+"""NVIDIA's driver makes this file. Looking for it is much faster than asking torch."""
 
 
 def queues_of_this_machine() -> list[str]:
-    """By the device file of NVIDIA's driver: to ask torch would take seconds."""
-    return list(QUEUES) if _GPU_DEVICE.exists() else [CPU_QUEUE]
+    return list(QUEUES) if GPU_DEVICE_FILE.exists() else [CPU_QUEUE]
 
 
 def new_worker(queues: list[str], slots: int) -> Worker:
@@ -24,18 +24,18 @@ def new_worker(queues: list[str], slots: int) -> Worker:
         queues=queues,
         slots=slots,
         version=version("weighbridge"),
-        seen_at=moment(0),
+        seen_at=utc_datetime(0),
     )
 
 
 class Roster:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: LedgerStore) -> None:
         self._store = store
 
     def announce(self, worker: Worker) -> None:
-        """A worker counts as alive for one lease after this."""
+        """Makes the worker count as alive for one more lease."""
         now = self._store.now()
-        seen = worker.model_copy(update={"seen_at": moment(now)})
+        seen = worker.model_copy(update={"seen_at": utc_datetime(now)})
         self._store.put_worker(seen, until=now + LEASE_SECONDS)
 
     def retire(self, worker: Worker) -> None:
@@ -69,7 +69,7 @@ class Roster:
                 job_id=record.context.id,
                 stage=record.stage.name,
                 unit=number,
-                started_at=moment(unit.since),
+                started_at=utc_datetime(unit.since),
             )
             for record in self._store.tagged(worker_tag(worker.id), None, worker.slots)
             for number, unit in record.units.items()

@@ -1,4 +1,4 @@
-"""Temporary folders that are cleared even if their process is killed."""
+"""Makes temporary folders that are cleared even if their process is killed."""
 
 import fcntl
 import os

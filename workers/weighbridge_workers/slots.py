@@ -1,4 +1,4 @@
-"""Embedded mode's workers: threads that each supervise one subprocess, fed from memory."""
+"""In embedded mode, the workers are threads that each supervise one subprocess."""
 
 import logging
 import threading
@@ -9,10 +9,10 @@ from typing import Self
 from weighbridge.contract.job import Job
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.reaper import Reaper
-from weighbridge_workers.records import QUEUES, Message, UnitName
+from weighbridge_workers.records import QUEUES, QueueMessage, UnitName
 from weighbridge_workers.roster import new_worker, queues_of_this_machine
-from weighbridge_workers.stores.protocol import Store
-from weighbridge_workers.supervisor import STALL_SECONDS, Pace, Supervisor
+from weighbridge_workers.stores.protocol import LedgerStore
+from weighbridge_workers.supervisor import STALL_SECONDS, Supervisor, Timing
 from weighbridge_workers.unit_process import UnitProcess
 
 _HEARTBEAT_SECONDS = 0.25
@@ -21,19 +21,19 @@ _log = logging.getLogger(__name__)
 
 
 class LocalSlots:
-    """One slot per process. Nothing else may work on the store."""
+    """Each of the processes gets a slot. No other worker may use the same store."""
 
     def __init__(
         self,
-        store: Store,
+        store: LedgerStore,
         processes: Sequence[UnitProcess],
         stall_seconds: float = STALL_SECONDS,
         archives: bool = False,
     ) -> None:
         self.ledger = Ledger(store, self, archives=archives, workers_can_join=False)
         self._worker = new_worker(queues_of_this_machine(), len(processes))
-        self._pace = Pace(_HEARTBEAT_SECONDS, stall_seconds)
-        self._line: deque[UnitName] = deque()
+        self._timing = Timing(_HEARTBEAT_SECONDS, stall_seconds)
+        self._queue: deque[UnitName] = deque()
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         reaper = Reaper(self.ledger, self._worker)
@@ -63,23 +63,23 @@ class LocalSlots:
         thread.start()
         self._threads.append(thread)
 
-    def send(self, messages: Sequence[Message]) -> None:
+    def send(self, messages: Sequence[QueueMessage]) -> None:
         with self._changed:
-            self._line.extendleft(message.unit for message in reversed(messages) if message.urgent)
-            self._line.extend(message.unit for message in messages if not message.urgent)
+            self._queue.extendleft(message.unit for message in reversed(messages) if message.urgent)
+            self._queue.extend(message.unit for message in messages if not message.urgent)
             self._changed.notify_all()
 
     def empty_queues(self) -> Collection[str]:
-        return () if self._line else QUEUES
+        return () if self._queue else QUEUES
 
     def wait(self, job_id: str, seconds: float) -> Job:
-        """The job, as soon as it has ended or the time is up."""
+        """Returns the job as soon as it has ended or the time is up."""
         with self._changed:
             self._changed.wait_for(lambda: self.ledger.job(job_id).finished_at, seconds)
         return self.ledger.job(job_id)
 
     def _serve(self, process: UnitProcess) -> None:
-        supervisor = Supervisor(self.ledger, self._worker.id, process, self._stopping, self._pace)
+        supervisor = Supervisor(self.ledger, self._worker.id, process, self._stopping, self._timing)
         process.start()
         while unit := self._next_unit():
             try:
@@ -92,5 +92,5 @@ class LocalSlots:
 
     def _next_unit(self) -> UnitName | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._line or self._stopping.is_set())
-            return None if self._stopping.is_set() else self._line.popleft()
+            self._changed.wait_for(lambda: self._queue or self._stopping.is_set())
+            return None if self._stopping.is_set() else self._queue.popleft()

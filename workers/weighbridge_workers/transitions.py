@@ -1,28 +1,30 @@
-"""Every way in which an unfinished job's record can change. A store runs each one atomically.
+"""Every way in which a job's record can change. A store runs each transition atomically.
 
 plan -> the planned stages -> publish -> succeeded or rejected
   |            |                 |
   +------------+-----------------+-> running units stop -> abandon -> failed or cancelled
 
-If `abandon` finds that the job has published after all, the job succeeds.
+If `abandon` finds that the job has published after all, the job succeeds. A job that has
+ended changes only through its follow-ups.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Literal
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.contract.job import EventType, Failure, StageName
 from weighbridge.stages.protocol import JobContext, Outcome, Schedule, Stage, UnitResult
-from weighbridge_workers import line, outages
-from weighbridge_workers.outages import Patience
+from weighbridge_workers import outages, queueing
+from weighbridge_workers.outages import OutageWait
 from weighbridge_workers.records import (
     GPU_QUEUE,
     QUEUES,
     Abort,
     Change,
-    Chore,
+    FollowUp,
+    Idempotency,
     JobRecord,
     Unit,
     UnitName,
@@ -30,26 +32,26 @@ from weighbridge_workers.records import (
 
 LEASE_SECONDS = 15.0
 MAX_ATTEMPTS = 3
-"""For crashes, stalls and lost workers. Attempts that meet an outage are limited by time."""
+"""This limits crashes, stalls and lost workers. Time limits attempts that meet an outage."""
 
 MAX_CLOSING_ATTEMPTS = 6
-"""For `publish` and `abandon`. Giving up on those leaves a destination at odds with its job."""
+"""`publish` and `abandon` get more, as giving up leaves a destination at odds with its job."""
 
 STAGE_SECONDS_BOUNDS = (1, 3, 10, 30, 100, 300, 1000, 3000, 10000, float("inf"))
 
 
-Retry = Literal["now", "never"] | Patience
+Retry = Literal["now", "never"] | OutageWait
 
 
 class JobStateError(WeighbridgeError):
     """The job is not in a state that allows this."""
 
 
-def submit(context: JobContext, now: float) -> Change:
+def submit(context: JobContext, now: float, key: Idempotency | None = None) -> Change:
     stage = Stage(name=StageName.PLAN, unit_bytes=[0])
-    change = Change(JobRecord(context=context, stage=stage, created_at=now), now)
+    change = Change(JobRecord(context=context, idempotency=key, stage=stage, created_at=now), now)
     again = f" as a retry of {context.retry_of}" if context.retry_of else ""
-    change.note("submitted", f"submitted{again}")
+    change.add_event("submitted", f"submitted{again}")
     _enter(change, stage)
     return change
 
@@ -65,16 +67,16 @@ def claim(change: Change, name: UnitName, token: str, worker: str | None) -> int
     unit.attempts += 1
     if record.started_at is None:
         record.started_at = change.now
-    _note(change, name.number, "unit_started", "started")
-    line.fill(change)
+    _add_unit_event(change, name.number, "unit_started", "started")
+    queueing.fill(change)
     return unit.attempts
 
 
 def renew(change: Change, name: UnitName, token: str, done_bytes: int) -> bool:
-    """False tells the worker to stop the unit and hand it back."""
+    """Extends the unit's lease, or returns False if the worker must stop it and hand it back."""
     record = change.record
-    unit = _held(record, name, token)
-    if unit is None or _is_draining(record):
+    unit = _find_leased(record, name, token)
+    if unit is None or _waits_for_running_units(record):
         return False
     unit.due = change.now + LEASE_SECONDS
     unit.done_bytes = done_bytes
@@ -83,16 +85,20 @@ def renew(change: Change, name: UnitName, token: str, done_bytes: int) -> bool:
 
 def commit(change: Change, name: UnitName, token: str, result: UnitResult) -> bool:
     record = change.record
-    unit = _held(record, name, token)
+    unit = _find_leased(record, name, token)
     if unit is None:
         return False
     change.results[name] = result
     size = record.stage.unit_bytes[name.number]
     record.committed_bytes += size
     if result.get("reused"):
-        _note(change, name.number, "unit_reused", "was taken over from the job that failed")
+        _add_unit_event(
+            change, name.number, "unit_reused", "was taken over from the job that failed"
+        )
     else:
-        _note(change, name.number, "unit_finished", f"finished in {change.now - unit.since:.1f} s")
+        _add_unit_event(
+            change, name.number, "unit_finished", f"finished in {change.now - unit.since:.1f} s"
+        )
         change.counts[f"bytes/{name.stage}"] += size
         change.counts[f"unit_seconds/{name.stage}"] += change.now - unit.since
     if name.stage == StageName.PLAN:
@@ -102,28 +108,28 @@ def commit(change: Change, name: UnitName, token: str, result: UnitResult) -> bo
         record.outcome = Outcome.model_validate(result)
     elif name.stage == StageName.ABANDON and result:
         _succeed_after_all(change, Outcome.model_validate(result))
-    outages.note_success(change)
+    outages.reset_waiting_times(change)
     _remove(change, name.number)
     return True
 
 
 def fail(change: Change, name: UnitName, token: str, error: Failure, retry: Retry) -> None:
-    if _held(change.record, name, token):
+    if _find_leased(change.record, name, token):
         _end_attempt(change, name.number, error, retry)
 
 
 def hand_back(change: Change, name: UnitName, token: str) -> None:
-    """The worker stopped the unit through no fault of the unit's, so the attempt is not counted."""
-    unit = _held(change.record, name, token)
+    """Takes back a unit that was stopped through no fault of its own. The attempt is free."""
+    unit = _find_leased(change.record, name, token)
     if unit is None:
         return
-    if _is_draining(change.record):
-        _note(change, name.number, "unit_stopped", "was stopped")
+    if _waits_for_running_units(change.record):
+        _add_unit_event(change, name.number, "unit_stopped", "was stopped")
         _remove(change, name.number)
     else:
-        _note(change, name.number, "unit_stopped", "was handed back for another worker")
+        _add_unit_event(change, name.number, "unit_stopped", "was handed back for another worker")
         unit.attempts -= 1
-        line.enqueue(change, name.number, urgent=True)
+        queueing.enqueue(change, name.number, urgent=True)
 
 
 def cancel(change: Change, lost_writes_at: float = 0) -> None:
@@ -134,7 +140,7 @@ def cancel(change: Change, lost_writes_at: float = 0) -> None:
         return
     if record.stage.name == StageName.PUBLISH:
         raise JobStateError(ErrorCode.JOB_PUBLISHING, "the job is being published; it is too late")
-    change.note("cancel_requested", "cancelling")
+    change.add_event("cancel_requested", "cancelling")
     if record.started_at is None and lost_writes_at > record.created_at:
         record.started_at = change.now  # It may have started, and then holds its destination.
     _abort(change, "cancelled", None)
@@ -152,26 +158,28 @@ def reap(change: Change, expire_leases: bool, empty_queues: Collection[str]) -> 
                 error = Failure(code=ErrorCode.WORKER_LOST, message="its worker stopped answering")
                 _end_attempt(change, number, error, "now")
         elif unit.state == "resting" or unit.queue in empty_queues:
-            line.enqueue(change, number, urgent=True)
-        elif expire_leases and unit.queue == GPU_QUEUE != line.queue_for(change):
-            line.enqueue(change, number, urgent=True)  # The last GPU worker has gone.
+            queueing.enqueue(change, number, urgent=True)
+        elif expire_leases and unit.queue == GPU_QUEUE and queueing.queue_for(change) != GPU_QUEUE:
+            queueing.enqueue(change, number, urgent=True)  # The last GPU worker has gone.
         else:
-            line.remind(change, number)
+            queueing.remind(change, number)
 
 
 def recover(change: Change) -> None:
-    """For when every worker and every message is known to be gone."""
+    """Queues the job's units again, when every worker and message is known to be gone."""
     for unit in change.record.units.values():
         if unit.state != "resting":
             unit.due = change.now
     reap(change, expire_leases=True, empty_queues=QUEUES)
 
 
-def revive(change: Change, reruns: bool, was_cancelled: bool, has_published: bool) -> None:
+def resume_lost_job(change: Change, reruns: bool, was_cancelled: bool, has_published: bool) -> None:
     """Takes up a job of which only the submission is known: it starts again, or is abandoned."""
     record = change.record
     record.started_at = change.now
-    change.note("unit_stopped", "its progress was lost with the ledger", code=ErrorCode.LEDGER_LOST)
+    change.add_event(
+        "unit_stopped", "its progress was lost with the ledger", code=ErrorCode.LEDGER_LOST
+    )
     if was_cancelled:
         cancel(change)
     elif has_published or not reruns:
@@ -179,46 +187,100 @@ def revive(change: Change, reruns: bool, was_cancelled: bool, has_published: boo
         _abort(change, "failed", Failure(code=ErrorCode.LEDGER_LOST, message=message))
     # A unit from before the loss may still be writing, until its lease ends.
     cause = "the ledger lost the job, and its earlier work must stop first"
-    line.rest(change, 0, change.now + (0 if has_published else LEASE_SECONDS), cause)
+    seconds = 0 if has_published else LEASE_SECONDS
+    queueing.rest(change, 0, change.now + seconds, cause)
     change.messages.clear()
 
 
-def note_recheck(change: Change, outcome: Outcome | None) -> None:
+def adopt_ending(change: Change, archived: Change) -> None:
+    """Replaces an unfinished job with its archived end, which the ledger had lost."""
+    if change.record.finished_at is None:
+        change.record, change.events = archived.record, archived.events
+        change.is_restored = True
+
+
+def lease_follow_up(change: Change, follow_up: FollowUp, seconds: float) -> None:
+    follow_up.due = change.now + seconds
+    follow_up.attempts += 1
+
+
+def postpone_follow_up(change: Change, follow_up: FollowUp, seconds: float) -> None:
+    follow_up.due = change.now + seconds
+
+
+def fail_follow_up(change: Change, name: Literal["archive", "recheck"]) -> None:
+    """Schedules the next attempt. The longer ago the job ended, the longer the wait."""
+    record = change.record
+    follow_up = record.recheck if name == "recheck" else record.follow_ups.get(name)
+    if follow_up:
+        age = change.now - (record.finished_at or change.now)
+        postpone_follow_up(change, follow_up, min(max(age / 20, 1), 3600))
+
+
+def finish_archiving(change: Change, archived_event_count: int) -> None:
+    """Drops the follow-up, unless the job has had an event that the archive lacks."""
+    if change.record.event_count == archived_event_count:
+        change.record.follow_ups.pop("archive", None)
+
+
+def finish_webhook_call(
+    change: Change, delivered: bool, description: str, pause_after: Callable[[int], int | None]
+) -> None:
+    """Logs a call. `pause_after` gives the wait that follows so many attempts, or None to stop."""
+    follow_ups = change.record.follow_ups
+    follow_up = follow_ups.pop("webhook", None)
+    if follow_up is None:
+        return
+    attempts = follow_up.attempts
+    if delivered:
+        change.add_event("webhook_delivered", description, attempt=attempts)
+    elif pause := pause_after(attempts):
+        change.add_event(
+            "webhook_failed", f"{description}; trying again in {pause} s", attempt=attempts
+        )
+        follow_ups["webhook"] = FollowUp(due=change.now + pause, attempts=attempts)
+    else:
+        change.add_event("webhook_failed", f"{description}; giving up", attempt=attempts)
+    change.counts["webhooks/delivered" if delivered else "webhooks/failed"] += 1
+    follow_ups["archive"] = FollowUp(due=change.now)
+
+
+def finish_recheck(change: Change, outcome: Outcome | None) -> None:
     """Makes a job succeed that ended otherwise while its published result could not be read."""
     change.record.recheck = None
     if outcome and change.record.outcome is None:
         _succeed_after_all(change, outcome)
-        end(change)
+        end_job(change)
 
 
 def _succeed_after_all(change: Change, outcome: Outcome) -> None:
     record = change.record
     record.outcome, record.abort = outcome, None
-    record.stage, record.committed_bytes = (
-        Stage(name=StageName.PUBLISH, unit_bytes=[0]),
-        record.total_bytes,
-    )
+    record.stage = Stage(name=StageName.PUBLISH, unit_bytes=[0])
+    record.committed_bytes = record.total_bytes
 
 
 def _find(record: JobRecord, name: UnitName) -> Unit | None:
     return record.units.get(name.number) if record.stage.name == name.stage else None
 
 
-def _held(record: JobRecord, name: UnitName, token: str) -> Unit | None:
+def _find_leased(record: JobRecord, name: UnitName, token: str) -> Unit | None:
     unit = _find(record, name)
     return unit if unit and unit.token == token else None
 
 
-def _is_draining(record: JobRecord) -> bool:
-    """`abandon` must wait for running units, or they could write after it has cleared up."""
+def _waits_for_running_units(record: JobRecord) -> bool:
+    """Tells whether `abandon` waits for running units, which could write after it has cleared."""
     return record.abort is not None and record.stage.name != StageName.ABANDON
 
 
-def _note(change: Change, number: int, kind: EventType, what: str, code: str | None = None) -> None:
+def _add_unit_event(
+    change: Change, number: int, kind: EventType, what: str, code: str | None = None
+) -> None:
     stage, unit = change.record.stage, change.record.units[number]
     count = len(stage.unit_bytes)
     subject = f"{stage.name} {number + 1} of {count}" if count > 1 else stage.name
-    change.note(
+    change.add_event(
         kind,
         f"{subject} {what}",
         stage=stage.name,
@@ -233,21 +295,21 @@ def _enter(change: Change, stage: Stage) -> None:
     record = change.record
     record.stage, record.stage_entered_at = stage, change.now
     record.backlog = list(range(len(stage.unit_bytes)))
-    line.fill(change)
+    queueing.fill(change)
 
 
 def _end_attempt(change: Change, number: int, error: Failure, retry: Retry) -> None:
     record = change.record
-    _note(change, number, "unit_failed", f"failed: {error.message}", error.code)
+    _add_unit_event(change, number, "unit_failed", f"failed: {error.message}", error.code)
     change.counts[f"failures/{error.code}"] += 1
-    if retry != "never" and not _is_draining(record):
-        account = _try_again(change, number, error, retry)
-        if account is None:
+    if retry != "never" and not _waits_for_running_units(record):
+        reason = _try_again(change, number, error, retry)
+        if reason is None:
             return
-        message = f"{record.stage.name} {account}, last because: {error.message}"
+        message = f"{record.stage.name} {reason}, last because: {error.message}"
         error = Failure(code=error.code, message=message)
     if record.stage.name == StageName.ABANDON and _may_have_published(record.abort):
-        record.recheck = Chore(due=change.now)
+        record.recheck = FollowUp(due=change.now)
     if record.abort:
         _remove(change, number)  # The first cause stands, even if `abandon` fails too.
     else:
@@ -258,21 +320,17 @@ def _end_attempt(change: Change, number: int, error: Failure, retry: Retry) -> N
 def _try_again(change: Change, number: int, error: Failure, retry: Retry) -> str | None:
     """Schedules the unit's next attempt, or returns why it gets none."""
     record = change.record
-    if isinstance(retry, Patience):
+    if isinstance(retry, OutageWait):
         # Such a job cannot end truthfully before its destination can be read.
         if _may_have_published(record.abort):
             retry = retry._replace(outage_seconds=math.inf)
         return outages.wait_out(change, number, error.message, retry)
     unit = record.units[number]
     failures = unit.attempts - unit.passing_faults
-    limit = (
-        MAX_CLOSING_ATTEMPTS
-        if record.stage.name in (StageName.PUBLISH, StageName.ABANDON)
-        else MAX_ATTEMPTS
-    )
-    if failures >= limit:
+    is_closing = record.stage.name in (StageName.PUBLISH, StageName.ABANDON)
+    if failures >= (MAX_CLOSING_ATTEMPTS if is_closing else MAX_ATTEMPTS):
         return f"failed {failures} times"
-    line.enqueue(change, number, urgent=True)
+    queueing.enqueue(change, number, urgent=True)
     return None
 
 
@@ -307,7 +365,7 @@ def _advance(change: Change) -> None:
         _time_stage(change)
     # A job that never started has nothing to clear, and must not need a worker to be cancelled.
     if record.outcome or record.stage.name == StageName.ABANDON or record.started_at is None:
-        end(change)
+        end_job(change)
     elif record.abort:
         _enter(change, Stage(name=StageName.ABANDON, unit_bytes=[0]))
     else:
@@ -321,16 +379,16 @@ def _time_stage(change: Change) -> None:
     change.counts[f"stages/{name}/{bound}"] += 1
 
 
-def end(change: Change) -> None:
+def end_job(change: Change) -> None:
     record = change.record
     record.finished_at = change.now
     record.later_stages = []
-    record.chores["archive"] = Chore(due=change.now + line.REMINDER_SECONDS)
+    record.follow_ups["archive"] = FollowUp(due=change.now + queueing.REMINDER_SECONDS)
     if record.context.request.webhook:
-        record.chores["webhook"] = Chore(due=change.now)
+        record.follow_ups["webhook"] = FollowUp(due=change.now)
     job = record.to_job()
     cause = f": {job.error.message}" if job.error else ""
-    change.note("ended", f"{job.status}{cause}", code=job.error and job.error.code)
+    change.add_event("ended", f"{job.status}{cause}", code=job.error.code if job.error else None)
     change.counts[f"jobs/{job.status}/{job.verdict or 'none'}"] += 1
     if job.output:
         change.counts["published_bytes"] += sum(file.size for file in job.output.files)

@@ -1,24 +1,31 @@
-"""The subprocess in which units run, seen from its parent. They exchange lines of JSON.
+"""The parent's handle on the subprocess in which units run.
 
-A subprocess contains crashes, can be stopped at any point, and gives back all its memory.
+A subprocess contains crashes, can be stopped at any point, and gives back all its memory. Like
+`unit_messages`, this module imports nothing of the library.
 """
 
-import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
-import traceback
 from contextlib import suppress
-from typing import Any
+from typing import cast
 
-from weighbridge_workers import unit_main
+from weighbridge_workers.unit_messages import NewDeadline, Order, ToParent, decode, encode
 
 UNIT_FUNCTION = "weighbridge_workers.units:run_unit"
-_STDIN, _STDOUT, _STDERR = range(3)
+DEFAULT_ENVIRONMENT = {
+    # glibc would hand each band's memory back to the kernel, and the next band would fault it in.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+    # Idle threads of OpenMP and OpenBLAS would spin, and starve the job in the next slot.
+    "GOMP_SPINCOUNT": "10000",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+"""A unit process gets these variables, unless the operator has set them."""
+
+_STDERR = 2
 _SEND_SECONDS = 10
 _EXIT_SECONDS = 2
 
@@ -27,38 +34,10 @@ class ProcessDiedError(Exception):
     pass
 
 
-class _Fork:
-    """A forked child, with as much of `Popen` as is used here."""
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self.returncode: int | None = None
-
-    def poll(self) -> int | None:
-        return self._reap(os.WNOHANG)
-
-    def kill(self) -> None:
-        if self.poll() is None:
-            os.kill(self.pid, signal.SIGKILL)
-
-    def wait(self) -> int:
-        return self._reap(0) or 0
-
-    def _reap(self, options: int) -> int | None:
-        if self.returncode is None:
-            try:
-                pid, status = os.waitpid(self.pid, options)
-            except ChildProcessError:  # Whoever started us ignores SIGCHLD, so no status is kept.
-                pid, status = self.pid, 0
-            if pid:
-                self.returncode = os.waitstatus_to_exitcode(status)
-        return self.returncode
-
-
 class UnitProcess:
     def __init__(self, function: str = UNIT_FUNCTION) -> None:
         self._function = function
-        self._child: tuple[subprocess.Popen[bytes] | _Fork, socket.socket] | None = None
+        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._received = bytearray()
 
     @property
@@ -66,68 +45,44 @@ class UnitProcess:
         return self._child[0].pid if self._child else None
 
     def start(self) -> socket.socket:
-        """Starts a subprocess unless one is alive."""
+        """Starts a subprocess unless one is alive, and returns the channel to it."""
         if self._child and self._child[0].poll() is None:
             return self._child[1]
         self.stop()
         ours, theirs = socket.socketpair()
-        # -P keeps the working folder, which may be a stranger's checkpoint, off the import path.
+        # -P keeps the working folder, which may be an untrusted checkpoint, off the import path.
         command = [sys.executable, "-P", "-m", "weighbridge_workers.unit_main"]
         with theirs:
             process = subprocess.Popen(
                 [*command, self._function, str(theirs.fileno())],
+                env=DEFAULT_ENVIRONMENT | dict(os.environ),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,  # A library's prints must not land in the parent's `--json`.
-                start_new_session=True,  # Ctrl-C is the parent's to act on.
+                start_new_session=True,  # Only the parent acts on Ctrl-C.
             )
         self._child = process, ours
         return ours
 
-    def fork(self) -> None:
-        """Starts the first subprocess as a copy of this one, which spares it the same imports.
-
-        The caller must hold no file, lock or signal handler that the copy should not have.
-        """
-        # Threads do not survive a fork, numpy starts its own, and macOS's libraries may have.
-        if sys.platform != "linux" or threading.active_count() > 1 or "numpy" in sys.modules:
-            self.start()
-            return
-        ours, theirs = socket.socketpair()
-        sys.stdout.flush()
-        if pid := os.fork():
-            theirs.close()
-            self._child = _Fork(pid), ours
-            return
-        try:
-            os.setsid()
-            ours.close()
-            os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
-            os.dup2(_STDERR, _STDOUT)
-            unit_main.serve(self._function, theirs)
-        except Exception:
-            traceback.print_exc()
-        finally:
-            os._exit(1)  # It must never return into the parent's code.
-
-    def send(self, order: dict[str, Any]) -> None:
+    def send(self, order: Order) -> None:
         try:
             channel = self.start()
             channel.settimeout(_SEND_SECONDS)
-            channel.sendall(json.dumps(order).encode() + b"\n")
+            channel.sendall(encode(order))
         except OSError as error:
             self.stop()
             raise ProcessDiedError(f"its process did not start: {error}") from error
 
-    def extend(self, deadline: float) -> None:
-        """Puts off the order's `deadline`. A subprocess that does not listen goes without."""
+    def move_deadline(self, deadline: float) -> None:
+        """Moves the running order's deadline. It never blocks, even if the subprocess is frozen."""
         if self._child:
+            _, channel = self._child
             with suppress(OSError):
-                self._child[1].settimeout(0)
-                self._child[1].send(b"%f\n" % deadline)
+                channel.settimeout(0)
+                channel.send(encode(NewDeadline(deadline)))
 
-    def receive(self, seconds: float) -> dict[str, Any] | None:
-        """The next message, or None if there is none in time."""
+    def receive(self, seconds: float) -> ToParent | None:
+        """Returns the next message, or None if there is none in time."""
         if self._child is None:
             raise ProcessDiedError("its process was stopped")
         process, channel = self._child
@@ -141,15 +96,13 @@ class UnitProcess:
                 data = b""
             if not data:
                 # The channel closes just before the exit status is known.
-                deadline = time.monotonic() + _EXIT_SECONDS
-                while process.poll() is None and time.monotonic() < deadline:
-                    time.sleep(0.005)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_EXIT_SECONDS)
                 self.stop()
                 raise ProcessDiedError(_describe_exit(process.wait()))
             self._received += data
         line, _, self._received = self._received.partition(b"\n")
-        message: dict[str, Any] = json.loads(line)
-        return message
+        return cast(ToParent, decode(line))
 
     def stop(self) -> None:
         if self._child:

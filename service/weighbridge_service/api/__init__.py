@@ -1,1 +1,1 @@
-"""The HTTP API. It never imports torch or transformers."""
+"""The HTTP API never imports torch or transformers."""

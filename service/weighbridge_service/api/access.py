@@ -1,4 +1,4 @@
-"""Who may call a route: a token's holder or, where there are no tokens, anyone but a web page."""
+"""Admits a token's holder or, where there are no tokens, anyone but another site's page."""
 
 import hmac
 import ipaddress
@@ -13,7 +13,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge_service.api.inputs import TheBackend
-from weighbridge_service.settings import Settings
+from weighbridge_service.settings import ServiceSettings
 
 _PRIVATE_SUFFIXES = (".localhost", ".svc", ".cluster.local")
 
@@ -60,12 +60,12 @@ async def require_access_or_link(
     return None
 
 
-def sign_link(settings: Settings, job_id: str, name: str, expires: int) -> str:
-    """Every API process derives the same key, and changing the tokens ends all links."""
+def sign_link(settings: ServiceSettings, job_id: str, name: str, expires: int) -> str:
+    """Signs with a key made of the tokens, which every API process has. New tokens end links."""
     return f"{expires}-{_signature(settings, job_id, name, str(expires))}"
 
 
-def _signature(settings: Settings, job_id: str, name: str, expires: str) -> str:
+def _signature(settings: ServiceSettings, job_id: str, name: str, expires: str) -> str:
     key = ",".join([*settings.tokens, *settings.read_tokens]).encode()
     return hmac.new(key, ascii((job_id, name, expires)).encode(), "sha256").hexdigest()
 
@@ -79,7 +79,7 @@ def _refuse_other_sites(request: Request, public_url: str | None) -> None:
     host = headers.get("host", "localhost").lower()
     name = host.rpartition("]")[0].lstrip("[") or host.partition(":")[0]
     # A page may point its own domain at this machine, and would then count as the same origin.
-    if name != public.hostname and _may_be_a_strangers(name):
+    if name != public.hostname and _could_be_public_domain(name):
         raise RequestError(
             ErrorCode.UNKNOWN_HOST,
             f"a service without tokens does not answer to the name {name!r}; set "
@@ -94,8 +94,8 @@ def _refuse_other_sites(request: Request, public_url: str | None) -> None:
         )
 
 
-def _may_be_a_strangers(name: str) -> bool:
-    """Whether someone could hold this name in public DNS."""
+def _could_be_public_domain(name: str) -> bool:
+    """Tells whether someone could hold this name in public DNS."""
     try:
         ipaddress.ip_address(name)
     except ValueError:

@@ -12,7 +12,8 @@ from weighbridge.storage.files import File
 _PIECE_BYTES = 1 << 17
 _SMALL_READ_BYTES = 2 * _PIECE_BYTES
 _LARGE_READ_BYTES = 4 << 20
-_HOLD_SECONDS = 2
+HOLD_SECONDS = 2
+"""Bytes that a client has not taken in this time are dropped, and read again when it asks."""
 
 _large_reads = threading.BoundedSemaphore(16)
 # Reads that wait for a slow store must leave threads for the other routes.
@@ -33,8 +34,7 @@ async def stream_file(file: File) -> AsyncIterator[bytes]:
                 await anyio.to_thread.run_sync(file.read, sent, stop, limiter=_readers)
             )
             holding.callback(held.clear)
-            # What the client does not take in time is dropped, and read again when it is wanted.
-            timer = asyncio.get_running_loop().call_later(_HOLD_SECONDS, holding.close)
+            timer = asyncio.get_running_loop().call_later(HOLD_SECONDS, holding.close)
             holding.callback(timer.cancel)
             while piece := bytes(held[:_PIECE_BYTES]):
                 del held[:_PIECE_BYTES]

@@ -1,4 +1,4 @@
-"""Probes for an orchestrator or a load balancer."""
+"""These routes answer the probes of an orchestrator or a load balancer."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge_service.api.inputs import TheBackend
-from weighbridge_service.api.problems import documented
+from weighbridge_service.api.problems import problem_responses
 
 router = APIRouter(tags=["health"])
 
@@ -23,7 +23,7 @@ async def check_alive() -> Health:
     return Health()
 
 
-@router.get("/readyz", responses=documented(503))
+@router.get("/readyz", responses=problem_responses(503))
 def check_ready(backend: TheBackend) -> Health:
     """The ledger takes writes, and the result store does not refuse them."""
     try:

@@ -1,4 +1,4 @@
-"""What routes are handed: the backend, and a request body of bounded size."""
+"""Hands the routes their backend, and a request body of bounded size."""
 
 from typing import Annotated, Any
 
@@ -17,7 +17,7 @@ MAX_BODY_BYTES = 1 << 20
 
 
 class BodyLimit:
-    """Counts what arrives, since a chunked body declares no length."""
+    """The limit counts the bytes that arrive, since a chunked body declares no length."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -42,7 +42,7 @@ async def _backend(request: Request) -> Backend:
 
 
 def _parse(body: Any) -> JobRequest:
-    """Gives the same messages as the command line: pydantic lets `RequestError` through."""
+    """Parses the body with the command line's messages, as pydantic lets `RequestError` through."""
     if isinstance(body, bytes):
         message = "send the job as JSON, with the header 'Content-Type: application/json'"
         raise RequestError(ErrorCode.UNSUPPORTED_MEDIA_TYPE, message)

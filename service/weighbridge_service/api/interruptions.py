@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class ShutdownReplies:
-    """Answers 503 to a call that uvicorn cancels at shutdown, where it would send a bare 500."""
+    """This middleware answers 503 to a call that uvicorn cancels at shutdown, not a bare 500."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""Submitting, watching, cancelling and retrying jobs, and the dry run."""
+"""These routes submit, plan, show, cancel and retry jobs."""
 
 import hashlib
 import json
@@ -12,11 +12,11 @@ from pydantic import Field
 from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import TransientError
-from weighbridge.contract.job import Event, Job, Plan, StageName, Status
+from weighbridge.contract.job import Event, Job, Plan, Status
 from weighbridge.stages.protocol import JobContext
 from weighbridge_service.api.inputs import BODY_PROBLEMS, IdempotencyKey, RequestBody, TheBackend
 from weighbridge_service.api.interruptions import unless_hung_up
-from weighbridge_service.api.problems import documented
+from weighbridge_service.api.problems import problem_responses
 from weighbridge_service.api.subprocesses import respond_from_subprocess
 from weighbridge_service.api.waiting import wait_for_end
 from weighbridge_service.backend import Backend
@@ -56,7 +56,7 @@ def _submit(
     return job
 
 
-@router.post("/jobs", status_code=202, responses=documented(*BODY_PROBLEMS))
+@router.post("/jobs", status_code=202, responses=problem_responses(*BODY_PROBLEMS))
 def submit_job(
     request: RequestBody, backend: TheBackend, response: Response, key: IdempotencyKey = None
 ) -> Job:
@@ -66,7 +66,7 @@ def submit_job(
     return _submit(backend, backend.admission.admit(request), key, asked, response)
 
 
-@router.post("/plans", response_model=Plan, responses=documented(*BODY_PROBLEMS))
+@router.post("/plans", response_model=Plan, responses=problem_responses(*BODY_PROBLEMS))
 async def plan_job(request: RequestBody, call: Request, backend: TheBackend) -> Response:
     """Says what a job would write, from its source's headers. Nothing is stored."""
     context = await run_in_threadpool(backend.admission.admit, request)
@@ -74,12 +74,12 @@ async def plan_job(request: RequestBody, call: Request, backend: TheBackend) -> 
         message = f"{MAX_PLANS_AT_ONCE} plans are being made, which is the limit; try again soon"
         raise TransientError(ErrorCode.TOO_MANY_PLANS, message)
     try:
-        return await respond_from_subprocess(call, StageName.PLAN, context)
+        return await respond_from_subprocess(call, "plan", context)
     finally:
         _planners.release()
 
 
-@router.get("/jobs", responses=documented(422, 503))
+@router.get("/jobs", responses=problem_responses(422, 503))
 def list_jobs(
     backend: TheBackend,
     status: Status | None = None,
@@ -102,7 +102,7 @@ def list_jobs(
     return JobPage(jobs=jobs, next_cursor=None)
 
 
-@router.get("/jobs/{id}", responses=documented(404, 422, 503))
+@router.get("/jobs/{id}", responses=problem_responses(404, 422, 503))
 async def get_job(
     id: str,
     call: Request,
@@ -115,7 +115,7 @@ async def get_job(
     return await unless_hung_up(call, wait_for_end(backend, id, wait))
 
 
-@router.get("/jobs/{id}/events", responses=documented(404, 422, 503))
+@router.get("/jobs/{id}/events", responses=problem_responses(404, 422, 503))
 def list_events(
     id: str,
     backend: TheBackend,
@@ -126,13 +126,15 @@ def list_events(
     return EventPage(events=backend.ledger.store.events(backend.job(id).id, after, limit))
 
 
-@router.post("/jobs/{id}/cancel", responses=documented(404, 409, 422, 503))
+@router.post("/jobs/{id}/cancel", responses=problem_responses(404, 409, 422, 503))
 def cancel_job(id: str, backend: TheBackend) -> Job:
     """A running job shows as `cancelled` once its work has stopped and its destination is clear."""
     return backend.restorer.cancel(backend.job(id).id)
 
 
-@router.post("/jobs/{id}/retry", status_code=202, responses=documented(404, 409, 422, 429, 503))
+@router.post(
+    "/jobs/{id}/retry", status_code=202, responses=problem_responses(404, 409, 422, 429, 503)
+)
 def retry_job(id: str, backend: TheBackend, response: Response, key: IdempotencyKey = None) -> Job:
     """Queues the same request as a new job, which takes over a failed job's finished shards."""
     context = backend.admission.admit_retry(backend.job(id), backend.ledger.context(id))

@@ -1,5 +1,6 @@
-"""What an operator watches: the workers, and metrics. Both come from the ledger."""
+"""These routes show an operator the workers and the metrics, which both come from the ledger."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import get_args
 
@@ -13,14 +14,14 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.job import Fleet, StageName
 from weighbridge.contract.report import Verdict
 from weighbridge_service.api.inputs import TheBackend
-from weighbridge_service.api.problems import documented
+from weighbridge_service.api.problems import problem_responses
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.records import UNFINISHED_JOBS
 from weighbridge_workers.transitions import STAGE_SECONDS_BOUNDS
 
 router = APIRouter(tags=["operations"])
 
-# By the first part of a count's name. Its other parts are the labels' values.
+# The keys are the first parts of the counts' names, whose other parts are the labels' values.
 _COUNTERS = {
     "jobs": ("jobs", "Jobs that have ended.", ["status", "verdict"]),
     "bytes": ("processed_bytes", "Source bytes that finished units covered.", ["stage"]),
@@ -29,54 +30,43 @@ _COUNTERS = {
     "failures": ("unit_failures", "Attempts at a unit that failed.", ["code"]),
     "webhooks": ("webhook_attempts", "Calls of webhooks.", ["result"]),
 }
-_STAGES = ("plan", "calibrate", "convert", "store", "check", "generate", "publish")
-_ENDINGS = (
-    *(f"succeeded/{verdict}" for verdict in (*get_args(Verdict), "none")),
-    *("rejected/fail", "failed/none", "cancelled/none"),
-)
-# The failures that an operator may have to act on. Those of bad input are an open set.
-_FAILURES = (
-    *(
-        ErrorCode.ACCESS_DENIED,
-        ErrorCode.DESTINATION_BUSY,
-        ErrorCode.DESTINATION_NOT_EMPTY,
-        ErrorCode.FILE_CHANGED,
-    ),
-    *(
-        ErrorCode.HUB_UNAVAILABLE,
-        ErrorCode.INTERNAL_ERROR,
-        ErrorCode.INVALID_SETTING,
-        ErrorCode.LEDGER_LOST,
-        ErrorCode.NO_GPU,
-        ErrorCode.NO_SPACE,
-    ),
-    *(
-        ErrorCode.NOT_ALLOWED,
-        ErrorCode.NOT_FOUND,
-        ErrorCode.OUT_OF_GPU_MEMORY,
-        ErrorCode.OUT_OF_MEMORY,
-        ErrorCode.RUN_FAILED,
-    ),
-    *(
-        ErrorCode.STORAGE_ERROR,
-        ErrorCode.STORAGE_UNAVAILABLE,
-        ErrorCode.UNIT_CRASHED,
-        ErrorCode.UNIT_STALLED,
-    ),
-    *(ErrorCode.VERSION_MISMATCH, ErrorCode.WORKER_LOST),
+_ENDINGS = [f"succeeded/{verdict}" for verdict in (*get_args(Verdict), "none")]
+_ENDINGS += ["rejected/fail", "failed/none", "cancelled/none"]
+# An operator may have to act on these failures. The others come from bad input.
+_OPERATIONAL_FAILURES = (
+    ErrorCode.ACCESS_DENIED,
+    ErrorCode.DESTINATION_BUSY,
+    ErrorCode.DESTINATION_NOT_EMPTY,
+    ErrorCode.FILE_CHANGED,
+    ErrorCode.HUB_UNAVAILABLE,
+    ErrorCode.INTERNAL_ERROR,
+    ErrorCode.INVALID_SETTING,
+    ErrorCode.LEDGER_LOST,
+    ErrorCode.NO_GPU,
+    ErrorCode.NO_SPACE,
+    ErrorCode.NOT_ALLOWED,
+    ErrorCode.NOT_FOUND,
+    ErrorCode.OUT_OF_GPU_MEMORY,
+    ErrorCode.OUT_OF_MEMORY,
+    ErrorCode.RUN_FAILED,
+    ErrorCode.STORAGE_ERROR,
+    ErrorCode.STORAGE_UNAVAILABLE,
+    ErrorCode.UNIT_CRASHED,
+    ErrorCode.UNIT_STALLED,
+    ErrorCode.VERSION_MISMATCH,
+    ErrorCode.WORKER_LOST,
 )
 # Prometheus sees no increase in a series whose first sample is already 1.
-_ZEROS = dict.fromkeys(
+_INITIAL_COUNTS = dict.fromkeys(
     [
         *(f"jobs/{ending}" for ending in _ENDINGS),
-        *(
-            f"{kind}/{stage}"
-            for kind in ("bytes", "unit_seconds")
-            for stage in (*_STAGES, StageName.ABANDON)
-        ),
-        *(f"stage_seconds/{stage}" for stage in _STAGES),
-        *(f"failures/{code}" for code in _FAILURES),
-        *("published_bytes", "webhooks/delivered", "webhooks/failed"),
+        *(f"bytes/{stage}" for stage in StageName),
+        *(f"unit_seconds/{stage}" for stage in StageName),
+        *(f"stage_seconds/{stage}" for stage in StageName if stage != StageName.ABANDON),
+        *(f"failures/{code}" for code in _OPERATIONAL_FAILURES),
+        "published_bytes",
+        "webhooks/delivered",
+        "webhooks/failed",
     ],
     0.0,
 )
@@ -87,13 +77,13 @@ _QUEUE_GAUGES = {
 }
 
 
-@router.get("/workers", responses=documented(503))
+@router.get("/workers", responses=problem_responses(503))
 def list_workers(backend: TheBackend) -> Fleet:
     """The live workers with their units, and the depth of each queue."""
     return backend.ledger.roster.fleet()
 
 
-@router.get("/metrics", response_class=PlainTextResponse, responses=documented(503))
+@router.get("/metrics", response_class=PlainTextResponse, responses=problem_responses(503))
 def get_metrics(backend: TheBackend) -> Response:
     """For Prometheus. Every API process reports the same figures, those of the whole service."""
     text = generate_latest(_LedgerMetrics(backend.ledger))
@@ -105,7 +95,7 @@ class _LedgerMetrics(Collector):
         self._ledger = ledger
 
     def collect(self) -> Iterator[Metric]:
-        counts, queues = _ZEROS | self._ledger.store.counts(), self._ledger.roster.queues()
+        counts, queues = _INITIAL_COUNTS | self._ledger.store.counts(), self._ledger.roster.queues()
         unfinished = counts.get(UNFINISHED_JOBS, 0)
         yield GaugeMetricFamily("weighbridge_unfinished_jobs", "Queued or running.", unfinished)
         for field, (name, purpose) in _QUEUE_GAUGES.items():
@@ -134,6 +124,6 @@ def _stage_times(counts: Mapping[str, float]) -> Metric:
         buckets, so_far = [], 0.0
         for bound in STAGE_SECONDS_BOUNDS:
             so_far += counts.get(f"stages/{stage}/{bound}", 0)
-            buckets.append((f"{bound:g}".replace("inf", "+Inf"), so_far))
+            buckets.append(("+Inf" if math.isinf(bound) else f"{bound:g}", so_far))
         histogram.add_metric([stage], buckets, seconds)
     return histogram

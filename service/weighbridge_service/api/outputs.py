@@ -1,4 +1,4 @@
-"""What an ended job left: its report and its published files."""
+"""These routes serve an ended job's report and its published files."""
 
 import time
 from typing import Annotated
@@ -19,14 +19,15 @@ from weighbridge.storage.locations import is_local, join, open_folder
 from weighbridge_service.api.access import sign_link
 from weighbridge_service.api.downloads import stream_file
 from weighbridge_service.api.inputs import TheBackend
-from weighbridge_service.api.problems import documented
+from weighbridge_service.api.problems import problem_responses
 from weighbridge_service.api.subprocesses import respond_from_subprocess
 from weighbridge_service.stored_reports import read_report, report_file
-from weighbridge_workers.records import moment
+from weighbridge_workers.records import utc_datetime
 from weighbridge_workers.transitions import JobStateError
 
-_BYTES = "application/octet-stream"
-_SMALL_REPORT_BYTES = 1 << 20
+_OCTET_STREAM = "application/octet-stream"
+MAX_INLINE_REPORT_BYTES = 1 << 20
+"""A larger report is read in a subprocess."""
 
 
 class _FileName(PathConvertor):
@@ -44,7 +45,7 @@ class Downloads(Document):
 
 
 @router.get(
-    "/jobs/{id}/report", response_model=Report, responses=documented(404, 409, 410, 422, 503)
+    "/jobs/{id}/report", response_model=Report, responses=problem_responses(404, 409, 410, 422, 503)
 )
 async def get_report(id: str, call: Request, backend: TheBackend) -> Response:
     """What weighing found. Jobs that succeeded or were rejected have a report."""
@@ -59,12 +60,12 @@ async def get_report(id: str, call: Request, backend: TheBackend) -> Response:
         )
     context = await run_in_threadpool(backend.ledger.context, id)
     file = await run_in_threadpool(report_file, context)
-    if file.size > _SMALL_REPORT_BYTES:
+    if file.size > MAX_INLINE_REPORT_BYTES:
         return await respond_from_subprocess(call, "report", context)
     return Response(await run_in_threadpool(read_report, file), media_type="application/json")
 
 
-@router.get("/jobs/{id}/downloads", responses=documented(404, 422, 503))
+@router.get("/jobs/{id}/downloads", responses=problem_responses(404, 422, 503))
 def list_downloads(
     id: str,
     backend: TheBackend,
@@ -84,12 +85,13 @@ def list_downloads(
     if is_local(output.uri) or settings.proxies_downloads:
         urls = [local_url(name) for name in names]
     else:
+        # A service with no S3 does without boto3.
         from weighbridge.storage.s3_links import sign_links
 
         urls, expires = sign_links(output.uri, names, expires_in, settings.s3_public_url)
     return Downloads(
         files=[
-            Download(**file.model_dump(), url=url, expires_at=moment(expires))
+            Download(**file.model_dump(), url=url, expires_at=utc_datetime(expires))
             for file, url in zip(output.files, urls, strict=True)
         ]
     )
@@ -99,8 +101,8 @@ def list_downloads(
     "/jobs/{id}/files/{name:file_name}",
     response_class=StreamingResponse,
     responses={
-        200: {"content": {_BYTES: {"schema": {"type": "string", "format": "binary"}}}},
-        **documented(404, 410, 422, 503),
+        200: {"content": {_OCTET_STREAM: {"schema": {"type": "string", "format": "binary"}}}},
+        **problem_responses(404, 410, 422, 503),
     },
 )
 def get_file(id: str, name: str, backend: TheBackend) -> Response:
@@ -122,4 +124,4 @@ def get_file(id: str, name: str, backend: TheBackend) -> Response:
         "ETag": f'"{published.sha256}"',
         "X-Content-Type-Options": "nosniff",
     }
-    return StreamingResponse(stream_file(file), media_type=_BYTES, headers=headers)
+    return StreamingResponse(stream_file(file), media_type=_OCTET_STREAM, headers=headers)

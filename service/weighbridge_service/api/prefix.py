@@ -5,7 +5,7 @@ from urllib.parse import unquote, urlsplit
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_OWN_PATHS = ("/docs", "/jobs", "/metrics", "/plans", "/static", "/workers")
+_ROUTE_ROOTS = ("/docs", "/jobs", "/metrics", "/plans", "/static", "/workers")
 """A prefix that is one of these cannot be told from the route, so the proxy has to strip it."""
 
 
@@ -26,7 +26,7 @@ class PathPrefix:
         if scope["type"] == "http" and self._prefix:
             path = scope["path"]
             # It comes twice from a program that appends one of our links to the service's address.
-            while self._prefix not in _OWN_PATHS and f"{path}/".startswith(f"{self._prefix}/"):
+            while self._prefix not in _ROUTE_ROOTS and f"{path}/".startswith(f"{self._prefix}/"):
                 path = path.removeprefix(self._prefix)
             scope = {**scope, "root_path": self._prefix, "path": self._prefix + path}
         await self._app(scope, receive, send_with_relative_redirect)

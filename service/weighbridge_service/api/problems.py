@@ -18,8 +18,8 @@ from weighbridge_workers.transitions import JobStateError
 
 MEDIA_TYPE = "application/problem+json"
 
-_STATUS_OF_CODE = {
-    "unauthorized": 401,
+_STATUS_OF_CODE: dict[str, int] = {
+    ErrorCode.UNAUTHORIZED: 401,
     ErrorCode.NOT_ALLOWED: 403,
     ErrorCode.READ_ONLY_TOKEN: 403,
     ErrorCode.CROSS_ORIGIN: 403,
@@ -58,10 +58,10 @@ class Problem(Document):
     """Stable, for programs."""
 
 
-def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """A route's `responses`."""
+def problem_responses(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """Returns the `responses` of a route that may answer with problems of these statuses."""
     content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
-    # Spelt out: Python 3.13 renamed these, and the OpenAPI document must not depend on that.
+    # Python 3.13 renamed these, and the OpenAPI document must not depend on that.
     phrases = {413: "Content Too Large", 422: "Unprocessable Content"}
     return {
         status: {"description": phrases.get(status, HTTPStatus(status).phrase), "content": content}
@@ -72,12 +72,9 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 def answer_errors_with_problems(app: FastAPI) -> None:
     @app.exception_handler(WeighbridgeError)
     async def known_cause(_: Request, error: WeighbridgeError) -> Response:
-        usual = 503 if error.retryable else 409 if isinstance(error, JobStateError) else 422
         asked = error.retry_after if isinstance(error, TransientError) else None
         headers = {"Retry-After": str(math.ceil(asked))} if asked else None
-        return problem_reply(
-            _STATUS_OF_CODE.get(error.code, usual), error.code, error.message, headers
-        )
+        return _reply(_status_of(error), error.code, error.message, headers)
 
     @app.exception_handler(UnknownJobError)
     async def lost_midway(_: Request, error: UnknownJobError) -> Response:
@@ -102,7 +99,7 @@ def answer_errors_with_problems(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def refused(_: Request, error: HTTPException) -> Response:
         code = _CODE_OF_STATUS.get(error.status_code, ErrorCode.HTTP_ERROR)
-        return problem_reply(error.status_code, code, error.detail, error.headers)
+        return _reply(error.status_code, code, error.detail, error.headers)
 
     @app.exception_handler(Exception)
     async def bug(_: Request, error: Exception) -> Response:
@@ -111,9 +108,19 @@ def answer_errors_with_problems(app: FastAPI) -> None:
         )
 
 
-def problem_reply(
-    status: int, code: str, detail: str, headers: Mapping[str, str] | None = None
-) -> Response:
+def _status_of(error: WeighbridgeError) -> int:
+    if error.code in _STATUS_OF_CODE:
+        return _STATUS_OF_CODE[error.code]
+    if error.retryable:
+        return 503
+    return 409 if isinstance(error, JobStateError) else 422
+
+
+def problem_reply(status: int, code: ErrorCode, detail: str) -> Response:
+    return _reply(status, code, detail, None)
+
+
+def _reply(status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
     # The detail may quote the request, and JSON can spell text that is not Unicode.
     detail = detail.encode(errors="backslashreplace").decode()
     problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, code=code)

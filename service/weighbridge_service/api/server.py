@@ -7,10 +7,12 @@ import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
 from weighbridge_service.api.app import create_app
 from weighbridge_service.backend import Backend
 
-STALL_SECONDS = 60.0
+CLIENT_STALL_SECONDS = 60.0
 """A client has this long to send a whole request, and to take any part of a reply."""
 
 _KEEP_ALIVE_SECONDS = 620
@@ -21,7 +23,7 @@ _CHECKS_PER_LIMIT = 6
 
 
 class _Protocol(H11Protocol):
-    """Drops a stalled client. uvicorn itself limits only the time between two requests."""
+    """This protocol drops a stalled client. uvicorn limits only the time between two requests."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -41,13 +43,16 @@ class _Protocol(H11Protocol):
         super().on_response_complete()
 
     def _schedule_check(self) -> None:
-        self._next_check = self.loop.call_later(STALL_SECONDS / _CHECKS_PER_LIMIT, self._check)
+        self._next_check = self.loop.call_later(
+            CLIENT_STALL_SECONDS / _CHECKS_PER_LIMIT, self._check
+        )
 
     def _check(self) -> None:
         unsent = self.transport.get_write_buffer_size()
         is_idle = self.timeout_keep_alive_task is not None
         owes_request = not is_idle and self.conn.their_state in (h11.IDLE, h11.SEND_BODY)
-        is_stalled = owes_request or 0 < self._unsent_bytes <= unsent
+        takes_no_reply = self._unsent_bytes > 0 and unsent >= self._unsent_bytes
+        is_stalled = owes_request or takes_no_reply
         self._stalled_checks = self._stalled_checks + 1 if is_stalled else 0
         self._unsent_bytes = unsent
         if self._stalled_checks >= _CHECKS_PER_LIMIT:
@@ -71,3 +76,17 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._backend.stopping.set()
         await super().shutdown(sockets)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Returns a listening socket. An empty `host` means every address of IPv4 and IPv6."""
+    on_both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if on_both or ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=on_both)
+    except (OSError, OverflowError) as error:
+        message = f"cannot listen on {host}:{port}: {error}; choose another --host or --port"
+        raise RequestError(ErrorCode.CANNOT_LISTEN, message) from None
+    # Connections inherit this option. asyncio sets it only on sockets that it made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, Literal
 
 import psutil
 from fastapi import Request, Response
@@ -21,7 +21,10 @@ from weighbridge.stages.protocol import JobContext
 from weighbridge_kernels import cgroups
 from weighbridge_service.api.interruptions import unless_hung_up
 from weighbridge_workers.scratch import scratch_folder
+from weighbridge_workers.unit_messages import Failed, Finished, Order, Reply
 from weighbridge_workers.unit_process import ProcessDiedError, UnitProcess
+
+DocumentKind = Literal["plan", "report"]
 
 LIGHT_BYTES = 72 << 20
 """A process that needs more private memory than this is heavy. Its libraries take about half."""
@@ -36,7 +39,7 @@ _IDLE_SECONDS = 30
 _PIECE_BYTES = 1 << 17
 
 
-async def respond_from_subprocess(call: Request, kind: str, job: JobContext) -> Response:
+async def respond_from_subprocess(call: Request, kind: DocumentKind, job: JobContext) -> Response:
     """Returns a reply that holds the job's `plan` or its `report`."""
     subprocesses: Subprocesses = call.app.state.subprocesses
     return await unless_hung_up(call, subprocesses.respond_with(kind, job))
@@ -49,14 +52,14 @@ class _OverLimitError(Exception):
 class Subprocesses:
     def __init__(self) -> None:
         self._places = asyncio.Semaphore(_PLACES)
-        self._heavy_turn = asyncio.Lock()
+        self._heavy_lock = asyncio.Lock()
         self._idle: tuple[UnitProcess, asyncio.TimerHandle] | None = None
 
-    async def respond_with(self, kind: str, job: JobContext) -> Response:
+    async def respond_with(self, kind: DocumentKind, job: JobContext) -> Response:
         with suppress(_OverLimitError):
             async with self._places:
                 return await self._run(kind, job, LIGHT_BYTES)
-        async with self._heavy_turn, self._places, self._places, self._places:
+        async with self._heavy_lock, self._places, self._places, self._places:
             limit = min(cgroups.memory_limit(), psutil.virtual_memory().total) - _RESERVED_BYTES
             try:
                 return await self._run(kind, job, limit)
@@ -67,23 +70,23 @@ class Subprocesses:
                     f"can spare; give the API more memory, or use `weighbridge {kind}`",
                 ) from None
 
-    async def _run(self, kind: str, job: JobContext, limit: float) -> Response:
+    async def _run(self, kind: DocumentKind, job: JobContext, limit: float) -> Response:
         process, is_reusable = self._take_process(), False
-        order = {"job": job.model_dump(mode="json"), "stage": kind, "number": 0, "results": {}}
         with scratch_folder() as scratch:
             try:
-                process.send(order | {"scratch": scratch})
+                process.send(Order(job.model_dump(mode="json"), kind, 0, {}, scratch))
                 reply = await _reply_of(process, limit)
-                is_reusable = limit == LIGHT_BYTES and reply.get("retry") != "now"
+                has_crashed = isinstance(reply, Failed) and reply.retry == "now"
+                is_reusable = limit == LIGHT_BYTES and not has_crashed
             except ProcessDiedError as error:
                 raise TransientError(
                     ErrorCode.UNIT_CRASHED, f"the {kind} failed: {error}"
                 ) from None
             finally:
-                self._put_away(process, is_reusable)
-            if "error" in reply:
+                self._keep_or_stop(process, is_reusable)
+            if isinstance(reply, Failed):
                 raise _error_in(reply)
-            file = Path(reply["result"]["path"]).open("rb")  # noqa: SIM115 - `_pieces` closes it
+            file = Path(reply.result["path"]).open("rb")  # noqa: SIM115 - `_pieces` closes it
         headers = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
         return StreamingResponse(_pieces(file), headers=headers, media_type="application/json")
 
@@ -94,7 +97,7 @@ class Subprocesses:
         timer.cancel()
         return process
 
-    def _put_away(self, process: UnitProcess, is_reusable: bool) -> None:
+    def _keep_or_stop(self, process: UnitProcess, is_reusable: bool) -> None:
         """Keeps one process for a while, as it takes longer to start than a small plan does."""
         if is_reusable and self._idle is None:
             loop = asyncio.get_running_loop()
@@ -106,9 +109,9 @@ class Subprocesses:
         self._take_process().stop()
 
 
-async def _reply_of(process: UnitProcess, limit: float) -> dict[str, Any]:
+async def _reply_of(process: UnitProcess, limit: float) -> Reply:
     watched = psutil.Process(process.pid)
-    while (reply := process.receive(0)) is None:
+    while not isinstance(reply := process.receive(0), Finished | Failed):
         with suppress(psutil.Error):
             memory = watched.memory_info()
             if memory.rss - getattr(memory, "shared", 0) > limit:
@@ -117,13 +120,12 @@ async def _reply_of(process: UnitProcess, limit: float) -> dict[str, Any]:
     return reply
 
 
-def _error_in(reply: dict[str, Any]) -> Exception:
-    code, message = reply["error"]["code"], reply["error"]["message"]
-    if "traceback" in reply:
-        return RuntimeError(reply["traceback"])
-    if reply["retry"] == "later":
-        return TransientError(code, message, reply["retry_after"])
-    return WeighbridgeError(code, message)
+def _error_in(reply: Failed) -> Exception:
+    if reply.traceback:
+        return RuntimeError(reply.traceback)
+    if reply.retry == "later":
+        return TransientError.relayed(reply.code, reply.message, reply.retry_after)
+    return WeighbridgeError.relayed(reply.code, reply.message)
 
 
 def _pieces(file: BinaryIO) -> Iterator[bytes]:

@@ -12,7 +12,7 @@ _FASTEST_POLL_SECONDS = 0.01
 _POLL_SECONDS = 0.2
 _SLOWEST_POLL_SECONDS = 1.0
 _QUICK_POLLS_A_SECOND = 200
-"""Of all waiters together. In embedded mode, polls take their time from the jobs themselves."""
+"""All waiters share this rate, since in embedded mode polls take time from the jobs."""
 
 _waiters: set[object] = set()
 
@@ -36,4 +36,6 @@ def _pause(job: Job, waited: float) -> float:
     # A young job may be about to end, so it is looked at often, unless many are waiting.
     age = time.time() - job.created_at.timestamp()
     quick = max(_FASTEST_POLL_SECONDS, age / 20, len(_waiters) / _QUICK_POLLS_A_SECOND)
-    return min(max(min(quick, _POLL_SECONDS), waited / 20), _SLOWEST_POLL_SECONDS)
+    pause = min(quick, _POLL_SECONDS)
+    # The longer a caller has waited, the less a late answer matters.
+    return min(max(pause, waited / 20), _SLOWEST_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Runs one job with no server: the service's ledger and supervisor, on a private database."""
+"""Runs one job with no server, with the service's ledger and supervisor on a private database."""
 
 import argparse
 import json
@@ -7,43 +7,49 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from importlib import import_module
 from pathlib import Path
 
-from weighbridge.contract.errors import WeighbridgeError
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError, WeighbridgeError
 from weighbridge.contract.file_names import REPORT_NAME
 from weighbridge.contract.job import Job
 from weighbridge.contract.request import JobRequest
 from weighbridge.stages.claims import this_process
 from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.locations import is_local, join, open_folder
-from weighbridge_service import settings
+from weighbridge_kernels.cpu import thread_count
 from weighbridge_service.admission import Admission
-from weighbridge_service.cli.outcome import WEIGHED, show_outcome
+from weighbridge_service.cli.outcome import STATUSES_WITH_REPORT, show_outcome
 from weighbridge_service.cli.progress import ProgressLine
-from weighbridge_service.cli.terminal import ExitStatus, printable
+from weighbridge_service.cli.terminal import ExitStatus
+from weighbridge_service.settings import DEFAULT_DATA_FOLDER, JobSettings
+from weighbridge_service.text import printable
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.scratch import scratch_folder
 from weighbridge_workers.slots import LocalSlots
 from weighbridge_workers.stores.sqlite import SqliteStore
 from weighbridge_workers.transitions import JobStateError
-from weighbridge_workers.tuning import finish_loading
 from weighbridge_workers.unit_process import UnitProcess
 
 _REFRESH_SECONDS = 0.2
 
 
 def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStatus:
-    if not arguments.json:
-        import_module("weighbridge_service.cli.summary")  # The unit process is still loading.
-    finish_loading()
-    context = Admission(settings.store(), allow=None).admit(request)
+    if request.webhook:
+        message = "webhook: only `weighbridge serve` calls webhooks; submit the job, or drop it"
+        raise RequestError(ErrorCode.INVALID_REQUEST, message)
+    settings = JobSettings.read(data_folder=DEFAULT_DATA_FOLDER)
+    context = Admission(settings.result_store, allow=None, allows_retries=False).admit(request)
     logging.getLogger("weighbridge_workers").setLevel(logging.ERROR)  # The summary has the cause.
     # The workspace is temporary too, so a job with a destination leaves nothing anywhere else.
     with scratch_folder() as workspace:
         private = context.model_copy(update={"workspace": workspace, "owner": this_process()})
-        job = _run(private, arguments.process)
-        report = Path(workspace, REPORT_NAME).read_bytes() if job.status in WEIGHED else None
+        job = _run(private, arguments.unit_process, settings.stall_seconds)
+        report = (
+            Path(workspace, REPORT_NAME).read_bytes()
+            if job.status in STATUSES_WITH_REPORT
+            else None
+        )
 
     status = show_outcome(job, json.loads(report) if report else None, arguments)
     if report and job.status == "rejected" and not (arguments.json or arguments.report):
@@ -51,12 +57,12 @@ def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStat
     return status
 
 
-def _run(context: JobContext, process: UnitProcess) -> Job:
+def _run(context: JobContext, process: UnitProcess, stall_seconds: float) -> Job:
     progress, has_one_slot = ProgressLine(), True
     with (
         _noting_interrupts() as interrupts,
         closing(SqliteStore()) as store,
-        LocalSlots(store, [process], settings.stall_seconds()) as slots,
+        LocalSlots(store, [process], stall_seconds) as slots,
     ):
         slots.ledger.submit(context)
         while not (job := slots.wait(context.id, _REFRESH_SECONDS)).finished_at:
@@ -77,18 +83,16 @@ def _run(context: JobContext, process: UnitProcess) -> Job:
 
 
 def _gains_from_second_slot(context: JobContext, ledger: Ledger) -> bool:
-    """A shard is hashed on one core, so two go faster at once.
+    """Tells whether two shards would go faster at once, as each is hashed on one core.
 
-    It is asked as the job runs, so that a short one starts no second process. Remote files are
-    bound by the network and hold large buffers, and a GPU is busy with one shard.
+    This is asked as the job runs, so that a short job starts no second process. Remote files
+    are bound by the network and hold large buffers, and a GPU is busy with one shard.
     """
     places = [context.destination, *context.request.locations().values()]
     if context.request.device == "gpu" or not all(map(is_local, places)):
         return False
     if not any(queue.running and queue.waiting for queue in ledger.roster.queues()):
         return False
-    from weighbridge_kernels.cpu import thread_count
-
     return thread_count() > 1
 
 
@@ -112,7 +116,7 @@ def _noting_interrupts() -> Iterator[list[int]]:
 
 
 def _keep_report(report: bytes, folder: str) -> None:
-    """A rejected job publishes nothing, and the summary leaves most tensors out."""
+    """Keeps a rejected job's report, as nothing is published and the summary omits tensors."""
     try:
         open_folder(folder).put(REPORT_NAME, report)
         print(f"The full report is {printable(join(folder, REPORT_NAME))}")

@@ -1,19 +1,19 @@
-"""How a command shows a job and saves its report, wherever the job ran."""
+"""Shows a job and saves its report, wherever the job ran."""
 
 import argparse
 import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from weighbridge_service.cli.terminal import ExitStatus, printable
-from weighbridge_service.reports import SUFFIXES, save_report
+from weighbridge.contract.job import Job
+from weighbridge.contract.report import Report
+from weighbridge_service.cli.summary import print_job
+from weighbridge_service.cli.terminal import ExitStatus, print_error
+from weighbridge_service.reports.saving import RENDERERS, save_report
 
-if TYPE_CHECKING:
-    from weighbridge.contract.job import Job
-
-WEIGHED = ("succeeded", "rejected")
+STATUSES_WITH_REPORT = ("succeeded", "rejected")
 _EXIT_STATUS = {
     "rejected": ExitStatus.REJECTED,
     "failed": ExitStatus.FAILED,
@@ -22,10 +22,10 @@ _EXIT_STATUS = {
 
 
 def report_path(text: str) -> Path:
-    """Checked before the job runs, which may take hours."""
+    """Checks a report's path at once, since the job may take hours."""
     path = Path(text).expanduser()
-    if path.suffix.lower() not in SUFFIXES:
-        raise argparse.ArgumentTypeError(f"{text} must end in one of {', '.join(SUFFIXES)}")
+    if path.suffix.lower() not in RENDERERS:
+        raise argparse.ArgumentTypeError(f"{text} must end in one of {', '.join(RENDERERS)}")
     if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise argparse.ArgumentTypeError(
             f"cannot write {text}; name a file in a folder that exists"
@@ -46,14 +46,14 @@ def add_outcome_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def show_outcome(
-    job: "Job", report: dict[str, Any] | None, arguments: argparse.Namespace
+    job: Job, report: dict[str, Any] | None, arguments: argparse.Namespace
 ) -> ExitStatus:
     if job.error:
-        print(f"error ({job.error.code}): {printable(job.error.message)}", file=sys.stderr)
+        print_error(job.error.code, job.error.message)
     if arguments.json:
         print(json.dumps(job.model_dump(mode="json") | {"report": report}, indent=2))
     if report and (arguments.report or not arguments.json):
-        _present(job, report, arguments)
+        _save_and_print(job, report, arguments)
     if job.status == "cancelled":
         print("cancelled; nothing was published", file=sys.stderr)
     if arguments.report and not report:
@@ -62,13 +62,9 @@ def show_outcome(
     return _EXIT_STATUS.get(job.status, ExitStatus.SUCCEEDED)
 
 
-def _present(job: "Job", document: dict[str, Any], arguments: argparse.Namespace) -> None:
-    from weighbridge.contract.report import Report
-
+def _save_and_print(job: Job, document: dict[str, Any], arguments: argparse.Namespace) -> None:
     report = Report.model_validate(document)
     for path in arguments.report:
         save_report(job, report, path)
     if not arguments.json:
-        from weighbridge_service.cli.summary import print_job
-
         print_job(job, report)

@@ -1,12 +1,15 @@
-"""Progress on standard error: one live line on a terminal, plain lines in a log."""
+"""Shows progress on standard error: a bar on a terminal, and plain lines in a log."""
 
-import shutil
 import sys
 import time
 
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
 from weighbridge.contract.job import Job
-from weighbridge_service.cli.terminal import printable
 from weighbridge_service.reports.wording import byte_count
+from weighbridge_service.text import printable
 
 _BAR_WIDTH = 24
 _LOG_SECONDS = 15
@@ -16,12 +19,27 @@ _RATE_AFTER_SECONDS = 1
 
 class ProgressLine:
     def __init__(self) -> None:
-        self._started = self._shown = time.monotonic()
+        self._started_at = self._shown_at = time.monotonic()
         self._stage = ""
-        # When this stage first moved, and where it stood. Stages differ too much to share a rate.
-        self._origin: tuple[float, int] | None = None
+        # Each stage has its own rate, counted from the time and the bytes of its first advance.
+        self._first_advance: tuple[float, int] | None = None
         self._done = 0
-        self._is_live = sys.stderr.isatty()
+        self._bar = Progress(
+            BarColumn(_BAR_WIDTH),
+            TextColumn(
+                "{task.description}",
+                markup=False,
+                table_column=Column(no_wrap=True, overflow="crop", ratio=1),
+            ),
+            console=Console(stderr=True, force_terminal=sys.stderr.isatty()),
+            expand=True,
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._bar.add_task("", total=1)
+        self._has_bar = self._bar.console.is_interactive
 
     def show(self, job: Job) -> None:
         stage = "queued" if job.status == "queued" else job.progress.stage
@@ -30,33 +48,39 @@ class ProgressLine:
         self.update(stage, job.progress.done_bytes, job.progress.total_bytes, note)
 
     def update(self, stage: str, done: int, total: int, note: str = "") -> None:
-        now, is_new = time.monotonic(), stage != self._stage
-        if is_new:
-            self._stage, self._origin = stage, None
-        elif self._origin is None and done > self._done:
-            self._origin = now, done
+        now, is_new_stage = time.monotonic(), stage != self._stage
+        if is_new_stage:
+            self._stage, self._first_advance = stage, None
+        elif self._first_advance is None and done > self._done:
+            self._first_advance = now, done
         self._done = done
-        if not is_new and now - self._shown < (_REDRAW_SECONDS if self._is_live else _LOG_SECONDS):
+        interval = _REDRAW_SECONDS if self._has_bar else _LOG_SECONDS
+        if not is_new_stage and now - self._shown_at < interval:
             return
-        self._shown, share = now, done / max(total, 1)
-        note = printable(note) or self._pace(now, done, total)
-        line = f"{stage:<10}{share:4.0%} {_duration(now - self._started):>6}  {note}".rstrip()
-        if self._is_live:
-            line = f"[{'#' * round(share * _BAR_WIDTH):<{_BAR_WIDTH}}] {line}"
-            width = shutil.get_terminal_size().columns - 1  # A line that wraps cannot be redrawn.
-            print(f"\r{line[:width]}\x1b[K", end="", file=sys.stderr, flush=True)
+        self._shown_at, share = now, done / max(total, 1)
+        note = printable(note) or self._rate_and_time_left(now, done, total)
+        line = f"{stage:<10}{share:4.0%} {_duration(now - self._started_at):>6}  {note}".rstrip()
+        if self._has_bar:
+            self._draw_bar(share, line)
         else:
             print(line, file=sys.stderr, flush=True)
 
     def clear(self) -> None:
-        if self._is_live:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        """Removes the bar until the next update."""
+        if self._bar.live.is_started:
+            self._bar.stop()
 
-    def _pace(self, now: float, done: int, total: int) -> str:
-        since, before = self._origin or (now, done)
-        if now - since < _RATE_AFTER_SECONDS or done <= before:
+    def _draw_bar(self, share: float, line: str) -> None:
+        self._bar.update(self._task, completed=share, description=line, refresh=True)
+        if not self._bar.live.is_started:
+            self._bar.start()
+            self._bar.console.show_cursor()  # A command that is killed could not bring it back.
+
+    def _rate_and_time_left(self, now: float, done: int, total: int) -> str:
+        since, done_then = self._first_advance or (now, done)
+        if now - since < _RATE_AFTER_SECONDS or done <= done_then:
             return ""
-        rate = (done - before) / (now - since)
+        rate = (done - done_then) / (now - since)
         return f"{byte_count(rate)}/s, about {_duration((total - done) / rate)} left"
 
 

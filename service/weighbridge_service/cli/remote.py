@@ -1,4 +1,4 @@
-"""What the commands that talk to a service share."""
+"""The commands that talk to a service share these flags, and this way of following a job."""
 
 import argparse
 import sys
@@ -6,8 +6,9 @@ import sys
 from weighbridge.client import Client
 from weighbridge.client.connection import DEFAULT_URL
 from weighbridge.contract.job import Job
-from weighbridge_service.cli.outcome import WEIGHED, show_outcome
+from weighbridge_service.cli.outcome import STATUSES_WITH_REPORT, show_outcome
 from weighbridge_service.cli.progress import ProgressLine
+from weighbridge_service.cli.summary import print_state
 from weighbridge_service.cli.terminal import ExitStatus
 
 _REFRESH_SECONDS = 0.5
@@ -63,10 +64,8 @@ def follow(client: Client, job: Job) -> Job:
 
 
 def show(client: Client, job: Job, arguments: argparse.Namespace) -> ExitStatus:
-    if job.status in WEIGHED:
+    if job.status in STATUSES_WITH_REPORT:
         return show_outcome(job, client.report(job.id).model_dump(mode="json"), arguments)
     if not arguments.json:
-        from weighbridge_service.cli.summary import print_state
-
         print_state(job)
     return show_outcome(job, None, arguments)

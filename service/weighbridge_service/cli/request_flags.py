@@ -1,4 +1,4 @@
-"""A request typed as flags. They are derived from its models, and so follow any new option."""
+"""Derives flags from the request's models, so that every new option gets its flag."""
 
 import argparse
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _ROOT = "request"
 
 
 def add_request_flags(parser: argparse.ArgumentParser, *, for_service: bool = False) -> None:
-    """For a service, a job file may stand in for the flags, and a job may have no target."""
+    """Adds a request's flags. For a service, the source and the target are optional."""
     schema = JobRequest.model_json_schema()
     models, fields = schema["$defs"], dict(schema["properties"])
     parser.usage = "%(prog)s SOURCE [DESTINATION] --format FORMAT [options]"
@@ -82,7 +82,9 @@ def _add_target_flags(
             meanings.setdefault(_describe(field), []).append(format_name)
         meaning = " ".join(f"[{', '.join(names)}] {text}" for text, names in meanings.items())
         forms = [form for field in by_format.values() for form in _forms(field)]
-        group.add_argument(_flag(name), dest=f"{_ROOT}.target.{name}", help=meaning, **_kind(forms))
+        group.add_argument(
+            _flag(name), dest=f"{_ROOT}.target.{name}", help=meaning, **_argparse_options(forms)
+        )
 
 
 def _add_flags(
@@ -102,11 +104,13 @@ def _add_flags(
         # Sections other than validation spell their name out, so that `tokens` can be in two.
         section_name = path.removeprefix(_ROOT).lstrip(".").partition(".")[0]
         flag = _flag(name if section_name in ("", "validation") else f"{section_name}_{name}")
-        group.add_argument(flag, dest=f"{path}.{name}", help=_describe(field), **_kind(forms))
+        group.add_argument(
+            flag, dest=f"{path}.{name}", help=_describe(field), **_argparse_options(forms)
+        )
 
 
-def _kind(forms: list[Schema]) -> dict[str, Any]:
-    """Values stay text: the models convert and check them, as they do those of a job file."""
+def _argparse_options(forms: list[Schema]) -> dict[str, Any]:
+    """Returns a flag's argparse options. Values stay text, for the models to convert and check."""
     types = {form.get("type") for form in forms} - {"null", None}
     if types == {"boolean"}:
         return {"action": argparse.BooleanOptionalAction}

@@ -1,8 +1,7 @@
-"""Jobs and plans, for people. Every string passes through `_text`, which makes it inert."""
+"""Prints jobs and plans for people. Every string passes through `_text`, which escapes it."""
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -10,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from weighbridge.contract.findings import Finding
+from weighbridge.contract.inspection import Inspection
 from weighbridge.contract.job import Job, Plan
 from weighbridge.contract.report import Check, GateResult, Generation, Report
-from weighbridge_service.cli.terminal import printable
 from weighbridge_service.reports.wording import (
     byte_count,
     figure,
@@ -22,14 +21,15 @@ from weighbridge_service.reports.wording import (
     target_name,
     verdict_sentence,
 )
-
-if TYPE_CHECKING:
-    from weighbridge.contract.inspection import Inspection
+from weighbridge_service.text import printable
 
 _MAX_FINDINGS = 10
 _COLOURS = {
-    **dict.fromkeys(("pass", "succeeded"), "green"),
-    **dict.fromkeys(("fail", "rejected", "failed"), "red"),
+    "pass": "green",
+    "succeeded": "green",
+    "fail": "red",
+    "rejected": "red",
+    "failed": "red",
     "warn": "yellow",
     "running": "cyan",
 }
@@ -59,7 +59,7 @@ def print_job(job: Job, report: Report) -> None:
 
 
 def print_state(job: Job) -> None:
-    """Of a job that has no report."""
+    """Prints a job that has no report."""
     console = _console()
     _print_fact(console, "Job", _text(job.id))
     _print_fact(console, "Source", _text(job.request.source))
@@ -70,7 +70,7 @@ def print_state(job: Job) -> None:
 
 
 def print_jobs(jobs: Sequence[Job]) -> None:
-    """Through a pipe, one line of tab-separated fields for each job."""
+    """Prints a table or, through a pipe, one line of tab-separated fields for each job."""
     console = _console()
     table = _table("Job", "Status", "Verdict", "Target", "Created", "Source")
     table.columns[0].no_wrap = True
@@ -120,7 +120,7 @@ def print_plan(plan: Plan) -> None:
     _print_findings(console, plan.findings)
 
 
-def print_inspection(found: "Inspection", with_tensors: bool, with_metadata: bool) -> None:
+def print_inspection(found: Inspection, with_tensors: bool, with_metadata: bool) -> None:
     console = _console()
     _print_fact(console, "Source", _text(found.source))
     _print_fact(console, "Format", _text(found.format))
@@ -162,7 +162,7 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _print_fact(console: Console, name: str, value: Text) -> None:
-    # Not wrapped, so that a path can be copied.
+    # The line is not wrapped, so that a path can be copied.
     console.print(Text.assemble((f"{name:<9}", "bold"), value), soft_wrap=True)
 
 

@@ -1,13 +1,10 @@
-"""What every subcommand's output has in common."""
+"""Every command shares these exit statuses and this handling of the standard streams."""
 
 import os
 import sys
-import unicodedata
 from enum import IntEnum
 
-# Controls, lone surrogates, and line and paragraph separators.
-_UNSAFE_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")
-_DIRECTION_OVERRIDES = {*range(0x202A, 0x202F), *range(0x2066, 0x206A)}
+from weighbridge_service.text import printable
 
 
 class ExitStatus(IntEnum):
@@ -18,7 +15,7 @@ class ExitStatus(IntEnum):
 
 
 def fill_closed_streams() -> None:
-    """As after `>&-`. Otherwise the next file or socket to be opened would take its number."""
+    """Opens /dev/null for each closed stream, or the next file opened would take its number."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)
@@ -26,12 +23,5 @@ def fill_closed_streams() -> None:
             setattr(sys, name, os.fdopen(descriptor, mode, errors="replace", closefd=False))
 
 
-def printable(text: str) -> str:
-    """Spells out what a terminal would obey. Names and generations come from strangers' files."""
-    return "".join(
-        character.encode("unicode_escape").decode()
-        if unicodedata.category(character) in _UNSAFE_CATEGORIES
-        or ord(character) in _DIRECTION_OVERRIDES
-        else character
-        for character in text
-    )
+def print_error(code: str, message: str) -> None:
+    print(f"error ({code}): {printable(message)}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The dashboard: static files that poll the public API. There is no build step."""
+"""The dashboard is a set of static files that poll the public API. There is no build step."""
 
 from pathlib import Path
 

@@ -12,7 +12,7 @@ _HEADERS = {
     # Swagger UI sets inline styles. Scripts and connections stay with this origin.
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
     "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    # Asked for again each time, so that an upgrade never mixes old modules with new.
+    # Browsers ask again each time, so that an upgrade never mixes old modules with new.
     "Cache-Control": "no-cache",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
@@ -27,7 +27,7 @@ class _Files(StaticFiles):
 
 
 def mount_dashboard(app: FastAPI) -> None:
-    mimetypes.add_type("text/javascript", ".js")  # whatever the system's table says
+    mimetypes.add_type("text/javascript", ".js")  # The system's table may be wrong.
     files = _Files(directory=STATIC_FOLDER, packages=[("fastapi_swagger", "resources")])
 
     async def dashboard(request: Request) -> Response:

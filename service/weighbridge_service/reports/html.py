@@ -1,4 +1,4 @@
-"""One file that shows a report with the dashboard's own modules, and loads nothing else."""
+"""Renders a report as one file that embeds the dashboard's modules and loads nothing else."""
 
 import base64
 import json
@@ -20,7 +20,7 @@ def html_report(job: Job, report: Report) -> str:
     # A webhook's address may hold a secret, and reports get passed around.
     shown = job.model_dump(mode="json", exclude={"request": {"webhook"}})
     data = json.dumps({"job": shown, "report": report.model_dump(mode="json")})
-    data = data.replace("<", "\\u003c")  # so that no text can end the element
+    data = data.replace("<", "\\u003c")  # No text may end the script element.
     styles = "".join(_read(name) for name in _STYLES)
     return f"""<!doctype html>
 <html lang="en">
@@ -39,7 +39,7 @@ def html_report(job: Job, report: Report) -> str:
 
 
 def _modules() -> dict[str, str]:
-    """A module in a data URL has no folder, so its imports become names in an import map."""
+    """Returns an import map of data URLs. These have no folder, so imports become bare names."""
     modules: dict[str, str] = {}
     wanted = {_ENTRY}
     while missing := sorted(wanted - modules.keys()):

@@ -1,16 +1,16 @@
-"""A report for a pull request or a model card, and short enough for one.
+"""Renders a report that is short enough for a pull request or a model card.
 
 Whatever comes from a request or a checkpoint stands in a code span. There no renderer makes a
 link, a mention, an emoji or a formula of it, which escaping alone would not prevent.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from weighbridge.contract.job import Job
 from weighbridge.contract.report import Report
-from weighbridge_service.cli.terminal import printable
 from weighbridge_service.reports import wording
+from weighbridge_service.text import printable
 
 _MAX_FINDINGS = 20
 _MAX_SAMPLES = 8
@@ -42,9 +42,9 @@ def _facts(job: Job, report: Report) -> list[tuple[str, str | None]]:
         ("Source", _code(request.source)),
         ("Reference", _code(request.reference)),
         ("Target", _code(" ".join(chosen))),
-        ("Size", wording.sizes(report.source_bytes, report.output_bytes).replace("->", "to")),
+        ("Size", wording.sizes(report.source_bytes, report.output_bytes, arrow="to")),
         ("Tensors", f"{len(report.tensors)} compared, {exact} exact" if report.tensors else None),
-        ("Quality", wording.quality(report).replace("->", "to")),
+        ("Quality", wording.quality(report, arrow="to")),
         ("Labels", " ".join(_code(f"{name}={value}") for name, value in request.labels.items())),
         ("Job", f"{_code(job.id)}, {job.status}"),
     ]
@@ -107,22 +107,24 @@ def _samples(report: Report) -> list[str]:
     return _table("Generations", ("Prompt", "Reference", "Candidate", "Differs at"), rows)
 
 
-def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+def _table(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     lines = [f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows)]
-    return [f"### {title}", "\n".join(lines)] if lines[2:] else []
+    return [f"### {title}", "\n".join(lines)] if rows else []
 
 
 def _code(text: str | None) -> str:
     if not text:
         return ""
-    text = printable(text[:_MAX_CHARACTERS]) + "…" * (len(text) > _MAX_CHARACTERS)
+    if len(text) > _MAX_CHARACTERS:
+        text = text[:_MAX_CHARACTERS] + "…"
+    text = printable(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " * (text[0] in "` " or text[-1] in "` ")
+    padding = " " if text[0] in "` " or text[-1] in "` " else ""
     return f"{fence}{padding}{text}{padding}{fence}"
 
 
 def _cell(text: str | None) -> str:
-    """A table splits at a bar even within a code span."""
+    """Returns a code span with escaped bars, as a table splits at a bar even within one."""
     return _code(text).replace("|", "\\|")
 
 

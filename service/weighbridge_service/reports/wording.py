@@ -1,4 +1,4 @@
-"""A report's figures in words, for the terminal and for Markdown."""
+"""Puts a report's figures into words, for the terminal and for Markdown."""
 
 from weighbridge.contract.findings import Finding
 from weighbridge.contract.job import Job
@@ -18,17 +18,17 @@ def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
 
 
-def sizes(source_bytes: int, output_bytes: int | None) -> str:
+def sizes(source_bytes: int, output_bytes: int | None, arrow: str = "->") -> str:
     if output_bytes is None:
         return byte_count(source_bytes)
     share = output_bytes / max(source_bytes, 1)
-    return f"{byte_count(source_bytes)} -> {byte_count(output_bytes)} ({share:.0%})"
+    return f"{byte_count(source_bytes)} {arrow} {byte_count(output_bytes)} ({share:.0%})"
 
 
-def quality(report: Report) -> str:
+def quality(report: Report, arrow: str = "->") -> str:
     """Returns the running model's figures, or nothing if it was not run."""
     if report.generation:
-        return _predictions(report.generation)
+        return _predictions(report.generation, arrow)
     if (outputs := report.outputs) is None:
         return ""
     compared = f"{outputs.inputs} inputs ({outputs.kind.replace('_', ' ')})"
@@ -37,13 +37,13 @@ def quality(report: Report) -> str:
     return f"cosine {outputs.cosine_mean:.4f}, at worst {outputs.cosine_min:.4f}, on {compared}"
 
 
-def _predictions(generation: Generation) -> str:
+def _predictions(generation: Generation, arrow: str) -> str:
     perplexity = figure(generation.candidate_perplexity)
     if generation.top1_agreement is None:
         return f"perplexity {perplexity} on {generation.tokens} tokens"
     return (
         f"KL {figure(generation.kl_mean)}, perplexity {figure(generation.reference_perplexity)}"
-        f" -> {perplexity},"
+        f" {arrow} {perplexity},"
         f" top-1 agreement {generation.top1_agreement:.1%} on {generation.tokens} tokens"
     )
 
@@ -59,16 +59,18 @@ def finding_line(finding: Finding) -> str:
 
 
 def verdict_sentence(job: Job, report: Report) -> str:
-    """What the verdict rests on. The findings have the details."""
+    """Says what the verdict rests on. The findings have the details."""
     if report.verdict is None:
         return "Nothing was weighed, as the level is none."
     if report.verdict == "pass":
         was_run = bool(report.generation or report.outputs)
         if not report.gates:
-            return "No check found a fault." + " The model was not run." * (not was_run)
+            return "No check found a fault." + ("" if was_run else " The model was not run.")
         how = "on the weights and the running model" if was_run else "on the weights alone"
         return f"Every gate passed, {how}."
     count = sum(finding.severity == report.verdict for finding in report.findings)
     noun = "warning" if report.verdict == "warn" else "failed check"
-    waived = report.verdict == "fail" and job.status == "succeeded"
-    return f"{count} {noun}{'s' * (count != 1)}, listed below{'; not enforced' * waived}."
+    counted = f"1 {noun}" if count == 1 else f"{count} {noun}s"
+    if report.verdict == "fail" and job.status == "succeeded":
+        return f"{counted}, listed below; not enforced."
+    return f"{counted}, listed below."

@@ -1,1 +1,1 @@
-"""Where the ledger keeps its records: SQLite for one process, Redis for a cluster."""
+"""The ledger keeps its records in SQLite for one process, and in Redis for a cluster."""

@@ -1,4 +1,4 @@
-"""What the ledger needs of a database. A store knows nothing of what a change means."""
+"""The ledger needs these operations of a database, which knows nothing of what they mean."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
@@ -12,7 +12,7 @@ from weighbridge_workers.records import Change, JobRecord, UnitName
 T = TypeVar("T")
 
 RECORDS_PER_READ = 20
-"""A record holds its request, which may have 1 MiB."""
+"""Reads are kept small, as a record holds its request, which may have 1 MiB."""
 
 
 class UnknownJobError(WeighbridgeError):
@@ -25,8 +25,8 @@ class LedgerUnavailableError(TransientError):
         super().__init__(ErrorCode.LEDGER_UNAVAILABLE, f"the ledger cannot be used: {cause}")
 
 
-class Store(Protocol):
-    """Any method may raise `LedgerUnavailableError`."""
+class LedgerStore(Protocol):
+    """Any method of a store may raise `LedgerUnavailableError`."""
 
     def now(self) -> float: ...
 
@@ -48,24 +48,24 @@ class Store(Protocol):
     def delete(self, record: JobRecord) -> None: ...
 
     def get(self, job_id: str) -> JobRecord:
-        """Raises `UnknownJobError`, as `update` does."""
+        """Returns the record, or raises `UnknownJobError`, as `update` does too."""
 
     def update(self, job_id: str, step: Callable[[Change], T]) -> T:
-        """Stores all of what `step` does or, if it raises, none. It may be called again."""
+        """Stores all of what `step` does or, if it raises, none. `step` may run twice."""
 
     def results(self, job_id: str) -> dict[UnitName, UnitResult]:
-        """They are dropped when the job ends."""
+        """Returns the units' results, which are dropped when the job ends."""
 
     def events(self, job_id: str, after: int, limit: int) -> list[Event]: ...
 
     def tagged(self, tag: str, before: str | None, limit: int) -> list[JobRecord]:
-        """The newest records with this tag whose ids sort below `before`."""
+        """Returns the newest records with this tag whose ids sort below `before`."""
 
     def rarest(self, tags: Sequence[str]) -> str:
-        """One of the tags that the fewest jobs have."""
+        """Returns one of the tags that the fewest jobs have."""
 
     def overdue(self, limit: int, ended: bool = False) -> list[str]:
-        """The unfinished jobs, or the ended ones, whose `due` is longest past."""
+        """Returns the unfinished jobs, or the ended ones, whose `due` is longest past."""
 
     def unfinished(self) -> list[str]: ...
 
@@ -76,6 +76,6 @@ class Store(Protocol):
     def put_worker(self, worker: Worker, until: float) -> None: ...
 
     def workers(self) -> list[Worker]:
-        """Those whose `until` has not passed."""
+        """Returns the workers whose `until` has not passed."""
 
     def close(self) -> None: ...

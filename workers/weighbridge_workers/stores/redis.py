@@ -1,11 +1,11 @@
-"""The ledger's store in cluster mode.
+"""In cluster mode, the ledger is stored in Redis under these keys.
 
 weighbridge:job:ID      the record, as JSON
 weighbridge:results:ID  a hash of its units' results
 weighbridge:events:ID   a list of its events
 weighbridge:tag:TAG     a sorted set of ids, all with score 0, so that they sort as text
 weighbridge:due         a sorted set of unfinished jobs, by when the reaper should look at them
-weighbridge:chores      the same for ended jobs and their chores
+weighbridge:chores      the same for ended jobs and their follow-ups
 weighbridge:counts      a hash of the queues' depths and of the metrics' totals
 weighbridge:workers     a sorted set of worker ids, by when each counts as dead
 weighbridge:worker:ID   a worker, as JSON
@@ -41,7 +41,7 @@ from weighbridge_workers.stores.redis_connection import (
 )
 
 _DUE = f"{PREFIX}due"
-_CHORES = f"{PREFIX}chores"
+_FOLLOW_UPS = f"{PREFIX}chores"
 _COUNTS = f"{PREFIX}counts"
 _WORKERS = f"{PREFIX}workers"
 _LOST_AT = f"{PREFIX}lost_at"
@@ -69,7 +69,7 @@ class RedisStore:
     def note_lost_job(self, job_id: str) -> None:
         with reporting_outages(self._client):
             self._client.set(_LOST_AT, _clock(self._client))
-            for index in (_DUE, _CHORES):
+            for index in (_DUE, _FOLLOW_UPS):
                 self._client.zrem(index, job_id)
 
     def recount(self) -> None:
@@ -82,7 +82,7 @@ class RedisStore:
             load: Counter[str] = Counter()
             for text in filter(None, (pipeline.get(_job_key(job_id)) for job_id in job_ids)):
                 for record in readable_records([text]):
-                    load.update(record.load())
+                    load.update(record.work_counts())
             stale = [name for name in counts if name.startswith(("waiting/", "running/"))]
             pipeline.multi()
             pipeline.hdel(_COUNTS, UNFINISHED_JOBS, *stale)
@@ -110,9 +110,10 @@ class RedisStore:
         def attempt(pipeline: Any) -> JobRecord:
             if pipeline.exists(_job_key(record.context.id)):
                 return _read(pipeline, record.context.id)
-            for rival in (job_id for tag in key_tags for job_id in pipeline.zrange(tag, 0, -1)):
-                if pipeline.exists(_job_key(rival)):  # Eviction leaves a job's tags behind.
-                    return _read(pipeline, rival)
+            for tag in key_tags:
+                for job_id in pipeline.zrange(tag, 0, -1):
+                    if pipeline.exists(_job_key(job_id)):  # Eviction leaves a job's tags behind.
+                        return _read(pipeline, job_id)
             pipeline.multi()
             _write(pipeline, change, old_tags=set())
             return record
@@ -124,7 +125,7 @@ class RedisStore:
         # A full Redis refuses every transaction, and these deletions are what makes room in it.
         with reporting_outages(self._client), self._client.pipeline(transaction=False) as pipeline:
             pipeline.delete(_job_key(job_id), _results_key(job_id), _events_key(job_id))
-            for index in (_DUE, _CHORES, *map(_tag_key, record.tags())):
+            for index in (_DUE, _FOLLOW_UPS, *map(_tag_key, record.tags())):
                 pipeline.zrem(index, job_id)
             pipeline.execute()
 
@@ -156,7 +157,7 @@ class RedisStore:
                 pipeline.multi()
             pipeline.incr(writer_key).expire(writer_key, _WRITER_KEY_SECONDS)
 
-        # redis-py starts again when a rival wrote first, and also when the reply to EXEC was lost.
+        # redis-py starts again when another wrote first, and when the reply to EXEC was lost.
         # A step that thus runs twice is refused the second time, and the reaper makes up for it.
         with reporting_outages(self._client):
             *_, writes, _ = self._client.transaction(counted, *keys)
@@ -193,7 +194,7 @@ class RedisStore:
 
     def overdue(self, limit: int, ended: bool = False) -> list[str]:
         with reporting_outages(self._client):
-            index = _CHORES if ended else _DUE
+            index = _FOLLOW_UPS if ended else _DUE
             return list(self._client.zrangebyscore(index, "-inf", self.now(), 0, limit))
 
     def unfinished(self) -> list[str]:
@@ -282,7 +283,7 @@ def _write(pipeline: Any, change: Change, old_tags: set[str]) -> None:
     _add_counts(pipeline, change.counts)
     index = _DUE
     if record.finished_at is not None:
-        index = _CHORES
+        index = _FOLLOW_UPS
         pipeline.zrem(_DUE, job_id)
         pipeline.delete(_results_key(job_id))
     if due is None:

@@ -1,4 +1,4 @@
-"""The ledger's store in embedded mode."""
+"""In embedded mode, the ledger is stored in SQLite."""
 
 import json
 import sqlite3
@@ -64,12 +64,12 @@ class SqliteStore:
     def insert(self, change: Change) -> JobRecord:
         record = change.record
         with self._transaction():
-            rival = self._database.execute(
+            existing = self._database.execute(
                 "SELECT record FROM jobs WHERE id IN (?, (SELECT id FROM tags WHERE tag = ?))",
-                (record.context.id, record.idempotency and record.idempotency.tag),
+                (record.context.id, record.idempotency.tag if record.idempotency else None),
             ).fetchone()
-            if rival:
-                return read_record(rival[0])
+            if existing:
+                return read_record(existing[0])
             self._write(change, old_tags=set())
         return record
 
@@ -110,7 +110,7 @@ class SqliteStore:
             "SELECT record FROM tags JOIN jobs USING (id)"
             " WHERE tag = ? AND tags.id < ? ORDER BY tags.id DESC LIMIT ?",
             tag,
-            before or "~",  # sorts after every id
+            before or "~",  # A tilde sorts after every id.
             limit,
         )
         return readable_records(text for (text,) in rows)
@@ -123,9 +123,8 @@ class SqliteStore:
         return min(tags, key=lambda tag: self._select(query, tag, _COUNTED_JOBS_PER_TAG)[0])
 
     def overdue(self, limit: int, ended: bool = False) -> list[str]:
-        query = (
-            f"SELECT id FROM {'chores' if ended else 'jobs'} WHERE due <= ? ORDER BY due LIMIT ?"
-        )
+        table = "chores" if ended else "jobs"
+        query = f"SELECT id FROM {table} WHERE due <= ? ORDER BY due LIMIT ?"
         return [job_id for (job_id,) in self._select(query, self.now(), limit)]
 
     def unfinished(self) -> list[str]:

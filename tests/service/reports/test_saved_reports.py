@@ -1,0 +1,89 @@
+import re
+
+from markdown_it import MarkdownIt
+from playwright.sync_api import expect
+
+from tests.service.browsing import assert_accessible, assert_markup_is_text
+from tests.service.markup import MARKUP, TENSOR, with_generations
+from weighbridge.contract.findings import Finding
+from weighbridge.contract.job import Output, OutputFile
+from weighbridge.contract.report import Outputs, TensorQuality
+from weighbridge.contract.request import Webhook
+from weighbridge_service.cli.summary import print_job
+from weighbridge_service.reports.saving import save_report
+
+
+def test_html_is_one_file_and_shows_text_as_text(page, client, rejected, tmp_path):
+    request = rejected.request.model_copy(update={"webhook": Webhook(url="https://x.test/hush")})
+    job, path = rejected.model_copy(update={"request": request}), tmp_path / "report.html"
+    save_report(job, with_generations(client.report(job.id)), path)
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(path.as_uri())
+    assert_markup_is_text(page, ".chip", ".verdict", ".findings", ".heat", ".prompt", ".generated")
+    assert [url for url in asked if not url.startswith("data:")] == [path.as_uri()]
+    assert "hush" not in path.read_text()
+    assert_accessible(page)
+
+
+def test_one_bad_expert_shows_among_92_000_tensors(page, client, passed, tmp_path):
+    bad = "model.layers.40.mlp.experts.317.up_proj.weight"
+    names = (
+        f"model.layers.{layer}.mlp.experts.{expert}.{module}_proj.weight"
+        for layer in range(60)
+        for expert in range(512)
+        for module in ("gate", "up", "down")
+    )
+    same = {"shape": (2048, 7168), "encoding": "fp8-block", "exact": False}
+    tensors = [TensorQuality(name=n, sqnr_db=29 if n == bad else 31.5, **same) for n in names]
+    report = client.report(passed.id).model_copy(update={"tensors": tensors})
+    save_report(passed, report, tmp_path / "report.html")
+    page.goto((tmp_path / "report.html").as_uri())
+
+    expect(page.locator(".cells .cell")).to_have_count(60 * 3)
+    assert page.locator("*").count() < 2000
+    hottest = page.locator('.cell[style*="100%"]')
+    hottest.hover()
+    expect(page.locator(".readout")).to_have_text(f"{bad}, 29.0 dB, the worst of 512 tensors")
+    page.get_by_label("Search tensors").fill("layers.7.*.down")
+    expect(page.get_by_text("1–25 of 512")).to_be_visible()  # noqa: RUF001
+
+
+def test_a_runtime_that_would_misread_the_model_gets_no_snippet(page, client, passed, tmp_path):
+    files = [*passed.output.files, OutputFile(name="tokenizer.json", size=1, sha256="0")]
+    job = passed.model_copy(update={"output": Output(uri="/my models/a", files=files)})
+    findings = [Finding(severity="warn", code="transformers_misreads", message="It does.")]
+    report = client.report(job.id).model_copy(update={"findings": findings})
+    save_report(job, report, tmp_path / "report.html")
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.get_by_text("vllm serve '/my models/a'")).to_be_visible()
+    expect(page.get_by_text("from_pretrained")).to_have_count(0)
+
+
+def test_every_form_shows_the_checks_and_the_outputs(page, client, passed, tmp_path, capsys):
+    outputs = Outputs(kind="embedding", inputs=32, cosine_mean=0.9973, cosine_min=0.9959)
+    report = client.report(passed.id).model_copy(update={"outputs": outputs})
+    for name in ("report.html", "report.md"):
+        save_report(passed, report, tmp_path / name)
+    print_job(passed, report)
+    for text in (capsys.readouterr().out, (tmp_path / "report.md").read_text()):
+        assert re.search(r"tokenizer.*not run.*There is no tokenizer", text) and "0.9959" in text
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.get_by_role("row").filter(has_text="There is no tokenizer")).to_contain_text(
+        "Not run"
+    )
+    expect(page.locator(".tiles")).to_contain_text("0.9959")
+    assert_accessible(page)
+
+
+def test_markdown_shows_text_as_text(client, rejected, tmp_path):
+    save_report(rejected, with_generations(client.report(rejected.id)), tmp_path / "report.md")
+    blocks = MarkdownIt("commonmark").enable("table").parse((tmp_path / "report.md").read_text())
+    inlines = [inline for block in blocks for inline in block.children or ()]
+    assert {i.type for i in inlines} == {"text", "code_inline", "strong_open", "strong_close"}
+    assert not any("obeyed" in i.content for i in inlines if i.type == "text")
+    assert "html_block" not in {block.type for block in blocks}
+    shown = {i.content for i in inlines if i.type == "code_inline"}
+    wanted = [TENSOR, *(f"{name} {MARKUP}" for name in ("prompt", "reference", "candidate"))]
+    assert {*wanted, f"{MARKUP}={MARKUP}"} <= shown
+    assert any("off by a factor of 2" in text for text in shown)
