@@ -2,6 +2,17 @@ import { h } from "./dom.js";
 import { bytes, shellWord } from "./format.js";
 import { card, paged, path, snippet, table } from "./widgets.js";
 
+// The findings which say that a runtime would refuse or misread the model.
+const UNFIT_RUNTIMES = {
+  sglang_misreads: "SGLang",
+  transformers_misreads: "transformers",
+  transformers_refuses: "transformers",
+  vllm_refuses: "vLLM",
+};
+
+export const launchFinding = (report) =>
+  report?.findings.find((finding) => finding.code === "launch_command");
+
 export function fileTable({ uri, files }, onDownload) {
   const name = (file) =>
     onDownload
@@ -23,14 +34,16 @@ export function fileTable({ uri, files }, onDownload) {
   );
 }
 
-/** Leaves out a runtime that the report says would refuse or misread this model. */
-export function loadingSnippets(job, report) {
+/**
+ * Shows the ways to load a result, but for runtimes that are unfit for it. `launchCommand` is the
+ * manifest's. A saved report has no manifest, and shows the finding that tells the command.
+ */
+export function loadingSnippets(job, report, launchCommand) {
   const findings = report?.findings ?? [];
   const isRemote = job.output.uri.startsWith("s3://");
-  const isUnfit = (runtime) => findings.some((f) => f.code.startsWith(`${runtime.toLowerCase()}_`));
-  const ways = waysToLoad(job, report, isRemote ? "model" : job.output.uri).filter(
-    ([runtime]) => !isUnfit(runtime),
-  );
+  const unfit = findings.map((finding) => UNFIT_RUNTIMES[finding.code]);
+  const ways = waysToLoad(job, report, isRemote ? "model" : job.output.uri, launchCommand);
+  const launch = launchFinding(report);
   const note = isRemote
     ? "Fetch the files into the folder model first."
     : "The path is on the machine that ran the job.";
@@ -39,22 +52,23 @@ export function loadingSnippets(job, report) {
     note,
     h(
       "div.padded.stack",
-      ways.map(([runtime, code]) => snippet(runtime, code)),
+      !launchCommand && launch && h("p", launch.message),
+      ways
+        .filter(([runtime]) => !unfit.includes(runtime))
+        .map(([runtime, code]) => snippet(runtime, code)),
     ),
   );
 }
 
-function waysToLoad({ request: { target }, output }, report, folder) {
-  const findings = report?.findings ?? [];
+function waysToLoad({ request: { target }, output }, report, folder, launchCommand) {
+  if (launchCommand) return [["SGLang", `cd ${shellWord(folder)}\n${launchCommand}`]];
+  if (launchFinding(report)) return [];
   const literal = JSON.stringify(folder);
   const ours = [
     "PyTorch, as plain tensors",
     `from weighbridge.torch import load_state_dict\n\nweights = load_state_dict(${literal})`,
   ];
   const has = (name) => output.files.some((file) => file.name === name);
-  const launch = findings.find((finding) => finding.code === "launch_command");
-  if (launch)
-    return [["SGLang", `cd ${shellWord(folder)}\n${launch.message.split("run: ").pop()}`]];
   if (target.container === "pt") {
     return [
       ["PyTorch", `import torch\n\nweights = torch.load(${JSON.stringify(`${folder}/model.pt`)})`],

@@ -9,14 +9,15 @@ import { samplesView } from "./samples.js";
 import { badge, card, path, table, tile } from "./widgets.js";
 
 const decibels = (value) => `${fixed(value, 1)} dB`;
+// Each gate has a title, a format for its values, and the side of its limit on which it fails.
 const GATES = {
-  min_sqnr_db: ["Weight signal to noise", decibels],
-  min_row_sqnr_db: ["Worst row's signal to noise", decibels],
-  max_gain_error: ["Error in the weights' scale", (value) => figure(value, 3)],
-  max_kl_mean: ["KL divergence of predictions", (value) => figure(value, 3)],
-  max_perplexity_ratio: ["Perplexity ratio", (value) => figure(value)],
-  min_top1_agreement: ["Same next token", (value) => percent(value, 1)],
-  min_cosine: ["Cosine between the outputs", (value) => fixed(value, 4)],
+  min_sqnr_db: ["Weight signal to noise", decibels, "below"],
+  min_row_sqnr_db: ["Worst row's signal to noise", decibels, "below"],
+  max_gain_error: ["Error in the weights' scale", (value) => figure(value, 3), "above"],
+  max_kl_mean: ["KL divergence of predictions", (value) => figure(value, 3), "above"],
+  max_perplexity_ratio: ["Perplexity ratio", (value) => figure(value), "above"],
+  min_top1_agreement: ["Same next token", (value) => percent(value, 1), "below"],
+  min_cosine: ["Cosine between the outputs", (value) => fixed(value, 4), "below"],
 };
 const CHECKS = {
   structure: "Structure",
@@ -102,7 +103,7 @@ function checkTable(checks) {
 
 function gateTable(gates) {
   const shown = (gate, value) => (GATES[gate.name]?.[1] ?? figure)(value);
-  const side = (gate) => (gate.name.startsWith("min_") ? "below" : "above");
+  const side = (gate) => GATES[gate.name]?.[2] ?? "past";
   const limit = (gate, value) =>
     value === null ? h("span.muted", "never") : `${side(gate)} ${shown(gate, value)}`;
   const value = (gate) =>
