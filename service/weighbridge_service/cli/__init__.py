@@ -1,5 +1,6 @@
 """The `weighbridge` command."""
 
+import gc
 import sys
 
 from weighbridge_service.cli.commands import LOCAL_JOB_COMMANDS
@@ -21,3 +22,4 @@ def main() -> int:
         return ExitStatus.FAILED
     finally:
         unit_process.stop()
+        gc.freeze()  # Python would spend 50 ms on collecting every module before it exits.
