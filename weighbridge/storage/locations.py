@@ -7,7 +7,7 @@ from pathlib import Path
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.contract.request import JobRequest
-from weighbridge.storage.files import Folder, ReadableFolder
+from weighbridge.storage.files import Folder
 from weighbridge.storage.local import LocalFolder
 
 HUB_TYPE = "(models|datasets|spaces|kernels|buckets)"
@@ -81,12 +81,3 @@ def open_folder(location: str, writer: str | None = None) -> Folder:
 
         return S3Folder(location, writer)
     return LocalFolder(absolute(location), writer)
-
-
-def open_readable(location: str, workspace: str | None = None) -> ReadableFolder:
-    """Opens any location. A job gives its `workspace`, so that its workers share Hub links."""
-    if location.startswith("hf://"):
-        from weighbridge.storage.hub import HubFolder
-
-        return HubFolder(location, workspace)
-    return open_folder(location)

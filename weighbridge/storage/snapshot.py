@@ -8,7 +8,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.files import Entry, File, ReadableFolder
-from weighbridge.storage.locations import absolute, is_local, join, open_readable, split
+from weighbridge.storage.locations import absolute, is_local, join, open_folder, split
 
 _MAX_SUBFOLDERS = 64
 
@@ -88,3 +88,12 @@ def _of_folder(folder: ReadableFolder) -> Snapshot:
     for name in subfolders[:_MAX_SUBFOLDERS]:
         entries += folder.list(name).files
     return Snapshot(folder.uri, {e.name: folder.open(e) for e in entries if not _is_hidden(e.name)})
+
+
+def open_readable(location: str, workspace: str | None = None) -> ReadableFolder:
+    """Opens any location. A job gives its `workspace`, so that its workers share Hub links."""
+    if location.startswith("hf://"):
+        from weighbridge.storage.hub import HubFolder
+
+        return HubFolder(location, workspace)
+    return open_folder(location)
