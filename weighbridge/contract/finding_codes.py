@@ -4,196 +4,274 @@ from enum import StrEnum, auto
 
 
 class FindingCode(StrEnum):
-    """Every finding has one of these codes, or that of an error that a reader raised."""
+    """A finding is a note (`info`), a warning (`warn`) or a failure (`fail`).
+
+    It has one of these codes, or the code of an error that was met in reading the checkpoint, such
+    as `inconsistent_checkpoint` or `invalid_tokenizer`.
+    """
 
     UNKNOWN_FAMILY = auto()
-    """Warns that general rules chose the layers to quantize."""
+    """The model's family is not known, so general rules chose the layers to quantize. This warns;
+    read the plan, and `skip` any layer that is not linear."""
     NEEDS_OTHER_LOADER = auto()
-    """Notes that transformers or diffusers does not load this layout."""
+    """transformers or diffusers does not load this layout, so the result needs a runtime that does.
+    This is a note."""
     VLLM_REFUSES = auto()
-    """Warns that vLLM will not load the result."""
+    """vLLM will not load the result, as the rows of a layer that it fuses do not fill whole blocks.
+    This warns."""
     SGLANG_MISREADS = auto()
-    """Warns that SGLang would run wrong weights, with no error."""
+    """SGLang would leave this layout's scales unloaded, and run wrong weights with no error. This
+    warns."""
     TRANSFORMERS_REFUSES = auto()
-    """Warns that the tensors are sound, but that transformers will not load or run them."""
+    """The tensors are sound, but transformers would raise an error as it loads or runs them. This
+    warns."""
     TRANSFORMERS_MISREADS = auto()
-    """Warns that transformers would take codes for weights, make up scales, drop them, or apply
-    a leftover adapter, with no error."""
+    """transformers would load the wrong weights, with no error: it would take codes for weights,
+    make up or drop scales or experts, or apply a leftover `adapter_config.json`. This warns. Common
+    reasons are a `quantization_status` other than `compressed`, and a tied head that is not in
+    `ignore`."""
     QUANTIZED_HEAD = auto()
-    """Warns that runtimes load no scale for a head in this layout."""
+    """The output head is quantized, and vLLM and SGLang load no scale for a head in this layout.
+    This warns; drop `quantize_lm_head`."""
     FUSED_WITH_ONE_SCALE = auto()
-    """Notes a fused projection with one scale, which SGLang has misread."""
+    """A fused projection has one scale, which some SGLang releases apply to its first part only.
+    This is a note."""
     TENSOR_PARALLEL_LIMIT = auto()
-    """Notes the tensor-parallel sizes that would split a block of scales."""
+    """Some tensor-parallel sizes would split a block of scales, so the result does not load at
+    those. This is a note."""
     KV_SCALES_DROPPED = auto()
-    """Notes that the source's KV-cache scales are not carried over."""
+    """The source's KV-cache scales are not carried over. This is a note; the `fp8` target's
+    `kv_cache` measures new ones."""
     LAUNCH_COMMAND = auto()
-    """Notes the command with which SGLang serves an AMX result."""
+    """The message gives the command with which SGLang serves an AMX result. This is a note."""
     MODULE_NOT_PACKED = auto()
-    """Notes that only a part of a module qualifies for AMX, so that none of it is packed."""
+    """Only a part of a module qualifies for AMX, so none of it is packed. This is a note."""
     CAST_TO_BFLOAT16 = auto()
-    """Notes the tensors that lose digits as they are cast for AMX."""
+    """Some tensors lose digits as they are cast to bfloat16 for AMX. This is a note."""
     CAST_TO_FLOAT16 = auto()
-    """Notes the same for a float16 model."""
+    """Some tensors lose digits as they are cast to float16 for AMX. This is a note."""
     INFERRED_VALUE = auto()
-    """Says which setting a GGUF does not store, and what was taken for it."""
+    """A GGUF does not store one of the config's settings, and the message says which value was
+    taken. This is a note."""
     UNUSED_METADATA = auto()
-    """Names a GGUF's settings that have no place in the config."""
+    """A GGUF has model settings that the config cannot hold, so the model may behave differently.
+    This warns; set `config_from`."""
     TENSORS_SET_ASIDE = auto()
-    """Names a GGUF's tensors that are no part of the model."""
+    """A GGUF holds tensors that are no part of the model, and they are left out. This is a note."""
     TOWER_LEFT_OUT = auto()
-    """Notes that an `mmproj` file beside a GGUF was not read."""
+    """An `mmproj` file beside a GGUF holds a vision or audio tower, and was not read. This is a
+    note."""
     MISSING_TOKENIZER = auto()
-    """Warns that no tokenizer could be rebuilt from a GGUF."""
+    """No tokenizer is written, as a GGUF has none, or one of a kind that cannot be rebuilt. This
+    warns; set `config_from`."""
     CALIBRATED = auto()
-    """Notes how many tokens the static scales were measured on."""
+    """The message says on how many tokens the static scales were measured. This is a note."""
     NOT_CALIBRATED = auto()
-    """Warns that no token reached some layers, which took their peers' largest scale."""
+    """No calibration token reached some layers, so each took the largest scale among its peers.
+    This warns; a longer `calibration.text_uri` may reach them."""
     WRAPPED_NAMES = auto()
-    """Fails names with a wrapper or a prefix that no loader takes off, such as `_orig_mod.`."""
+    """Tensor names carry a wrapper or a prefix that no loader takes off, such as `_orig_mod.` or an
+    unmerged LoRA's `base_layer`. This fails. Experts with unlike prefixes, which load out of order,
+    only warn."""
     MISSING_TENSOR = auto()
-    """Fails a tensor that the reference or the class has, and the checkpoint lacks. One that
-    the model runs without, such as a draft layer's, only warns, or is noted."""
+    """The checkpoint lacks a tensor that the reference has, or that the model's class needs. This
+    fails. It only warns if the model runs without the tensor, as without a draft layer, or with its
+    embedding in place of an untied head. A tensor that nothing uses, such as BERT's pooler under a
+    masked-LM head, is a note."""
     EXTRA_TENSOR = auto()
-    """Likewise fails a tensor that the reference lacks."""
+    """The checkpoint has a tensor that the reference lacks. This fails. It only warns if the model
+    runs without the tensor, and is a note if nothing uses it."""
     UNUSED_TENSORS = auto()
-    """Warns of a layer's tensor that the class has no place for. Others are noted."""
+    """The model's class has no place for some tensors, such as a bias whose flag was lost from the
+    config. This warns if they lie inside a layer, and is otherwise a note."""
     WRONG_SHAPE = auto()
-    """Fails a tensor whose shape is not the reference's, or not the one that the class needs."""
+    """A tensor is empty, or its shape is not the reference's, or not the one that the model's class
+    needs. This fails."""
     CONFIG_MISMATCH = auto()
-    """Fails a config that calls a layer quantized that is not, or the reverse, or that counts
-    other layers or experts than are stored. Warns if its image token is not the tokenizer's."""
+    """The config disagrees with the tensors. It fails if the config calls a layer quantized that is
+    not, or the reverse, counts other layers or experts than are stored, or over 100,000, or calls
+    for huge buffers. It warns if the config's image token is not the tokenizer's. In a source that
+    is being converted, a wrong list of quantized layers is a note."""
     UNUSABLE_SCALE = auto()
-    """Fails an input scale or KV scale that is not positive and finite. An expert's may be 0."""
+    """A static input scale or a KV-cache scale is not a positive, finite number. This fails, but an
+    expert's scale may be zero."""
     UNLOADABLE = auto()
-    """Fails a class that cannot be built, a quantized embedding or Conv1D layer, whose scales
-    loaders drop, and input groups that a layer does not fill."""
+    """The model's class cannot be built; or an embedding or a Conv1D layer is quantized, whose
+    scales loaders drop; or a layer does not fill the groups in which its input is quantized. This
+    fails."""
     UNEQUAL_SCALES = auto()
-    """Notes that fused FP8 layers have unequal scales, so that runtimes round them again."""
+    """FP8 layers that runtimes fuse have unequal scales, so runtimes round them again. This is a
+    note."""
     HEAD_NOT_TIED = auto()
-    """Warns that a head which the config calls tied differs. transformers keeps it; vLLM drops
-    it."""
+    """The config says that the output head is tied to the embedding, but a different head is
+    stored. transformers keeps it, and vLLM drops it. This warns; set `tie_word_embeddings` to
+    false."""
     PADDING_DIFFERS = auto()
-    """Notes that the vocabularies differ in rows that no token reaches, which are not compared."""
+    """The vocabulary has more or fewer rows than the reference's. No token reaches those rows, so
+    they are not compared. This is a note."""
     LANGUAGE_MODEL_ONLY = auto()
-    """Warns that the candidate is only the reference's language model. Of a GGUF, it is noted."""
+    """The checkpoint is only the language model of a multimodal reference, and was compared with
+    that. This warns, and for a GGUF is a note."""
     SQNR_DB = auto()
-    """Says that a tensor is past the gate `min_sqnr_db`."""
+    """A tensor's signal-to-noise ratio is below the gate `min_sqnr_db`. This warns or fails, by the
+    limit that it crossed."""
     ROW_SQNR_DB = auto()
-    """Says that a tensor is past the gate `min_row_sqnr_db`."""
+    """The signal-to-noise ratio of a tensor's worst row is below the gate `min_row_sqnr_db`. This
+    warns or fails, by the limit that it crossed."""
     GAIN_ERROR = auto()
-    """Says that a tensor is past the gate `max_gain_error`."""
+    """A tensor is larger or smaller as a whole than the gate `max_gain_error` allows. This warns or
+    fails, by the limit that it crossed."""
     WEIGHTS_MOVED = auto()
-    """Stands for the gates of weights that were moved on purpose."""
+    """Weights differ from the reference's in every layer alike, as after smoothing, GPTQ or a
+    rotation, so this finding takes the place of their gates. It is a note if the model was run, and
+    otherwise warns or fails."""
     NOT_EQUAL = auto()
-    """Fails a tensor that was only copied, cast or packed, and differs from its source."""
+    """A tensor that was only copied, cast or packed differs from its source. This fails."""
     NON_FINITE = auto()
-    """Fails a weight, code or scale that is NaN or Inf. Masks and lone bounds may be infinite."""
+    """A weight, a code or a scale is NaN or Inf. This fails, but a mask, or a single value that
+    serves as a bound, may be infinite."""
     PRECISION_LOST = auto()
-    """Warns that a routing bias, or a tensor that the class holds in float32, was narrowed."""
+    """A routing bias, or a tensor that the model's class holds in float32, is stored with less
+    precision. With no reference, this is seen only in a routing bias whose values have run
+    together. This warns."""
     ZEROED_HEAD = auto()
-    """Warns, where there is no reference, that the head holds only zeros."""
+    """The output head holds only zeros, in a checkpoint that is validated with no reference. This
+    warns."""
     DAMAGED_IN_STORAGE = auto()
-    """Fails a stored tensor whose hash differs from that of the bytes that were sent."""
+    """A stored tensor's hash differs from that of the bytes that were sent, or a file changed after
+    it was checked. This fails, even with `enforce: false`."""
     UNREADABLE_OUTPUT = auto()
-    """Fails stored files that cannot be read as a checkpoint."""
+    """The files that the job stored cannot be read as a checkpoint. This fails, even with `enforce:
+    false`."""
     MANIFEST_MISMATCH = auto()
-    """Fails weights, a config or a tokenizer that changed after their manifest was written."""
+    """A file has changed or gone since `weighbridge-manifest.json` was written. This fails for
+    weights, the config and the tokenizer, and is a note for other files."""
     UNSHARED_GLOBAL_SCALE = auto()
-    """Fails NVFP4 layers that runtimes fuse, and that differ in their global scale."""
+    """NVFP4 layers that runtimes fuse differ in their global scale, of which runtimes keep only
+    one. This fails."""
     WRONG_SWIZZLED_SCALES = auto()
-    """Fails a swizzled copy that differs from the weight's scales."""
+    """The swizzled copy of a weight's scales differs from the scales themselves. This fails."""
     CODE_OUT_OF_RANGE = auto()
-    """Fails a code above 240 in a checkpoint whose config says that it is for Gaudi 2."""
+    """A weight holds a code above 240, and the config says that the checkpoint is for Gaudi 2,
+    whose range ends there. This fails. Only configs that Weighbridge wrote name their hardware."""
     MISSING_CONFIG = auto()
-    """Says that the config is gone, or that a GGUF does not give one."""
+    """The checkpoint has no `config.json`. This fails if the reference has one and another tool
+    made the checkpoint. It warns of a job's own result, as when a GGUF's shapes do not settle a
+    diffusion model's config; set `config_from`."""
     INVALID_CONFIG = auto()
-    """Fails a config that does not load. Warns of a lost `model_type`, a wrapper's class name,
-    a dtype such as float8, and sampling at temperature 0."""
+    """The config, the generation config or the processor's config does not load, which fails. A
+    lost `model_type`, a training wrapper's class name, a dtype such as float8, or sampling at
+    temperature 0 only warns."""
     CONFIG_DIFFERS = auto()
-    """Warns that a setting which the model's code reads has changed. Others are noted."""
+    """A setting in the config, at any depth, differs from the reference's. This warns if the
+    model's code reads the setting, and is otherwise a note."""
     GENERATION_CONFIG_DIFFERS = auto()
-    """Warns that the model would sample with other settings."""
+    """The model would generate with other settings than the reference. This warns."""
     STOP_TOKENS_DIFFER = auto()
-    """Warns that the stop tokens have changed, and fails if the model would no longer stop."""
+    """The stop tokens differ from the reference's. This fails if the model would no longer stop,
+    and otherwise warns."""
     STOP_TOKENS_DISAGREE = auto()
-    """Warns that the token which ends a chat turn, or a text, stops nothing. Base models that
-    ship a chat template, such as Qwen's, draw this too."""
+    """The token with which the chat template ends a turn, or the tokenizer a text, is not a stop
+    token. This warns, and is a note if the reference has the same fault. Base models that ship a
+    chat template, such as Qwen's, have it too."""
     TOKENIZER_DIFFERS = auto()
-    """Fails a lost or renumbered token, or text that is encoded or decoded otherwise. Warns if
-    that shows only on unusual text, around a text, or where `tokenizer.json` is read directly."""
+    """A token is lost or renumbered, or text is encoded or decoded otherwise than by the reference.
+    This fails. It only warns if the difference shows just on unusual text, in the tokens around a
+    text, or in runtimes that read `tokenizer.json` directly, as a fixed padding does."""
     TOKENIZER_SETTINGS_DIFFER = auto()
-    """Warns that texts come out alike, but that pairs, padding, truncation or roles do not."""
+    """The tokenizer encodes single texts as the reference's does, but differs in pairs of texts,
+    padding, truncation or a token's role. This warns."""
     TOKENIZER_NOT_COMPARED = auto()
-    """Says that transformers could not compare the tokenizer with the reference's."""
+    """transformers could not load the reference's tokenizer, so only the two tokenizers' files were
+    compared. This is a note."""
     TOKENIZER_MISSING = auto()
-    """Warns that the tokenizer is gone."""
+    """The checkpoint has no tokenizer although the reference has one, or lacks the vocabulary that
+    `tokenizer_config.json` calls for. This warns."""
     TOKENIZER_TRUNCATES = auto()
-    """Warns that calibration left the tokenizer's truncation on."""
+    """`tokenizer.json` cuts every text short in runtimes that read it directly, as when a
+    calibration tool left truncation on. This warns; set its `truncation` to null."""
     IDS_PAST_EMBEDDING = auto()
-    """Says that the tokenizer has ids for which the embedding has no row."""
+    """The tokenizer has ids for which the embedding has no row. This fails. Added tokens alone only
+    warn where there is no reference, and are a note if the reference has the same fault."""
     CHAT_TEMPLATE_MISSING = auto()
-    """Fails a checkpoint that has lost its chat template."""
+    """The reference has a chat template, and the checkpoint has none. This fails."""
     CHAT_TEMPLATE_BROKEN = auto()
-    """Fails a template that does not parse. Warns if it needs tokens that the tokenizer lacks."""
+    """The chat template does not parse, which fails, or needs tokens that the tokenizer lacks,
+    which warns. Each is one step milder if the reference has the same fault."""
     CHAT_TEMPLATE_DIFFERS = auto()
-    """Warns that the chat template has changed."""
+    """The chat template differs from the reference's. This warns."""
     MISSING_SIDE_FILE = auto()
-    """Says that a processor, an embedder's module, a further template, tokenizer or set of
-    weights, or code that an `auto_map` names or imports, is gone."""
+    """A file that loaders read is gone: a processor, an embedding model's module, a further
+    template, tokenizer or set of weights, or code that an `auto_map` names or imports. This fails
+    if the model cannot do without the file, and otherwise warns."""
     PROCESSOR_DIFFERS = auto()
-    """Warns that the processor's settings have changed."""
+    """The settings of the image or audio processor differ from the reference's. This warns."""
     SIDE_FILE_DIFFERS = auto()
-    """Warns that another file's settings have changed. An embedder's other pooling fails."""
+    """Another file that loaders read differs from the reference's, which warns. It fails if an
+    embedding model has other modules, such as another pooling."""
     KL_MEAN = auto()
-    """Says that the model is past the gate `max_kl_mean`."""
+    """The mean KL divergence from the reference's predictions is above the gate `max_kl_mean`. This
+    warns or fails, by the limit that it crossed."""
     PERPLEXITY_RATIO = auto()
-    """Says that the model is past the gate `max_perplexity_ratio`."""
+    """The model's perplexity, divided by the reference's, is above the gate `max_perplexity_ratio`.
+    This warns or fails, by the limit that it crossed."""
     TOP1_AGREEMENT = auto()
-    """Says that the model is past the gate `min_top1_agreement`."""
+    """The two models agree on the likeliest next token less often than the gate
+    `min_top1_agreement` asks. This warns, and fails only under a limit that the request set."""
     COSINE = auto()
-    """Says that the model is past the gate `min_cosine`."""
+    """The cosine between the two models' outputs is below the gate `min_cosine`. This warns or
+    fails, by the limit that it crossed."""
     GATE_NOT_MEASURED = auto()
-    """Fails a gate that the request set, and that could not be measured. Warns if the level is
-    why."""
+    """A gate that the request set could not be measured. This fails, and only warns if the
+    request's own `validation.level` is the reason."""
     SETTINGS_CHANGE_OUTPUTS = auto()
-    """Fails changed settings under which the reference's own weights give a KL over 0.001, or a
-    cosine under 0.999999. If the change is meant, make it in the reference too."""
+    """Settings differ from the reference's, and under them the reference's own weights give a KL
+    over 0.001, or a cosine under 0.999999. This fails. If the change is meant, make it in the
+    reference too."""
     FLOAT16_OVERFLOW = auto()
-    """Fails a float16 model in which an activation exceeds 65504 where the class does not clip
-    it. Attention scores are not watched, as fused attention keeps them in float32."""
+    """The model is stored for float16, and an activation exceeds 65504 where the class does not
+    clip it. This fails; use bfloat16. Attention scores are not watched, as fused attention keeps
+    them in float32."""
     DOES_NOT_RUN = auto()
-    """Fails a model or a tokenizer that does not work where the reference's does."""
+    """The model or its tokenizer raises an error where the reference's works, or the model's
+    outputs hold NaN or Inf. This fails."""
     GENERATION_SKIPPED = auto()
-    """Notes that the model was not run. Warns if the stock class failed on the reference."""
+    """The model was not run, for the reason in the message. This is a note, and warns if the stock
+    class failed on the reference."""
     TOWER_NOT_RUN = auto()
-    """Notes that a tower was not run. Warns if it was tried, and failed."""
+    """A multimodal model's vision or audio tower was not run. This is a note, and warns if the run
+    was tried and failed."""
     NO_SAMPLES = auto()
-    """Notes that no samples were generated. Warns if that was tried, and failed."""
+    """The model continued no prompts. This is a note if the model was streamed and
+    `validation.prompts` gave none, and warns if generating failed."""
     INPUTS_NOT_ROUNDED = auto()
-    """Notes layers that ran on inputs which a runtime would have rounded."""
+    """Some layers ran on unrounded inputs that a runtime would round, so the figures are rough.
+    This is a note."""
     FEW_TOKENS = auto()
-    """Notes that the text was short, so that the figures are rough."""
+    """The text was short, so the figures are rough. This is a note."""
     NEAR_CHANCE = auto()
-    """Warns that the reference's perplexity is over a tenth of its vocabulary, which proves
-    little."""
+    """The reference's perplexity is over a tenth of its vocabulary, so agreeing with it proves
+    little. With no reference, the model's own is that high, so it may be broken. This warns."""
 
 
 class Cause(StrEnum):
-    """A finding's `cause` says what lies behind it, or repeats its code if that says it all."""
+    """A finding's `cause` says what lies behind it, where that is known.
+
+    It is one of these, or repeats the finding's code if that needs no further diagnosis.
+    """
 
     NON_FINITE = auto()
-    """The tensor, or the reference's, holds NaN or Inf."""
+    """The tensor, or the reference's tensor, holds NaN or Inf."""
     SCALE_FACTOR = auto()
-    """The scale is off by the factor in the message."""
+    """The tensor's scale is off by the factor in the message."""
     SCALE_INVERTED = auto()
-    """The scale is the reciprocal of the right one."""
+    """The tensor's scale is the reciprocal of the right one."""
     ROWS_RESCALED = auto()
     """Each row is off by a factor of its own."""
     COLUMNS_RESCALED = auto()
     """Each column is off by a factor of its own."""
     PERMUTED = auto()
-    """The rows of q or k are in llama.cpp's order."""
+    """The rows of a query or key projection are in llama.cpp's order."""
     TRANSPOSED = auto()
     """Rows and columns are swapped."""
     ZEROED = auto()
@@ -203,23 +281,25 @@ class Cause(StrEnum):
     ZEROED_COLUMNS = auto()
     """Some columns hold only zeros."""
     ZEROED_EXPERT = auto()
-    """An expert holds only zeros."""
+    """One expert of a mixture of experts holds only zeros."""
     SATURATED = auto()
     """Large weights were clipped."""
     MISPLACED = auto()
-    """The tensor holds the weights of the one in the message."""
+    """The tensor holds the weights of another, which the message names."""
     QUANTIZED_EMBEDDING = auto()
-    """An embedding is quantized."""
+    """An embedding is quantized, and loaders drop its scale."""
     QUANTIZED_CONV1D = auto()
-    """A Conv1D layer is quantized."""
+    """A Conv1D layer is quantized, and loaders drop its scales."""
     RAGGED_INPUT_GROUPS = auto()
     """A layer's columns do not fill the groups in which its input is quantized."""
     NOT_LINEAR = auto()
-    """The config's `ignore` leaves out layers, such as routers, that are not linear in
-    transformers."""
+    """The config's `ignore` list leaves out only layers, such as routers, that transformers does
+    not take for linear ones. In another tool's checkpoint that is no failure."""
     UNCONFIRMED = auto()
-    """The tensors do not fit the class as it was studied, but the checkpoint has code of its
-    own, comes from a newer library, or leaves a size to its default. `loading` decides."""
+    """The fault is likely but not certain, so it only warns, and the check `loading` decides. For
+    example, the tensors do not fit what is known of the class, but the checkpoint has code of its
+    own, comes from a newer library, or leaves a size to its default."""
     CLASS_FACTS = auto()
-    """The failure stands unless `loading` finds that the tensors fill the class. No report has
-    it."""
+    """The tensors do not fit what is known of the class, and the failure stands unless the check
+    `loading` finds that they do. This cause is used only while a job runs, and appears in no
+    report."""

@@ -14,45 +14,53 @@ Status = Literal["queued", "running", "succeeded", "rejected", "failed", "cancel
 
 
 class StageName(StrEnum):
-    """A job's stages run in this order."""
+    """A job runs the stages that it needs in this order.
+
+    A stage consists of units, which are pieces of work that one worker does at a time.
+    """
 
     PLAN = auto()
-    """One unit pins the inputs, refuses what cannot be done, claims the destination, and stores
-    the plan."""
+    """One unit pins the inputs to their present versions, refuses what cannot be done, claims the
+    destination, and stores the plan."""
     CALIBRATE = auto()
-    """One unit measures activations, if the target needs that."""
+    """One unit runs the source model and measures its activations, if the target needs static
+    scales."""
     CONVERT = auto()
-    """A unit for each file uploads it, but does not complete the upload, so rivals do no harm."""
+    """One unit for each weight file converts and uploads it. It leaves the upload incomplete, so
+    that a second attempt at the same file can do no harm."""
     STORE = auto()
-    """One unit completes the accepted uploads, writes lost ones again, reads the headers back,
-    and deals the tensors out to `check`."""
+    """One unit completes the accepted uploads, writes lost ones again, reads the headers back, and
+    divides the tensors among the units of `check`."""
     CHECK = auto()
-    """A unit for each file compares its tensors with the reference's, and verifies their hashes
-    from the same reads. The first also checks the whole checkpoint."""
+    """Each unit compares its share of the tensors with the reference's, and verifies their hashes
+    from the same reads. The first also checks the checkpoint as a whole."""
     GENERATE = auto()
-    """One unit runs both models."""
+    """One unit loads and runs the model and its reference, if the level of validation is
+    `generation`."""
     PUBLISH = auto()
     """One unit confirms that the checked files are unchanged, gives the verdict, and writes the
-    small files."""
+    small files, with `config.json` last."""
     ABANDON = auto()
-    """One unit clears the destination of a job that failed or was cancelled."""
+    """One unit cleans up and frees the destination. It runs only for a job that failed or was
+    cancelled, in place of the stages that were left."""
 
 
 class Action(StrEnum):
     """A plan says which of these a job does to each tensor of the source."""
 
     QUANTIZE = auto()
-    """It is rounded to the target's codes."""
+    """The tensor is rounded to the target's number format."""
     COPY = auto()
-    """It is written as it is."""
+    """The tensor is written as it is."""
     CAST = auto()
-    """It is written in another floating-point dtype."""
+    """The tensor is written in another floating-point dtype."""
     DECODE = auto()
-    """It is quantized in the source, and is written as floats."""
+    """The tensor is quantized in the source, and is written as floats."""
     PACK = auto()
-    """Its values or codes are stored in another arrangement, and are not quantized again."""
+    """The tensor's values or codes are stored in the target's own arrangement, and are not
+    quantized again."""
     DROP = auto()
-    """It is not written, as the runtime computes it."""
+    """The tensor is not written, as the runtime computes it."""
 
 
 class Progress(Document):
