@@ -10,7 +10,7 @@ READY := .venv/.ready
 # Test processes share the cores, and torch's threads spin while they wait for one.
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo demo-cluster test bench lint install servers test-servers openapi constraints
+.PHONY: demo demo-cluster test bench lint install servers test-servers openapi codes constraints
 
 demo: $(READY)
 	$(BIN)/python -m scripts.demo
@@ -42,6 +42,9 @@ test-servers:
 openapi:
 	$(BIN)/python -m weighbridge_service.api.app > openapi.yaml.new
 	mv openapi.yaml.new openapi.yaml
+
+codes:
+	$(BIN)/python -m scripts.codes
 
 # Pins what .venv holds. A local version such as +cpu is dropped, so that any build of torch fits.
 constraints:
