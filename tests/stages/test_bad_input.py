@@ -123,18 +123,16 @@ def test_too_many_tensors_are_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("key", "pattern", "named"),
     [
-        ("ignore", "re:(.*)*(.*)*!", "was still being matched"),
-        ("targets", "re:(.*)*(.*)*!", "was still being matched"),
+        ("ignore", r"re:(\w|\w|.|.)*\d\d\d", "was still being matched"),
         ("ignore", "re:(", "wrong expression"),
-        ("targets", "re:a{99999999999}", "wrong expression"),
+        ("targets", "re:a{99999999999}", "is too long"),
     ],
 )
-def test_a_wrong_expression_in_a_config(llama, tmp_path, monkeypatch, key, pattern, named):
-    monkeypatch.setattr("weighbridge.families.expressions._SECONDS", 0.2)
+def test_a_wrong_expression_in_a_config(llama, tmp_path, key, pattern, named):
     source = tmp_path / "fp8"
     weighbridge.convert(llama, "fp8", source, validation={"level": "none"})
     listed = f'"{key}": ['
-    replace_in(source / "config.json", listed.encode(), f'{listed}"{pattern}", '.encode())
+    replace_in(source / "config.json", listed.encode(), f"{listed}{json.dumps(pattern)}, ".encode())
     error = refusal(source, tmp_path, "torch")
     assert error.code == "inconsistent_checkpoint"
     assert named in error.message

@@ -12,9 +12,8 @@ import weighbridge
 from tests.formats.tiny import WEIGHTS_ONLY, codes_of, convert, read_config, rewrite, stored_tensors
 from weighbridge.contract.errors import CheckpointError, RequestError
 from weighbridge.contract.report import RejectedError
-from weighbridge.formats.targets import fp8 as fp8_target
 from weighbridge.formats.targets import quantizing
-from weighbridge_kernels import fp4, swizzle
+from weighbridge_kernels import fp4
 
 TARGETS = {
     "channel": {"format": "fp8"},
@@ -112,31 +111,35 @@ def test_a_nan_byte_among_block_scales_is_caught(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("names", [("gate_proj", "up_proj"), ("w1", "w3"), ("to_k", "to_v")])
-@pytest.mark.parametrize("target", ["nvfp4", "modelopt"])
+@pytest.mark.parametrize("target", ["nvfp4", TARGETS["modelopt"]])
 def test_unequal_global_scales_are_caught_and_can_be_repaired(tmp_path, monkeypatch, names, target):
     source = layers(tmp_path, **{names[0]: random(64, 64), names[1]: random(64, 64) * 2})
     with monkeypatch.context() as patch:
         patch.setattr(quantizing, "fused_groups", lambda tensors: [[t] for t in tensors])
-        assert "keep only one" in rejection(source, TARGETS[target], tmp_path / "out").message
-        broken = convert(source, TARGETS[target], tmp_path / "broken", validation={"level": "none"})
-    repaired = stored_tensors(convert(broken, TARGETS[target], tmp_path / "repaired"))
+        assert "keep only one" in rejection(source, target, tmp_path / "out").message
+        broken = convert(source, target, tmp_path / "broken", validation={"level": "none"})
+    repaired = stored_tensors(convert(broken, target, tmp_path / "repaired"))
     assert len({float(tensor) for tensor in repaired.values() if tensor.numel() == 1}) == 1
 
 
-def test_codes_beyond_gaudi_2_are_caught(tmp_path, monkeypatch):
-    monkeypatch.setattr(fp8_target, "largest_code", lambda hardware: 256)
+def test_codes_beyond_gaudi_2_are_caught(tmp_path):
     target = {"format": "fp8", "hardware": "gaudi2", "weight_backoff": 1}
-    finding = rejection(layers(tmp_path, fc=random(64, 64)), target, tmp_path / "out")
+    output = convert(layers(tmp_path, fc=random(64, 64)), target, tmp_path / "out")
+    tensors = stored_tensors(output)
+    tensors[f"{MLP}.fc.weight"][3, 5] = 256
+    damaged = rewrite(tmp_path / "damaged", tensors, read_config(output))
+    findings = weighbridge.validate(damaged, validation=WEIGHTS_ONLY).findings
+    [finding] = [each for each in findings if each.code == "code_out_of_range"]
     assert "fc.weight holds the code 256, and its hardware stops at 240" in finding.message
 
 
-def test_wrong_swizzled_scales_are_caught(tmp_path, monkeypatch):
-    def swizzled_twice(quantize, band):
-        return swizzle.swizzle(swizzle.swizzle(quantize(band)[1]))
-
-    monkeypatch.setattr("weighbridge.formats.layouts.swizzled._tiles", swizzled_twice)
-    finding = rejection(layers(tmp_path, fc=random(128, 64)), TARGETS["nvfp4"], tmp_path / "out")
-    assert "fc.weight_scale_swizzled does not hold" in finding.message
+def test_wrong_swizzled_scales_are_caught(tmp_path):
+    source = layers(tmp_path, fc=random(128, 64))
+    output = convert(source, TARGETS["nvfp4"], tmp_path / "out")
+    [tiles] = output.glob("*.swizzled")
+    tiles.write_bytes(tiles.read_bytes()[:-8] + bytes(8))
+    findings = weighbridge.validate(output, source, validation=WEIGHTS_ONLY).findings
+    assert any("fc.weight_scale_swizzled does not hold" in each.message for each in findings)
 
 
 def test_swizzled_scales_are_out_of_every_loader_s_way(saved, tmp_path):

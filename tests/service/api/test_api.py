@@ -96,7 +96,7 @@ def test_a_plan_foretells_the_weight_files(api, models, published):
 
 
 def test_a_pattern_that_backtracks_for_ever_is_refused_and_holds_up_nobody(api, models):
-    endless = r"re:(.*.*)*\1!"
+    endless = r"re:(\w|\w|.|.)*\d\d\d"
     request = fp8(models / "good", target={"format": "fp8", "skip": ["re:.*o_proj", endless]})
     with ThreadPoolExecutor(1) as pool:
         planning = pool.submit(api.post, "/plans", json=request)
