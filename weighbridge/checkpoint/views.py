@@ -54,21 +54,18 @@ class RowRange(View):
 
 
 class Transposed(View):
-    """A matrix is read whole, and held until as many rows as it has have been asked for."""
+    """A matrix is read whole, and held until each of its rows has been asked for."""
 
     def __init__(self, whole: Tensor) -> None:
         super().__init__(whole, (whole.cols, whole.rows))
         self._lock = threading.Lock()
-        self._matrix: Array | None = None
-        self._rows_left = 0
+        self._held: tuple[Array, Array] | None = None
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         with self._lock:
-            matrix = self._matrix
-            if matrix is None:
-                matrix, self._rows_left = self.whole.read(), self.rows
-            self._rows_left -= stop - start
-            self._matrix = matrix if self._rows_left > 0 else None
+            matrix, is_unread = self._held or (self.whole.read(), np.ones(self.rows, bool))
+            is_unread[start:stop] = False
+            self._held = (matrix, is_unread) if is_unread.any() else None
         # Gathered first, so that the transpose itself stays in the cache.
         return np.ascontiguousarray(np.ascontiguousarray(matrix[:, start:stop]).T)
 
