@@ -64,6 +64,11 @@ class InputQuantization:
     static_scale: Callable[[], float] | None = field(default=None, repr=False)
     """Reads a calibrated scale: the whole input's, or the one above its groups' scales."""
 
+    is_symmetric: bool = True
+    """Otherwise integer codes span the values' range, and zero gets whichever code that takes."""
+    static_zero: Callable[[], float] | None = field(default=None, repr=False)
+    """Reads the calibrated code of zero, for inputs that are static and not symmetric."""
+
 
 @storable
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,8 @@ from weighbridge_kernels.fp4 import E2M1_MAX
 from weighbridge_kernels.fp8 import E4M3_MAX
 from weighbridge_kernels.gpu import support
 
+_INT8 = torch.iinfo(torch.int8)
+
 
 def round_inputs(
     inputs: torch.Tensor, scheme: InputQuantization, static_scale: float | None = None
@@ -15,7 +17,8 @@ def round_inputs(
     """`static_scale` is the value of the scheme's own, where it has one."""
     if inputs.numel() == 0:
         return inputs
-    round_them = _round_in_triton if _suits_triton(inputs) else _round_in_torch
+    is_fused = scheme.is_symmetric and _suits_triton(inputs)
+    round_them = _round_in_triton if is_fused else _round_in_torch
     return round_them(inputs, scheme, static_scale)
 
 
@@ -50,10 +53,16 @@ def _round_in_torch(
     size = {"tensor": inputs.numel(), "token": width, "group": scheme.group_size}
     padding = -width % scheme.group_size if scheme.granularity == "group" else 0
     values = nn.functional.pad(inputs.float(), (0, padding)).reshape(-1, size[scheme.granularity])
-    scale = _scales(values.abs().amax(dim=-1, keepdim=True), scheme, static_scale)
+    zero = values.new_full((), scheme.static_zero() if scheme.static_zero else 0)
+    if scheme.is_symmetric or static_scale is not None:
+        scale = _scales(values.abs().amax(dim=-1, keepdim=True), scheme, static_scale)
+    else:
+        low, high = values.aminmax(dim=-1, keepdim=True)
+        scale = (high.clamp(min=0) - low.clamp(max=0)) / (2 * scheme.limit)
+        zero = (_INT8.min - low.clamp(max=0) / torch.where(scale == 0, 1, scale)).round()
     quotients = values / torch.where(scale == 0, 1, scale)
     if scheme.codes == "int8":
-        codes = quotients.round_()
+        codes = quotients.round_().clamp_(_INT8.min - zero, _INT8.max - zero)
     elif scheme.codes == "e4m3":
         codes = _nearest_e4m3(quotients, _largest_code(scheme))
     else:

@@ -86,7 +86,7 @@ def _round_kernel(
     quotients = tl.div_rn(tile, tl.where(scale == 0, 1.0, scale))
     sizes = tl.abs(quotients)
     if CODES == "int8":
-        nearest = tl.where(sizes < 2.0**23, (sizes + 2.0**23) - 2.0**23, sizes)
+        nearest = (tl.minimum(sizes, tl.where(quotients < 0, 128.0, 127.0)) + 2.0**23) - 2.0**23
     elif CODES == "e4m3":
         nearest = decode_e4m3(encode_e4m3(tl.minimum(sizes, largest_code)))
     else:
