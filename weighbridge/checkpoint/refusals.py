@@ -21,6 +21,15 @@ def inconsistent(stored: Checkpoint, problem: str, tensor: Tensor | None = None)
     return CheckpointError(ErrorCode.INCONSISTENT_CHECKPOINT, message, name)
 
 
+def contradicted(stored: Checkpoint, tensor: Tensor, problem: str) -> CheckpointError:
+    """Returns the error for a tensor that is not as the config says. Either may be at fault."""
+    message = (
+        f"{stored.uri}: {tensor.name} {problem}; correct `quantization_config` if that is wrong, "
+        "or else export it again"
+    )
+    return CheckpointError(ErrorCode.INCONSISTENT_CHECKPOINT, message, tensor.name)
+
+
 def listed_modules(stored: Checkpoint, declared: Config, *keys: str) -> list[str]:
     """Returns the list under the first of `keys` that has one."""
     for key in keys:

@@ -100,6 +100,10 @@ class Tensor(ABC):
         """Returns the kernel call that decodes these rows, if another device can make it too."""
         return None
 
+    def column_groups(self) -> Array | None:
+        """Returns each column's group, if a row's groups have finely chosen scales of their own."""
+        return None
+
     def fault(self, start: int, stop: int) -> Finding | None:
         """Returns a break of the format's own rules in these rows, which no value would show."""
         return None

@@ -49,6 +49,9 @@ class RowRange(View):
     def decoder(self, start: int, stop: int) -> partial[Array] | None:
         return self.whole.decoder(self.first + start, self.first + stop)
 
+    def column_groups(self) -> Array | None:
+        return self.whole.column_groups()
+
     def fault(self, start: int, stop: int) -> Finding | None:
         return self.whole.fault(self.first + start, self.first + stop)
 

@@ -28,6 +28,7 @@ _TOWER = re.compile(
 _LANGUAGE_MODEL = re.compile(r"(\w+\.)*?(language_model|text_model)\.")
 # The entry to a multi-token prediction layer, and the head weights of sparse attention.
 _UNSCALED = re.compile(r"(.*\.)?(eh_proj|mtp\.fc|weights_proj)\.weight")
+_CONV1D = (".attn.c_attn.weight", ".attn.c_proj.weight", ".mlp.c_fc.weight", ".mlp.c_proj.weight")
 _BY_MODULE_NAME = (
     (Role.ROUTER, r".*\.(gate|router|modality_router|shared_expert_gate)(\..*)?"),
     (
@@ -53,6 +54,11 @@ def module_of(tensor_name: str) -> str:
 
 def is_matrix(tensor: Tensor) -> bool:
     return tensor.name.endswith(".weight") and len(tensor.shape) == 2 and tensor.is_float
+
+
+def is_conv1d(checkpoint: Checkpoint, name: str) -> bool:
+    """Returns whether the model's class holds this linear layer's weight as [in, out]."""
+    return name.endswith(_CONV1D) and family_of(checkpoint).has_conv1d
 
 
 def name_in_tower(name: str) -> str | None:

@@ -1,8 +1,6 @@
 """FP8 in blocks as DeepSeek ships it, which transformers, vLLM and SGLang call `fp8`."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import translate
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.checkpoint import FormatRules
@@ -13,6 +11,7 @@ from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.catalog import text_family_name
 from weighbridge.families.roles import Role, role_of
+from weighbridge.formats.layouts.exclusions import all_but
 from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout
 from weighbridge.formats.layouts.parts import Names, Parts, store_parts
 from weighbridge.formats.layouts.runtime_faults import (
@@ -66,23 +65,9 @@ class DeepSeek(WritableLayout[Fp8]):
         return parts.tensors()
 
     def declares(self, stored: Checkpoint, declared: Config) -> Declares:
-        """An entry excludes each module whose name holds it between dots, or that it matches."""
-        listed = set(listed_modules(stored, declared, "modules_to_not_convert", "ignored_layers"))
+        listed = listed_modules(stored, declared, "modules_to_not_convert", "ignored_layers")
         # Without a list, as in DeepSeek's own config, runtimes still leave these alone.
-        listed = listed or {"lm_head", "gate", "eh_proj", "shared_head", "weights_proj"}
-
-        last_words = {entry.rpartition(".")[2] for entry in listed}
-
-        def is_declared(module: str) -> bool:
-            words = module.split(".")
-            stops = [stop for stop, word in enumerate(words, 1) if word in last_words]
-            spans = ((start, stop) for stop in stops for start in range(stop))
-            return listed.isdisjoint(".".join(words[start:stop]) for start, stop in spans)
-
-        # transformers reads entries as expressions, and people write them with `*` for any part.
-        globs = [translate(f"{entry.replace('.*', '*')}*") for entry in listed if "*" in entry]
-        matches = re.compile("|".join(globs) or "(?!)").match
-        return lambda names: all(is_declared(name) and not matches(name) for name in names)
+        return all_but(listed or ["lm_head", "gate", "eh_proj", "shared_head", "weights_proj"])
 
     def store(self, weight: Tensor, group: Sequence[Tensor], scheme: Fp8) -> list[StoredTensor]:
         return store_parts(weight, scheme.encode(weight, group), _NAMES)

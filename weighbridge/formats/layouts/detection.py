@@ -7,7 +7,7 @@ from dataclasses import replace
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.config import split_quantization
-from weighbridge.checkpoint.refusals import inconsistent, unsupported
+from weighbridge.checkpoint.refusals import contradicted, inconsistent, unsupported
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import Cause, FindingCode
@@ -15,6 +15,7 @@ from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.class_facts import facts_of, module_names
 from weighbridge.families.roles import Role, module_of, role_of, roles_of
 from weighbridge.formats.layouts.layout import Declares, Layout, named_method
+from weighbridge.formats.layouts.parts import refuse_leftover_config
 from weighbridge.formats.layouts.registry import LAYOUTS
 from weighbridge.formats.schemes.scheme import WrongPartError
 from weighbridge.storage.files import File
@@ -34,14 +35,12 @@ _KV_SCALES = tuple(
 _KV_SCALE = re.compile(r".*\blayers\.(\d+)\..*\b([kv])_scale")
 _SCALES = re.compile(r".*\.(weight_(packed|scale|scale_2|scale_inv|global_scale))")
 
-_QUANTIZED_PART = re.compile(r"scales?(_\w+)?$|zero|absmax|qweight|codebook|quant_state|\.biases$")
-
 
 def decode_layout(stored: Checkpoint, files: Mapping[str, File]) -> Checkpoint:
     """`files` are all that lie beside the weights."""
     _refuse_adapter(stored)
     config, declared = _split_config(stored)
-    beside = (layout.declared_beside(files) for layout in LAYOUTS)
+    beside = (layout.declared_beside(stored, files) for layout in LAYOUTS)
     declared = declared or next(filter(None, beside), {})
     checkpoint = replace(stored, config=config)
     if layout := _find_layout(stored, declared):
@@ -65,18 +64,6 @@ def _refuse_adapter(stored: Checkpoint) -> None:
             ErrorCode.ADAPTER,
             f"{stored.uri} is a LoRA adapter, not a model; merge it into its base model (PEFT's "
             "`merge_and_unload`), and convert the result",
-        )
-
-
-def _refuse_leftover_config(stored: Checkpoint, method: str) -> None:
-    """Scripts that merge or dequantize a model often keep the config of its quantized base."""
-    is_plain = all(t.is_float or len(t.shape) < 2 or t.rows == 1 for t in stored.tensors.values())
-    if is_plain and not any(_QUANTIZED_PART.search(name) for name in stored.tensors):
-        raise CheckpointError(
-            ErrorCode.INCONSISTENT_CHECKPOINT,
-            f"{stored.uri} holds only plain weights, but `quantization_config` in its config.json "
-            f"says {_NAMES.get(method, method)}; if they were merged or dequantized, delete that "
-            "entry",
         )
 
 
@@ -104,7 +91,7 @@ def _find_layout(stored: Checkpoint, declared: Config) -> Layout | None:
     method = named_method(declared) or next(marked, "an unnamed method" if declared else None)
     if method is None:
         return None
-    _refuse_leftover_config(stored, method)
+    refuse_leftover_config(stored, _NAMES.get(method, method))
     raise unsupported(stored, f"is quantized with {_NAMES.get(method, method)}")
 
 
@@ -112,7 +99,7 @@ def _decode(stored: Checkpoint, layout: Layout, declared: Config) -> Checkpoint:
     try:
         tensors = {tensor.name: tensor for tensor in layout.read(stored, declared)}
     except WrongPartError as error:
-        raise inconsistent(stored, error.problem, error.part) from None
+        raise contradicted(stored, error.part, error.problem) from None
     findings = list(stored.findings)
     kv_scales = {name: tensors.pop(name) for name in list(tensors) if name.endswith(_KV_SCALES)}
     if kv_scales:

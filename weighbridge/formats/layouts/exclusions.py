@@ -1,8 +1,9 @@
 """The layers that stay unquantized, as each layout's config has to list them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import translate
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.families.catalog import family_name, family_of, is_diffusers
@@ -66,6 +67,23 @@ def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
         taken = {_ending(module_of(tensor.name)) for tensor in quantized}
         endings = [ending for ending in endings if ending not in taken]
     return Exclusions(list(dict.fromkeys(modules + heads)), endings, sorted(towers), with_head)
+
+
+def all_but(entries: Collection[str]) -> Callable[[Sequence[str]], bool]:
+    """Returns a test for modules whose names neither hold an entry between dots, nor match one."""
+    listed = set(entries)
+    last_words = {entry.rpartition(".")[2] for entry in listed}
+
+    def is_unlisted(module: str) -> bool:
+        words = module.split(".")
+        stops = [stop for stop, word in enumerate(words, 1) if word in last_words]
+        spans = ((start, stop) for stop in stops for start in range(stop))
+        return listed.isdisjoint(".".join(words[start:stop]) for start, stop in spans)
+
+    # transformers reads entries as expressions, and people write them with `*` for any part.
+    globs = [translate(f"{entry.replace('.*', '*')}*") for entry in listed if "*" in entry]
+    matches = re.compile("|".join(globs) or "(?!)").match
+    return lambda names: all(is_unlisted(name) and not matches(name) for name in names)
 
 
 def _tied_head(source: Checkpoint) -> str:

@@ -47,7 +47,7 @@ class Layout(Protocol):
     def is_named_by(self, declared: Config) -> bool:
         return self.method == named_method(declared)
 
-    def declared_beside(self, files: Mapping[str, File]) -> Config | None:
+    def declared_beside(self, stored: Checkpoint, files: Mapping[str, File]) -> Config | None:
         """Returns the layout's config from a file of its own, for a config.json that has none."""
         return None
 

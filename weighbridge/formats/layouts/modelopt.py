@@ -43,7 +43,7 @@ class ModelOpt(WritableLayout[Fp8 | Nvfp4]):
         method = named_method(declared)
         return method.startswith(self.method) if method else "quant_algo" in declared
 
-    def declared_beside(self, files: Mapping[str, File]) -> Config | None:
+    def declared_beside(self, stored: Checkpoint, files: Mapping[str, File]) -> Config | None:
         file = files.get(_SIDE_CONFIG)
         return read_json_object(file) | {"quant_method": self.method} if file else None
 

@@ -1,20 +1,24 @@
 """Goes between a scheme's parts and a layout's names for them, in both directions."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.checkpoint.refusals import inconsistent
-from weighbridge.families.roles import module_of
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError
+from weighbridge.families.roles import kind_of, module_of
 from weighbridge.formats.schemes.scheme import Part, Scheme, number_reader
 from weighbridge.writing.banded import EncodedPart
 from weighbridge.writing.stored import StoredTensor
-from weighbridge_kernels.dtypes import DType
+from weighbridge_kernels.dtypes import Array, DType
 
 Names = Mapping[Part, str]
 """A layout names each part by what follows its module. More names to read may follow a space."""
 
 _INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
+_QUANTIZED_PART = re.compile(r"scales?(_\w+)?$|zero|absmax|qweight|codebook|quant_state|\.biases$")
 
 
 def store_parts(
@@ -36,6 +40,7 @@ class Parts:
     def __init__(self, stored: Checkpoint) -> None:
         self.stored = stored
         self._tensors = dict(stored.tensors)
+        self._read: dict[tuple[str, tuple[int, ...]], Array] = {}
 
     def codes(self, kinds: Collection[tuple[DType, str]]) -> Iterator[tuple[str, Tensor]]:
         """Yields each module that has a matrix with one of these dtypes and names, and that."""
@@ -60,6 +65,16 @@ class Parts:
     def take_number(self, module: str, names: str) -> Callable[[], float]:
         return number_reader(self.take(module, names))
 
+    def read_once_per_kind(self, part: Tensor, codes: Tensor) -> Array:
+        """Returns a small part that gives a weight's shape, or that of an earlier weight like it.
+
+        Reading each would cost a request for every weight, so the caller verifies it later.
+        """
+        key = kind_of(part.name), codes.shape
+        if key not in self._read:
+            self._read[key] = part.read()
+        return self._read[key]
+
     def decode(
         self, codes: Tensor, scheme: Scheme, names: Names, inputs: InputQuantization | None
     ) -> Tensor:
@@ -78,3 +93,14 @@ class Parts:
 
     def tensors(self) -> Iterable[Tensor]:
         return self._tensors.values()
+
+
+def refuse_leftover_config(stored: Checkpoint, method: str) -> None:
+    """Scripts that merge or dequantize a model often keep the config of its quantized base."""
+    is_plain = all(t.is_float or len(t.shape) < 2 or t.rows == 1 for t in stored.tensors.values())
+    if is_plain and not any(_QUANTIZED_PART.search(name) for name in stored.tensors):
+        raise CheckpointError(
+            ErrorCode.INCONSISTENT_CHECKPOINT,
+            f"{stored.uri} holds only plain weights, but `quantization_config` in its config.json "
+            f"says {method}; if they were merged or dequantized, delete that entry",
+        )

@@ -14,7 +14,7 @@ from weighbridge.writing.banded import EncodedPart, number
 from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.dtypes import F32, Array, DType
 
-Part = Literal["codes", "scales", "zeros", "global_scale", "input_scale"]
+Part = Literal["codes", "scales", "zeros", "groups", "global_scale", "input_scale"]
 
 
 @storable
@@ -23,6 +23,11 @@ class Scheme(Protocol):
 
     largest_codes: ClassVar[tuple[float, ...]] = ()
     """The largest magnitude under a scale gets one of these codes."""
+
+    finer_split: ClassVar[str] = (
+        "use `granularity: channel` in the compressed-tensors layout of FP8"
+    )
+    """This is the cure where tensor-parallel ranks cannot split the scheme's blocks."""
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -35,6 +40,10 @@ class Scheme(Protocol):
     @property
     def has_one_scale(self) -> bool:
         """One scale covers the whole weight, alone or above those of its blocks."""
+        return False
+
+    def keeps(self, weight: Tensor) -> bool:
+        """Returns whether the weight has codes and scales that `encode` copies without loss."""
         return False
 
     def encode(self, weight: Tensor, group: Sequence[Tensor]) -> dict[Part, EncodedPart]:

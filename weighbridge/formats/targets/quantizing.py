@@ -19,7 +19,6 @@ from weighbridge.families.selection import select_weights
 from weighbridge.formats.containers.safetensors.writer import shard_checkpoint
 from weighbridge.formats.layouts.exclusions import exclusions_of
 from weighbridge.formats.layouts.layout import Outline, WritableLayout
-from weighbridge.formats.layouts.runtime_faults import USE_CHANNELS
 from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.storage.storable import storable
 from weighbridge.writing.blueprint import Blueprint
@@ -87,7 +86,8 @@ def design_quantized(
             else:
                 scheme = assignment.scheme_of(tensor)
                 stored += plan_tensors(_store_quantized, layout, scheme, tensor, taken)
-                fates.append(fate(tensor, Action.QUANTIZE, Role.LINEAR.value))
+                action = Action.PACK if scheme.keeps(tensor) else Action.QUANTIZE
+                fates.append(fate(tensor, action, Role.LINEAR.value))
         groups.append(stored)
     files, index = shard_checkpoint(source, groups, target.max_shard_size)
     declared = layout.declare(outline)
@@ -146,6 +146,6 @@ def _lost_sizes(outline: Outline[Scheme], sizes: list[int] | None) -> Iterator[F
     if sizes and (lost := [size for size in unbound or () if size not in sizes]):
         message = (
             f"This loads at tensor-parallel sizes {sizes}. Sizes {lost} would split a block of "
-            f"scales; for them, {USE_CHANNELS} of FP8."
+            f"scales; for them, {outline.scheme.finer_split}."
         )
         yield finding("info", FindingCode.TENSOR_PARALLEL_LIMIT, message)

@@ -1,6 +1,6 @@
 """What compressed-tensors needs to know of each scheme that it stores."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from weighbridge.checkpoint import Config, Tensor
@@ -14,9 +14,6 @@ from weighbridge.writing.stored import StoredTensor
 from weighbridge_kernels.dtypes import DType
 
 S = TypeVar("S", bound=Scheme)
-
-TakeNumber = Callable[[str], Callable[[], float]]
-"""Takes a module's single number by its name, and returns the function that reads it."""
 
 NUMBER_SHAPE = (1,)  # transformers refuses [].
 
@@ -41,7 +38,7 @@ class Compressor(Protocol[S]):
         """Returns None if a group's `weights` are another compressor's."""
 
     def read_inputs(
-        self, inputs: Config, declared: Config, take_number: TakeNumber
+        self, inputs: Config, declared: Config, parts: Parts, module: str
     ) -> InputQuantization | None:
         """Returns None if a group's `input_activations` are another compressor's."""
 

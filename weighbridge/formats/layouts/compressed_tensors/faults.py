@@ -6,14 +6,11 @@ from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.checkpoint.config import split_quantization
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
-from weighbridge.families.catalog import family_of
-from weighbridge.families.roles import module_of
+from weighbridge.families.roles import is_conv1d, module_of
 from weighbridge.families.tying import HEAD, is_said_to_tie, lacks_head
 from weighbridge.formats.layouts.compressed_tensors.groups import quantized_modules
 from weighbridge.formats.layouts.runtime_faults import fusing_faults, unloadable
 from weighbridge.storage.storable import storable
-
-_CONV1D = (".attn.c_attn.weight", ".attn.c_proj.weight", ".mlp.c_fc.weight", ".mlp.c_proj.weight")
 
 
 @storable
@@ -21,7 +18,7 @@ def loading_faults(checkpoint: Checkpoint, is_ours: bool) -> Iterator[Finding]:
     yield from fusing_faults(checkpoint, is_ours)
     quantized = [] if is_ours else [t for t in checkpoint.tensors.values() if t.encoding.quantized]
     yield from unloadable(
-        [t for t in quantized if t.name.endswith(_CONV1D) and family_of(checkpoint).has_conv1d],
+        [t for t in quantized if is_conv1d(checkpoint, t.name)],
         Cause.QUANTIZED_CONV1D,
         "belongs to a Conv1D layer: loaders drop its scales and use the bare codes; serve this "
         "family unquantized",

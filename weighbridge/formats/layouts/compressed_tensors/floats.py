@@ -11,10 +11,9 @@ from weighbridge.contract.findings import Finding, finding
 from weighbridge.formats.layouts.compressed_tensors.compressor import (
     Compressor,
     Declaration,
-    TakeNumber,
 )
 from weighbridge.formats.layouts.layout import Outline
-from weighbridge.formats.layouts.parts import Names
+from weighbridge.formats.layouts.parts import Names, Parts
 from weighbridge.formats.layouts.runtime_faults import USE_CHANNELS, expert_warnings
 from weighbridge.formats.schemes.fp4 import MXFP4_INPUTS, Mxfp4, Nvfp4, nvfp4_inputs
 from weighbridge.formats.schemes.fp8 import Fp8, largest_code, static_inputs
@@ -43,7 +42,7 @@ class Fp8Compressor(Compressor[Fp8]):
         return None
 
     def read_inputs(
-        self, inputs: Config, declared: Config, take_number: TakeNumber
+        self, inputs: Config, declared: Config, parts: Parts, module: str
     ) -> InputQuantization | None:
         limit = largest_code(declared.get("hardware"))
         match inputs if _are_floats(inputs, 8) else None:
@@ -52,7 +51,7 @@ class Fp8Compressor(Compressor[Fp8]):
             case {"dynamic": True, "strategy": "group", "group_size": int(size)} if size > 0:
                 return InputQuantization("group", limit, group_size=size)
             case {"strategy": "tensor"}:
-                return static_inputs(take_number(self.names["input_scale"]), limit)
+                return static_inputs(parts.take_number(module, self.names["input_scale"]), limit)
         return None
 
     def declare(self, scheme: Fp8) -> Declaration:
@@ -92,11 +91,11 @@ class Nvfp4Compressor(Compressor[Nvfp4]):
         return Nvfp4(is_inverted=True) if _are_fp4(weights, "tensor_group", 16) else None
 
     def read_inputs(
-        self, inputs: Config, declared: Config, take_number: TakeNumber
+        self, inputs: Config, declared: Config, parts: Parts, module: str
     ) -> InputQuantization | None:
         if not _are_fp4(inputs, "tensor_group", 16):
             return None
-        return nvfp4_inputs(take_number(self.names["input_scale"]), inverted=True)
+        return nvfp4_inputs(parts.take_number(module, self.names["input_scale"]), inverted=True)
 
     def store(self, weight: Tensor, group: Sequence[Tensor], scheme: Nvfp4) -> list[StoredTensor]:
         return super().store(weight, group, replace(scheme, is_inverted=True))
@@ -119,7 +118,7 @@ class Mxfp4Compressor(Compressor[Mxfp4]):
         return Mxfp4() if _are_fp4(weights, "group", 32) else None
 
     def read_inputs(
-        self, inputs: Config, declared: Config, take_number: TakeNumber
+        self, inputs: Config, declared: Config, parts: Parts, module: str
     ) -> InputQuantization | None:
         return MXFP4_INPUTS if _are_fp4(inputs, "group", 32) else None
 

@@ -1,13 +1,12 @@
 """The compressed-tensors layout, which vLLM, SGLang and transformers load."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any, cast
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.encoding import InputQuantization
-from weighbridge.checkpoint.refusals import inconsistent, unsupported
+from weighbridge.checkpoint.refusals import contradicted, unsupported
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.findings import Finding
@@ -48,11 +47,11 @@ class CompressedTensors(WritableLayout[Scheme]):
         _refuse_uncompressed(parts, declared)
         for module, codes in parts.codes(_CODES):
             if (group := group_of(names(module))) is None:
-                raise inconsistent(stored, "is quantized, but no group targets it", codes)
+                raise contradicted(stored, codes, "is quantized, but no group targets it")
             compressor = _BY_SCHEME[type(scheme := schemes[id(group)])]
             if (codes.dtype, codes.name.rpartition(".")[2]) not in compressor.codes:
                 problem = f"is {codes.dtype}, but its group in config.json says {_summary(group)}"
-                raise inconsistent(stored, problem, codes)
+                raise contradicted(stored, codes, problem)
             inputs = _read_inputs(parts, module, group.get("input_activations"), declared)
             parts.put(codes, compressor.read(parts, codes, scheme, inputs))
         return linked_in_groups(parts.tensors())
@@ -113,14 +112,14 @@ def _read_scheme(stored: Checkpoint, group: Config, declared: Config) -> Scheme:
 def _read_inputs(
     parts: Parts, module: str, inputs: Any, declared: Config
 ) -> InputQuantization | None:
-    if parts.has(module, "input_zero_point"):
+    compressors = COMPRESSORS if isinstance(inputs, dict) else ()
+    readings = (each.read_inputs(inputs, declared, parts, module) for each in compressors)
+    found = next(filter(None, readings), None)
+    if inputs is not None and found is None:
+        raise unsupported(parts.stored, f"quantizes inputs by the scheme {inputs}")
+    if parts.has(module, "input_zero_point"):  # Calibration leaves these with symmetric inputs too.
         parts.take(module, "input_zero_point")
-    if inputs is None:
-        return None
-    for compressor in COMPRESSORS if isinstance(inputs, dict) else ():
-        if found := compressor.read_inputs(inputs, declared, partial(parts.take_number, module)):
-            return found
-    raise unsupported(parts.stored, f"quantizes inputs by the scheme {inputs}")
+    return found
 
 
 def _refuse_uncompressed(parts: Parts, declared: Config) -> None:
