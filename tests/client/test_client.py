@@ -89,8 +89,8 @@ def test_waiting_goes_on_while_the_api_restarts(url, passed):
 
 def test_a_job_is_read_in_typed_pages(client, passed, rejected, monkeypatch):
     jobs, events = [job.id for job in client.jobs()], list(client.events(passed.id))
-    monkeypatch.setattr(weighbridge.client, "_JOBS_PER_PAGE", 1)
-    monkeypatch.setattr(weighbridge.client, "_EVENTS_PER_PAGE", 3)
+    monkeypatch.setattr(weighbridge.client, "JOBS_PER_PAGE", 1)
+    monkeypatch.setattr(weighbridge.client, "EVENTS_PER_PAGE", 3)
     assert [job.id for job in client.jobs()] == jobs
     assert {passed.id, rejected.id} <= set(jobs)
     assert list(client.events(passed.id)) == events

@@ -23,10 +23,12 @@ class SteppedJob:
             workspace=str(self.workspace),
             owner=owner,
         )
-        self.results, self.progress = {}, []
+        self.results, self.progress, self.cache = {}, [], None
 
     def unit(self, stage, index=0):
-        return units.run_unit(self.context, stage, index, self.results, self.progress.append)
+        return units.run_unit(
+            self.context, stage, index, self.results, self.progress.append, self.cache
+        )
 
     def run_until(self, stop):
         if StageName.PLAN not in self.results:

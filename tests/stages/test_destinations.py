@@ -14,7 +14,6 @@ import pytest
 import weighbridge
 from tests.stages.stepping import SteppedJob
 from weighbridge.contract.errors import StorageError, WeighbridgeError
-from weighbridge.stages import publish
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.protocol import ENDED_NAME
 from weighbridge.storage import local
@@ -204,13 +203,13 @@ def test_a_kill_at_any_write_leaves_no_draft_among_the_files(start, tmp_path, mo
         """Returns whether the job had that many small files to write."""
         syncs = iter(range(number))
 
-        def sync(path):
+        def sync(descriptor):
             if next(syncs, None) is None:
                 patch.setattr(Path, "unlink", lambda *_, **__: None)  # The dead do not tidy up.
                 raise Killed
 
         with monkeypatch.context() as patch:
-            patch.setattr(local, "_sync", sync)
+            patch.setattr(os, "fsync", sync)
             try:
                 job.finish()
             except Killed:
@@ -299,11 +298,11 @@ def test_nor_does_a_call_of_the_library(llama, tmp_path, monkeypatch):
 
 
 def test_a_failure_after_the_last_write_leaves_the_job_succeeded(llama, tmp_path, monkeypatch):
-    def fail_once(destination):
+    def fail_once(_):
         monkeypatch.undo()
         raise RuntimeError("after the config")
 
-    monkeypatch.setattr(publish, "_tidy", fail_once)
+    monkeypatch.setattr(Destination, "release", fail_once)
     output = weighbridge.convert(llama, "fp8", tmp_path / "out", validation=UNCHECKED).output
     assert sorted(contents(output.uri)) == [file.name for file in output.files]
 
@@ -324,7 +323,7 @@ def test_a_destination_that_is_deleted_is_named_so_and_left_empty(start, locatio
 
 def test_a_destination_that_is_deleted_under_a_write_is_named_so_too(start, tmp_path, monkeypatch):
     job = start(tmp_path / "out").run_until("publish")
-    monkeypatch.setattr(local, "_sync", lambda path: shutil.rmtree(tmp_path / "out"))
+    monkeypatch.setattr(os, "fsync", lambda _: shutil.rmtree(tmp_path / "out"))
     assert "was deleted" in refusal(job.finish).message
 
 

@@ -18,10 +18,10 @@ from tests.models import llama_config, llama_tensors, write_checkpoint, write_ll
 from tests.stages.stepping import SteppedJob
 from weighbridge.contract.errors import StorageError, WeighbridgeError
 from weighbridge.formats.containers.safetensors import writer
-from weighbridge.quality.shares import shares_by_file
 from weighbridge.stages import conversion as planning
-from weighbridge.stages import dealing, parts, state, workspace
+from weighbridge.stages import sections, shares, state, workspace
 from weighbridge.stages.calibrate import load_calibration, load_peaks
+from weighbridge.stages.shares import shares_by_file
 from weighbridge.storage.files import File, MemoryFile
 from weighbridge.writing.engine import FileMap
 
@@ -125,8 +125,8 @@ def test_units_read_no_header_and_agree_with_units_that_plan_again(
     tmp_path, monkeypatch, reads, kind, target
 ):
     source = SOURCES[kind](tmp_path / "source")
-    monkeypatch.setattr(planning, "_CHECK_UNIT_BYTES", 50_000)
-    monkeypatch.setattr(dealing, "_BATCH_PAIRS", 2)
+    monkeypatch.setattr(planning, "CHECK_UNIT_BYTES", 50_000)
+    monkeypatch.setattr(shares, "BATCH_PAIRS", 2)
     jobs = [stepped(tmp_path, source, name, target) for name in ("first", "second")]
     by_unit = take_turns(jobs, reads)
     assert ("check", 1) in by_unit or target["container"] == "pt"
@@ -144,7 +144,7 @@ def test_units_read_no_header_and_agree_with_units_that_plan_again(
 
     other = stepped(tmp_path, source, "other", target)
     other.results["plan"] = [other.unit("plan")]
-    monkeypatch.setattr(parts, "CODE_HASH", "of another version")
+    monkeypatch.setattr(sections, "CODE_HASH", "of another version")
     assert outcome_of(other.run_until("check")) == outcome_of(jobs[0])
 
 
@@ -207,7 +207,7 @@ def test_a_unit_on_s3_fetches_its_part_of_the_plan_and_its_own_file(tmp_path, s3
 
 def test_a_worker_that_would_write_other_files_says_so(llama, tmp_path, monkeypatch):
     job = stepped(tmp_path, llama, "out").run_until("convert")
-    monkeypatch.setattr(parts, "CODE_HASH", "of another version")
+    monkeypatch.setattr(sections, "CODE_HASH", "of another version")
     monkeypatch.setattr(writer, "SUFFIX", ".other")
     with pytest.raises(WeighbridgeError, match="plans the job differently") as raised:
         job.unit("convert")

@@ -12,7 +12,6 @@ from tests.models import llama_config, write_checkpoint, write_llama
 from tests.stages.stepping import SteppedJob
 from tests.storage.hub_stand_in import COMMIT, SIGNATURE, hub_stand_in
 from weighbridge.contract.errors import RequestError, StorageError, TransientError
-from weighbridge.storage import hub_file
 from weighbridge.storage.allow import contains
 from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.snapshot import Snapshot, take_snapshot
@@ -35,21 +34,12 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
         monkeypatch.setenv("HF_TOKEN", "hf_secret")
-        hub_file._link_of.cache_clear()
-        monkeypatch.setattr(hub_file, "_documents", ReadCache())
         yield hub
 
 
 @pytest.fixture
 def source(hub, llama):
     return hub.add("org/name", llama)
-
-
-@pytest.fixture
-def no_memory(hub, monkeypatch):
-    """Each opening of a file knows no more than a new process would."""
-    monkeypatch.setattr(hub_file, "_link_of", lambda url: hub_file._Link())
-    monkeypatch.setattr(hub_file, "_documents", ReadCache(max_bytes=0))
 
 
 def hashes(output):
@@ -74,7 +64,7 @@ def test_threads_share_one_link_for_all_ranges_and_renew_it_once(hub, source, ll
     assert hub.tokens == {"hub": {"Bearer hf_secret"}, "cdn": {None}}
 
 
-def test_resolver_calls_do_not_grow_with_units_or_processes(hub, source, tmp_path, no_memory):
+def test_resolver_calls_do_not_grow_with_units_or_processes(hub, source, tmp_path):
     counts = []
     for size in (10**9, 40_000):
         hub.calls.clear()
@@ -90,6 +80,7 @@ def test_jobs_that_take_turns_ask_the_cdn_for_no_header_after_planning(hub, tmp_
     source = hub.add("org/turns", write_llama(tmp_path / "turns", shards=12))
     target = {"format": "fp8", "max_shard_size": 20_000}
     jobs = [SteppedJob(tmp_path, source, tmp_path / n, target, validation=WEIGHTS) for n in "ab"]
+    jobs[0].cache = jobs[1].cache = ReadCache()
     for job in jobs:
         job.run_until("convert")
     hub.calls.clear()
@@ -101,10 +92,19 @@ def test_jobs_that_take_turns_ask_the_cdn_for_no_header_after_planning(hub, tmp_
         for job, results in zip(jobs, zip(*turns, strict=True), strict=True):
             job.results[stage["name"]] = results
     assert [job.finish().status for job in jobs] == ["succeeded"] * 2
-    assert hub.calls == {"cdn": 12}  # Each shard is one block, which the process keeps.
+    assert hub.calls == {"cdn": 12}  # Each shard is one block, which the shared cache keeps.
 
 
-def test_workers_that_start_together_on_expired_links_resolve_each_once(hub, tmp_path, no_memory):
+def test_a_unit_with_its_own_cache_fetches_no_block_twice(hub, source, tmp_path):
+    job = SteppedJob(tmp_path, source, tmp_path / "out", validation=WEIGHTS)
+    for stage in ("convert", "check"):
+        job.run_until(stage)
+        hub.calls.clear()
+        job.unit(stage)
+        assert hub.calls == {"cdn": 2}  # Each of the two shards is one block.
+
+
+def test_workers_that_start_together_on_expired_links_resolve_each_once(hub, tmp_path):
     tensors = {f"model.layers.{n}.mlp.up_proj.weight": np.ones((2, 2), "f4") for n in range(60)}
     source = hub.add("org/many", write_checkpoint(tmp_path / "many", tensors, llama_config(), 60))
     pinned = take_snapshot("source", source).to_json()

@@ -35,7 +35,7 @@ def test_an_upload_of_several_parts_shows_once_committed(location):
 
 
 def test_an_upload_reuses_no_buffer_that_is_still_being_sent(s3_prefix, monkeypatch):
-    monkeypatch.setattr(s3_upload, "_PARTS_IN_FLIGHT", 2)
+    monkeypatch.setattr(s3_upload, "PARTS_IN_FLIGHT", 2)
     folder, content = open_folder(s3_prefix), np.random.default_rng(0).bytes(5 * 8 << 20)
     folder.commit("a", upload(folder, "a", content))
     assert folder.file("a").read_all() == content

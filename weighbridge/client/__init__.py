@@ -1,4 +1,4 @@
-"""A client of the HTTP service."""
+"""Calls the HTTP service from Python."""
 
 import math
 import time
@@ -18,12 +18,12 @@ from weighbridge.contract.report import Report
 
 __all__ = ["DEFAULT_URL", "Client"]
 
-Target = str | Mapping[str, Any] | None
+_TargetArgument = str | Mapping[str, Any] | None
 
 _POLL_SECONDS = 25  # within the idle limit of common proxies
 _PAUSE_SECONDS = 0.1  # A service that is stopping answers at once.
-_JOBS_PER_PAGE = 100
-_EVENTS_PER_PAGE = 1000
+JOBS_PER_PAGE = 100
+EVENTS_PER_PAGE = 1000
 
 
 class _JobPage(Document):
@@ -54,7 +54,7 @@ class Client:
     def submit(
         self,
         source: Location,
-        target: Target = None,
+        target: _TargetArgument = None,
         destination: Location | None = None,
         *,
         idempotency_key: str | None = None,
@@ -66,19 +66,18 @@ class Client:
         to hold across runs of your program too.
         """
         body = _body(source, target, fields | {"destination": destination})
-        return self._connection.call(
-            Job, "POST", "/jobs", json=body, headers=_once(idempotency_key)
-        )
+        headers = _idempotency_header(idempotency_key)
+        return self._connection.call(Job, "POST", "/jobs", json=body, headers=headers)
 
-    def plan(self, source: Location, target: Target = None, **fields: Any) -> Plan:
+    def plan(self, source: Location, target: _TargetArgument = None, **fields: Any) -> Plan:
         return self._connection.call(Plan, "POST", "/plans", json=_body(source, target, fields))
 
     def job(self, job_id: str, *, wait: float = 0) -> Job:
-        """The job as it is once it has ended, or after `wait` seconds (at most 300)."""
+        """Returns the job once it has ended, or as it is after `wait` seconds (at most 300)."""
         return self._connection.call(Job, "GET", job_route(job_id), params={"wait": wait})
 
     def wait(self, job_id: str, timeout: float | None = None) -> Job:
-        """The ended job, whatever its `status`. On `TimeoutError`, the job goes on."""
+        """Returns the ended job, whatever its `status`. On `TimeoutError`, the job goes on."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
             job = self.job(job_id, wait=max(0, min(_POLL_SECONDS, deadline - time.monotonic())))
@@ -91,8 +90,8 @@ class Client:
     def jobs(
         self, status: Status | None = None, labels: Mapping[str, str] | None = None
     ) -> Iterator[Job]:
-        """The newest first. Pages are fetched as they are needed."""
-        query: dict[str, Any] = {"limit": _JOBS_PER_PAGE, **({"status": status} if status else {})}
+        """Yields the jobs, the newest first. Pages are fetched as they are needed."""
+        query: dict[str, Any] = {"limit": JOBS_PER_PAGE, **({"status": status} if status else {})}
         query["label"] = [f"{name}={value}" for name, value in (labels or {}).items()]
         while True:
             page = self._connection.call(_JobPage, "GET", "/jobs", params=query)
@@ -105,8 +104,8 @@ class Client:
         return self._connection.call(Report, "GET", job_route(job_id, "report"))
 
     def events(self, job_id: str) -> Iterator[Event]:
-        """All that has happened so far, the oldest first."""
-        query, route = {"after": 0, "limit": _EVENTS_PER_PAGE}, job_route(job_id, "events")
+        """Yields all of the job's events so far, the oldest first."""
+        query, route = {"after": 0, "limit": EVENTS_PER_PAGE}, job_route(job_id, "events")
         while events := self._connection.call(_EventPage, "GET", route, params=query).events:
             yield from events
             query["after"] = events[-1].number
@@ -116,9 +115,9 @@ class Client:
         return self._connection.call(Job, "POST", job_route(job_id, "cancel"))
 
     def retry(self, job_id: str, *, idempotency_key: str | None = None) -> Job:
-        """A new job with the same request."""
-        route = job_route(job_id, "retry")
-        return self._connection.call(Job, "POST", route, headers=_once(idempotency_key))
+        """Returns a new job with the same request."""
+        route, headers = job_route(job_id, "retry"), _idempotency_header(idempotency_key)
+        return self._connection.call(Job, "POST", route, headers=headers)
 
     def download(
         self,
@@ -144,14 +143,13 @@ class Client:
         self.close()
 
 
-def _body(source: Location, target: Target, fields: Mapping[str, Any]) -> dict[str, Any]:
+def _body(source: Location, target: _TargetArgument, fields: Mapping[str, Any]) -> dict[str, Any]:
     request = request_from_arguments(source, target, fields)
     return request.model_dump(mode="json", exclude_unset=True)
 
 
-def _once(key: str | None) -> dict[str, str]:
+def _idempotency_header(key: str | None) -> dict[str, str]:
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):
-        raise RequestError(
-            ErrorCode.INVALID_REQUEST, "an idempotency key is printable ASCII, unpadded"
-        )
+        message = "an idempotency key is printable ASCII, unpadded"
+        raise RequestError(ErrorCode.INVALID_REQUEST, message)
     return {"Idempotency-Key": key or uuid.uuid4().hex}

@@ -1,19 +1,20 @@
-"""HTTP calls that are made again when that is worth it, and errors that say what to do."""
+"""Makes HTTP calls, repeats those that may yet succeed, and words errors with their cure."""
 
-import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx2
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError, TransientError, WeighbridgeError
 from weighbridge.contract.options import FROM_NEWER_VERSION
 from weighbridge.storage.retries import asked_wait, retry
+from weighbridge.storage.settings import EnvironmentSettings
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -26,6 +27,11 @@ _Result = TypeVar("_Result")
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
+class _ClientSettings(EnvironmentSettings):
+    url: str = Field(DEFAULT_URL, alias="WEIGHBRIDGE_URL")
+    token: str = Field("", alias="WEIGHBRIDGE_TOKEN", repr=False)
+
+
 def job_route(job_id: str, *rest: str) -> str:
     if not re.fullmatch(r"[\w-]+", job_id):
         raise RequestError(ErrorCode.JOB_NOT_FOUND, f"{job_id!r} is not a job's id")
@@ -34,13 +40,12 @@ def job_route(job_id: str, *rest: str) -> str:
 
 class Connection:
     def __init__(self, url: str | None, token: str | None, retry_seconds: float) -> None:
-        url = url or os.environ.get("WEIGHBRIDGE_URL") or DEFAULT_URL
-        token = (token or os.environ.get("WEIGHBRIDGE_TOKEN", "")).strip()
+        settings = _ClientSettings.read()
+        token = (token or settings.token).strip()
         if not re.fullmatch("[!-~]*", token):
-            raise RequestError(
-                ErrorCode.UNAUTHORIZED, "a token is ASCII without spaces; check yours"
-            )
-        base = _parse_url(url)
+            message = "a token is ASCII without spaces; check yours"
+            raise RequestError(ErrorCode.UNAUTHORIZED, message)
+        base = _parse_url(url or settings.url)
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
         self._http = httpx2.Client(
             base_url=base,
@@ -67,7 +72,7 @@ class Connection:
         self, read: Callable[[httpx2.Response], _Result], method: str, route: str, **options: Any
     ) -> _Result:
         """Makes a call that is safe to repeat. `read` starts afresh at each attempt."""
-        return retry(partial(self._attempt, read, method, route, options), self._patience)
+        return retry(partial(self._attempt, read, method, route, options), self._max_wait)
 
     def _attempt(
         self, read: Callable[[httpx2.Response], _Result], method: str, route: str, options: Any
@@ -86,7 +91,7 @@ class Connection:
             ) from cause
         raise self._refusal(reply)
 
-    def _patience(self, error: TransientError) -> float:
+    def _max_wait(self, error: TransientError) -> float:
         # An address that has never answered is more likely wrong than restarting.
         never_sent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
         if never_sent and not self._has_answered:
@@ -119,12 +124,9 @@ class Connection:
 
 
 def _parse_url(text: str) -> httpx2.URL:
-    try:
+    with suppress(httpx2.InvalidURL):
         url = httpx2.URL(text)
         if url.scheme in ("http", "https") and url.host and (url.port or 0) < 1 << 16:
             return url
-    except httpx2.InvalidURL:
-        pass
-    raise RequestError(
-        ErrorCode.INVALID_SETTING, f"the service's address must look like {DEFAULT_URL}"
-    )
+    message = f"the service's address must look like {DEFAULT_URL}"
+    raise RequestError(ErrorCode.INVALID_SETTING, message)

@@ -27,7 +27,7 @@ def download_output(
     files = sorted(output.files, key=lambda file: file.name == "config.json")
     paths = [_path_of(file, folder) for file in files]
     try:
-        missing = [(f, path) for f, path in zip(files, paths, strict=True) if not _holds(path, f)]
+        missing = [pair for pair in zip(files, paths, strict=True) if not _is_downloaded(*pair)]
         done, total = 0, sum(file.size for file, _ in missing)
 
         def receive(file: OutputFile, path: Path, before: int, reply: httpx2.Response) -> None:
@@ -46,13 +46,12 @@ def download_output(
 def _path_of(file: OutputFile, folder: Path) -> Path:
     name = Path(file.name)
     if name.is_absolute() or ".." in name.parts:
-        raise StorageError(
-            ErrorCode.UNEXPECTED_REPLY, f"the file {file.name!r} would lie outside {folder}"
-        )
+        message = f"the file {file.name!r} would lie outside {folder}"
+        raise StorageError(ErrorCode.UNEXPECTED_REPLY, message)
     return folder / name
 
 
-def _holds(path: Path, file: OutputFile) -> bool:
+def _is_downloaded(file: OutputFile, path: Path) -> bool:
     if not os.path.lexists(path):
         return False
     with path.open("rb") as stored:
@@ -77,6 +76,6 @@ def _save(
             message = f"{file.name} is not what the job published; it has changed in the store"
             raise StorageError(ErrorCode.DAMAGED_IN_STORAGE, message)
         if not rename_unless_taken(unfinished, path):
-            _holds(path, file)  # It raises, unless another download has brought the same file.
+            _is_downloaded(file, path)  # It raises, unless another download brought the same file.
     finally:
         unfinished.unlink(missing_ok=True)

@@ -20,8 +20,8 @@ from weighbridge.quality.names_and_shapes import (
     absurd_counts,
     has_own_code,
 )
-from weighbridge.runner.classes import Fit, UnknownClassError, build
-from weighbridge.runner.faults import CannotRun
+from weighbridge.runner.classes import Fit, build
+from weighbridge.runner.faults import CannotRun, UnknownClassError
 
 _SPARE_PARAMETERS = 5000
 _SPARE_BUFFER_BYTES = 1 << 32

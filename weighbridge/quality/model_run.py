@@ -9,6 +9,8 @@ import torch
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.config import model_dtype
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.request import JobRequest, Validation
@@ -17,10 +19,11 @@ from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.loading import check_loading
 from weighbridge.quality.names_and_shapes import absurd_counts, has_own_code
 from weighbridge.quality.probes import probe_for
+from weighbridge.quality.probes.causal import CausalProbe
 from weighbridge.quality.probes.trial import CandidateFailsError, Measurement, Probe, Trial
-from weighbridge.runner.classes import UnknownClassError, class_of
+from weighbridge.runner.classes import class_of
 from weighbridge.runner.devices import choose_device
-from weighbridge.runner.faults import CannotRun
+from weighbridge.runner.faults import CannotRun, UnknownClassError
 from weighbridge.runner.float16 import watching_float16_range
 from weighbridge.runner.memory import Footprint, run_within_memory
 from weighbridge.runner.models import load_model
@@ -32,6 +35,12 @@ from weighbridge_kernels.dtypes import F16
 _MOST_KL_FROM_SETTINGS = 0.001
 _LEAST_COSINE_FROM_SETTINGS = 0.999999
 _TOKENS_FOR_SETTINGS = 512
+_ERROR_OF_LOADING_FAILURE: dict[str, ErrorCode] = {
+    FindingCode.CONFIG_MISMATCH: ErrorCode.CONFIG_MISMATCH,
+    FindingCode.MISSING_TENSOR: ErrorCode.MISSING_TENSOR,
+    FindingCode.UNLOADABLE: ErrorCode.UNLOADABLE,
+    FindingCode.WRONG_SHAPE: ErrorCode.WRONG_SHAPE,
+}
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,16 @@ def run_model(
         except CannotRun as obstacle:
             return ModelRun(loading, obstacle=obstacle)
         return ModelRun(loading, measurement, findings)
+
+
+def require_language_model(source: Checkpoint) -> None:
+    """Raises unless the source is a causal language model whose tensors fill its class."""
+    model_class = class_of(source)
+    if not isinstance(probe_for(model_class), CausalProbe):
+        raise CannotRun(f"{source.uri} is not a causal language model")
+    for found in check_loading(source, model_class, as_stored=False).findings:
+        if found.severity == "fail":
+            raise CheckpointError(_ERROR_OF_LOADING_FAILURE[found.code], found.message)
 
 
 def _classes(reference: Checkpoint | None, candidate: Checkpoint) -> list[Any]:

@@ -11,13 +11,9 @@ from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.embedder import MODULES_NAME
 from weighbridge.checkpoint.small_files import small_files_folder, stock_settings
 from weighbridge.families.catalog import architecture_of, family_name, is_diffusers
-from weighbridge.runner.faults import CannotRun, attempt, lacks_library
+from weighbridge.runner.faults import CannotRun, UnknownClassError, attempt, lacks_library
 
 _NEVER_OWN_CODE = "and a checkpoint's own code is never run"
-
-
-class UnknownClassError(CannotRun):
-    """No installed library has a class for the model, which is no fault of the model's."""
 
 
 @dataclass(frozen=True)

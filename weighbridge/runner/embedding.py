@@ -6,7 +6,7 @@ import torch
 
 from weighbridge.checkpoint.embedder import EmbedderModule
 from weighbridge.formats.registry import read_checkpoint
-from weighbridge.runner.classes import UnknownClassError
+from weighbridge.runner.faults import UnknownClassError
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.torch.arrays import to_torch
 from weighbridge_kernels.dtypes import F32

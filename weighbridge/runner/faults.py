@@ -33,6 +33,10 @@ class CannotRun(Exception):
     """Says why a model cannot be run here, as a clause."""
 
 
+class UnknownClassError(CannotRun):
+    """No installed library has a class for the model, which is no fault of the model's."""
+
+
 @contextmanager
 def attempt(clause: str) -> Iterator[None]:
     """Raises `CannotRun` if the model's files are at fault, and `RunError` if anything else is."""

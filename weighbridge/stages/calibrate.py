@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError, RequestError
@@ -13,10 +12,11 @@ from weighbridge.contract.job import Action, StageName
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.kv_cache import attention_of, kv_key
 from weighbridge.families.roles import Role, kind_of, module_of, role_of
+from weighbridge.runner.faults import CannotRun
 from weighbridge.stages import workspace
 from weighbridge.stages.conversion import cannot_calibrate
-from weighbridge.stages.parts import StoredParts, save_parts
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
+from weighbridge.stages.sections import StoredSections, save_sections
 from weighbridge.stages.state import JobState
 
 
@@ -26,21 +26,20 @@ class Calibrated(Document):
 
 
 def calibrate(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
+    from weighbridge.quality.model_run import require_language_model
     from weighbridge.runner.calibration import measure_peaks
-    from weighbridge.runner.faults import CannotRun
     from weighbridge.runner.session import torch_session
 
+    def advance(share: float) -> None:
+        on_progress(int(share * source.stored_bytes))
+
     source, wanted = state.source, _wanted(state)
+    with_head = any(role_of(source.tensors[n]) is Role.HEAD for n in wanted if n in source.tensors)
     try:
         with torch_session():
-            _require_language_model(source)
-            peaks, tokens = measure_peaks(
-                source,
-                state.texts("calibration.text_uri"),
-                state.request,
-                any(role_of(source.tensors[n]) is Role.HEAD for n in wanted if n in source.tensors),
-                lambda share: on_progress(int(share * source.stored_bytes)),
-            )
+            require_language_model(source)
+            texts = state.texts("calibration.text_uri")
+            peaks, tokens = measure_peaks(source, texts, state.request, with_head, advance)
     except CannotRun as obstacle:
         raise cannot_calibrate(str(obstacle)) from obstacle
     if broken := next((name for name, peak in peaks.items() if not math.isfinite(peak)), None):
@@ -50,26 +49,12 @@ def calibrate(state: JobState, index: int, results: Results, on_progress: OnProg
             "before this layer, so export it again",
         )
     note = finding("info", FindingCode.CALIBRATED, f"Calibrated on {tokens} tokens.")
-    borrowed, findings = _borrow([name for name in wanted if name not in peaks], peaks)
+    of_peers, findings = _peaks_of_peers([name for name in wanted if name not in peaks], peaks)
     found = {name: peaks[name] for name in wanted if name in peaks}
-    calibrated = Calibrated(peaks=found | borrowed, findings=[note, *findings])
-    table = save_parts(state.job, _peaks_by_file(state, calibrated.peaks), {})
+    calibrated = Calibrated(peaks=found | of_peers, findings=[note, *findings])
+    table = save_sections(state.job, _peaks_by_file(state, calibrated.peaks), {})
     by_file = {"by_file": workspace.save(state.job, table)}
     return workspace.save(state.job, calibrated.model_dump(mode="json")) | by_file
-
-
-def _require_language_model(source: Checkpoint) -> None:
-    from weighbridge.quality.loading import check_loading
-    from weighbridge.quality.probes import probe_for
-    from weighbridge.quality.probes.causal import CausalProbe
-    from weighbridge.runner.classes import class_of
-
-    model_class = class_of(source)
-    if not isinstance(probe_for(model_class), CausalProbe):
-        raise cannot_calibrate(f"{source.uri} is not a causal language model")
-    for found in check_loading(source, model_class, as_stored=False).findings:
-        if found.severity == "fail":
-            raise CheckpointError(ErrorCode(found.code), found.message)
 
 
 def load_calibration(state: JobState, results: Results) -> Calibrated:
@@ -80,11 +65,9 @@ def load_calibration(state: JobState, results: Results) -> Calibrated:
 
 def load_peaks(state: JobState, index: int, results: Results) -> dict[str, float]:
     """Returns at least those peaks that the weight file of this number needs."""
-    saved = (
-        results[StageName.CALIBRATE][0].get("by_file") if StageName.CALIBRATE in results else None
-    )
-    if saved and (parts := StoredParts.open(state.job, workspace.load(state.job, saved), {})):
-        [peaks] = parts[str(index)]
+    saved = results.get(StageName.CALIBRATE, [{}])[0].get("by_file")
+    if saved and (stored := StoredSections.open(state.job, workspace.load(state.job, saved), {})):
+        [peaks] = stored[str(index)]
         return dict(peaks)
     return load_calibration(state, results).peaks
 
@@ -94,11 +77,11 @@ def _peaks_by_file(
 ) -> dict[str, list[dict[str, float]]]:
     """Gives each file the peaks of the layers that it holds, and those of the KV cache."""
     of_cache = {key: peak for key, peak in peaks.items() if key not in state.source.tensors}
-    parts = {}
+    by_file = {}
     for index, file in enumerate(state.file_maps()):
         weights = (f"{name.rpartition('.')[0]}.weight" for name in file.tensors if name)
-        parts[str(index)] = [of_cache | {name: peaks[name] for name in weights if name in peaks}]
-    return parts
+        by_file[str(index)] = [of_cache | {name: peaks[name] for name in weights if name in peaks}]
+    return by_file
 
 
 def _wanted(state: JobState) -> list[str]:
@@ -111,15 +94,15 @@ def _wanted(state: JobState) -> list[str]:
     return wanted
 
 
-def _borrow(
+def _peaks_of_peers(
     unreached: Sequence[str], peaks: Mapping[str, float]
 ) -> tuple[dict[str, float], list[Finding]]:
-    """The largest of its peers: too large a scale costs little, and too small a one clips."""
+    """Gives each layer its peers' largest peak: a large scale costs little, a small one clips."""
     largest: dict[tuple[str | None, str], float] = {}
     for name, peak in peaks.items():
         for peers in {(expert_stack_of(name), kind_of(name)), (None, kind_of(name))}:
             largest[peers] = max(peak, largest.get(peers, 0))
-    borrowed = {}
+    of_peers = {}
     for name in unreached:
         peers = (expert_stack_of(name), kind_of(name))
         peers = peers if peers in largest else (None, kind_of(name))
@@ -129,11 +112,11 @@ def _borrow(
                 f"{module_of(name)} never ran, and nor did any layer like it, so it has no scale; "
                 "add it to `target.skip`, or ask for no static scales",
             )
-        borrowed[name] = largest[peers]
+        of_peers[name] = largest[peers]
     if not unreached:
-        return borrowed, []
+        return of_peers, []
     message = (
         f"No token reached {len(unreached)} layers, such as {module_of(unreached[0])}. Each got "
         "the largest scale among its peers; a longer `calibration.text_uri` may reach them."
     )
-    return borrowed, [finding("warn", FindingCode.NOT_CALIBRATED, message, unreached[0])]
+    return of_peers, [finding("warn", FindingCode.NOT_CALIBRATED, message, unreached[0])]

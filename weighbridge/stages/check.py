@@ -20,8 +20,8 @@ from weighbridge.quality.moved_weights import MovedWeights, find_moved, without_
 from weighbridge.quality.weights import Comparison, compare_tensors
 from weighbridge.quality.whole_checkpoint import WholeCheckpoint
 from weighbridge.stages import workspace
-from weighbridge.stages.dealing import load_shares
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
+from weighbridge.stages.shares import load_shares
 from weighbridge.stages.state import JobState
 from weighbridge.storage.files import File
 

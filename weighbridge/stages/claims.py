@@ -1,24 +1,26 @@
-"""The files in a destination that say which job holds it, and what that job may have written.
+"""Reads the files in a destination that say which job holds it, and what it may have written.
 
 The claim with the highest number counts. Claims are only ever created where none exists, so of
 two jobs that race for the next number, one loses.
 """
 
+import os
 import re
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
+import psutil
 from pydantic import BaseModel, Field, ValidationError
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError, StorageError, TransientError
+from weighbridge.contract.file_names import MANIFEST_NAME
 from weighbridge.stages.protocol import ENDED_NAME, JobContext
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.files import PRIVATE_FOLDER, Entry, Folder
-from weighbridge.storage.locations import join, open_folder
+from weighbridge.storage.locations import is_local, join, open_folder, split
 
 _CLAIM_NAME = re.compile(rf"{re.escape(PRIVATE_FOLDER)}/claim-(\d+)\.json")
 
@@ -34,13 +36,13 @@ class Claim(BaseModel):
     receipts: str | None = None
     workspace: str | None = None
     writers: list[_Word] = []
-    """The marks of the job and of those whose files it took over. The first release had none."""
+    """These mark the job and those whose files it took over. The first release had none."""
 
     unmarked: list[str] = []
-    """The files that it took over from a job of the first release."""
+    """The job took these files over from a job of the first release."""
 
     uploads: list[str] | None = None
-    """The names under which it may have unfinished uploads."""
+    """The job may have unfinished uploads under these names."""
 
     def known_by_name(self) -> set[str]:
         return set(self.unmarked if self.writers else self.files) - {self.last_file}
@@ -51,8 +53,7 @@ class Claim(BaseModel):
         return set(self.uploads)
 
 
-@dataclass(frozen=True)
-class Held:
+class NumberedClaim(NamedTuple):
     number: int
     claim: Claim
 
@@ -71,8 +72,6 @@ def running_name(job_id: str) -> str:
 
 
 def this_process() -> str:
-    import psutil
-
     process = psutil.Process()
     return f"{socket.gethostname()} {process.pid} {process.create_time()}"
 
@@ -83,20 +82,19 @@ def list_claims(folder: Folder) -> list[tuple[int, Entry]]:
     return sorted((int(m[1]), e) for e in entries if (m := _CLAIM_NAME.fullmatch(e.name)))
 
 
-def read_holder(folder: Folder) -> Held | None:
+def current_claim(folder: Folder) -> NumberedClaim | None:
     with suppress(StorageError):  # Its job may have ended between the listing and the read.
-        return _read_holder(folder)
-    return _read_holder(folder)
+        return _read_highest_claim(folder)
+    return _read_highest_claim(folder)
 
 
-def _read_holder(folder: Folder) -> Held | None:
+def _read_highest_claim(folder: Folder) -> NumberedClaim | None:
     if not (claims := list_claims(folder)):
         return None
     number, entry = claims[-1]
-    # The listing names the version, so a process need not fetch one twice.
-    content = folder.open(entry).read_cached(0, entry.size)
+    content = folder.open(entry).read_all()
     try:
-        return Held(number, Claim.model_validate_json(content))
+        return NumberedClaim(number, Claim.model_validate_json(content))
     except ValidationError:
         raise not_empty(folder, entry.name) from None
 
@@ -126,8 +124,6 @@ def _has_died(owner: str) -> bool:
     host, pid, started = owner.rsplit(" ", 2)
     if host != socket.gethostname():
         return False
-    import psutil
-
     try:
         return abs(psutil.Process(int(pid)).create_time() - float(started)) > 2
     except psutil.NoSuchProcess:
@@ -140,3 +136,25 @@ def not_empty(folder: Folder, name: str) -> StorageError:
         f"destination: {folder.uri} already holds {name}, and nothing is ever overwritten; choose "
         "a new or empty folder",
     )
+
+
+def refuse_nesting(job: JobContext) -> None:
+    """Raises if a folder above is in use or published. One below leaves this one not empty."""
+    location = os.path.realpath(job.destination) if is_local(job.destination) else job.destination
+    while parts := split(location):
+        location = parts[0]
+        if found := _use_of(location, job):
+            code, use = found
+            message = f"destination: {job.destination} lies inside {location}, which {use}"
+            raise StorageError(code, f"{message}; choose a folder outside it")
+
+
+def _use_of(location: str, job: JobContext) -> tuple[ErrorCode, str] | None:
+    folder = open_folder(location)
+    with suppress(StorageError):  # Our rights may end below it.
+        held = current_claim(folder)
+        if held and is_running(held.claim, folder, job):
+            return ErrorCode.DESTINATION_BUSY, f"is being written by job {held.claim.job_id}"
+        if folder.file(MANIFEST_NAME):
+            return ErrorCode.DESTINATION_NOT_EMPTY, "holds a published result"
+    return None

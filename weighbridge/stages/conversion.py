@@ -1,4 +1,4 @@
-"""From a request and its inputs' headers to all that the job will do. Jobs are refused here."""
+"""Plans all that a job will do from its request and its inputs' headers, or refuses the job."""
 
 import hashlib
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from weighbridge.writing.blueprint import Blueprint
 
 Level = Literal["generation", "weights", "none"]
 
-_CHECK_UNIT_BYTES = 1_000_000_000
+CHECK_UNIT_BYTES = 1_000_000_000
 _MAX_CHECK_UNITS = 500
 _NOTHING = Blueprint(files=[], config=None, fates=[], small_files={})
 
@@ -42,7 +42,9 @@ class Summary(Document):
     files: list[PlannedFile]
     output_names: list[str]
     is_staged: bool
+    """The weight files wait under other names until the verdict."""
     last_file: str
+    """This file is written last, so its presence means that all is published."""
     check_units: int
 
     @property
@@ -71,36 +73,6 @@ class Conversion:
         ours = {*self.blueprint.small_files, *(file.name for file in self.blueprint.files)}
         return {name: file for name, file in self.source.side_files.items() if name not in ours}
 
-    @property
-    def output_bytes(self) -> int:
-        return sum(file.size for file in self.blueprint.files)
-
-    @property
-    def check_units(self) -> int:
-        by_size = min(_MAX_CHECK_UNITS, 1 + self.source.stored_bytes // _CHECK_UNIT_BYTES)
-        return len(self.blueprint.files) or by_size
-
-    @property
-    def is_staged(self) -> bool:
-        """The weight files wait under other names until the verdict."""
-        return self.blueprint.loads_without_config or self.blueprint.config is None
-
-    @property
-    def last_file(self) -> str:
-        """This file is written last, so its presence means that all is published."""
-        return MANIFEST_NAME if self.blueprint.config is None else CONFIG_NAME
-
-    def output_names(self) -> list[str]:
-        weights = [file.name for file in self.blueprint.files]
-        small = [
-            *self.side_files,
-            *self.blueprint.small_files,
-            REPORT_NAME,
-            MANIFEST_NAME,
-            self.last_file,
-        ]
-        return list(dict.fromkeys(weights + small))
-
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for file in self.blueprint.files:
@@ -112,30 +84,36 @@ class Conversion:
         return digest.hexdigest()
 
     def summary(self) -> Summary:
+        blueprint, source = self.blueprint, self.source
+        weights = [file.name for file in blueprint.files]
+        last_file = MANIFEST_NAME if blueprint.config is None else CONFIG_NAME
+        small = [*self.side_files, *blueprint.small_files, REPORT_NAME, MANIFEST_NAME, last_file]
+        units_by_size = min(_MAX_CHECK_UNITS, 1 + source.stored_bytes // CHECK_UNIT_BYTES)
         return Summary(
             level=self.level,
-            source_format=self.source.format,
-            source_bytes=self.source.stored_bytes,
-            is_source_whole=self.source.rules.holds_whole_model,
+            source_format=source.format,
+            source_bytes=source.stored_bytes,
+            is_source_whole=source.rules.holds_whole_model,
             has_reference=self.reference is not None,
-            files=[PlannedFile(name=file.name, size=file.size) for file in self.blueprint.files],
-            output_names=self.output_names(),
-            is_staged=self.is_staged,
-            last_file=self.last_file,
-            check_units=self.check_units,
+            files=[PlannedFile(name=file.name, size=file.size) for file in blueprint.files],
+            output_names=list(dict.fromkeys(weights + small)),
+            is_staged=blueprint.loads_without_config or blueprint.config is None,
+            last_file=last_file,
+            check_units=len(weights) or units_by_size,
         )
 
     def to_plan(self) -> Plan:
         quantized = {fate.name for fate in self.blueprint.fates if fate.action is Action.QUANTIZE}
         taken = sum(t.stored_bytes for name, t in self.source.tensors.items() if name in quantized)
+        summary = self.summary()
         return Plan(
             source=self.source.uri,
-            source_format=self.source.format,
-            source_bytes=self.source.stored_bytes,
-            output_bytes=self.output_bytes if self.request.target else None,
-            quantized_share=round(taken / max(self.source.stored_bytes, 1), 4),
+            source_format=summary.source_format,
+            source_bytes=summary.source_bytes,
+            output_bytes=summary.output_bytes if self.request.target else None,
+            quantized_share=round(taken / max(summary.source_bytes, 1), 4),
             tensor_parallel_sizes=self.blueprint.tensor_parallel_sizes,
-            files=[PlannedFile(name=file.name, size=file.size) for file in self.blueprint.files],
+            files=summary.files,
             side_files=list(self.side_files),
             tensors=[TensorFate(**fate._asdict()) for fate in self.blueprint.fates],
             findings=list(self.findings),
@@ -143,10 +121,16 @@ class Conversion:
 
 
 def plan_request(request: JobRequest, allow: Sequence[str] | None = None) -> Plan:
-    conversion = plan_conversion(request, pin_inputs(request, allow))
+    return pin_and_plan(request, allow).to_plan()
+
+
+def pin_and_plan(
+    request: JobRequest, allow: Sequence[str] | None, workspace: str | None = None
+) -> Conversion:
+    conversion = plan_conversion(request, pin_inputs(request, allow, workspace))
     if request.target:
         require_copyable(conversion.inputs["source"], conversion.side_files)
-    return conversion.to_plan()
+    return conversion
 
 
 def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
@@ -158,7 +142,10 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
     except CheckpointError as error:
         if request.target or error.code != ErrorCode.INCONSISTENT_CHECKPOINT:
             raise
-        return _failed_validation(request, inputs, error)
+        # To a job that only validates, a checkpoint that contradicts itself is an answer.
+        unread = Checkpoint(inputs["source"].uri, "unreadable", None, {}, {})
+        findings = [finding_of_error(error)]
+        return Conversion(request, inputs, unread, None, _NOTHING, "weights", findings)
     blueprint, of_reference = _NOTHING, []
     if reference and is_language_part(source, reference):
         reference, of_reference = language_part(reference), [_lacks_towers(source)]
@@ -182,12 +169,6 @@ def _lacks_towers(source: Checkpoint) -> Finding:
         FindingCode.LANGUAGE_MODEL_ONLY,
         f"{source.uri} is only the reference's language model, and was compared with that.",
     )
-
-
-def _failed_validation(request: JobRequest, inputs: Inputs, error: CheckpointError) -> Conversion:
-    """To a job that only validates, a checkpoint that contradicts itself is an answer."""
-    unread = Checkpoint(inputs["source"].uri, "unreadable", None, {}, {})
-    return Conversion(request, inputs, unread, None, _NOTHING, "weights", [finding_of_error(error)])
 
 
 def _choose_level(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -12,14 +13,14 @@ from weighbridge.contract.job import StageName
 from weighbridge.stages import receipts, workspace
 from weighbridge.stages.calibrate import load_peaks
 from weighbridge.stages.claims import staged_name
-from weighbridge.stages.dealing import save_shares
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.inputs import inputs_to_json
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
+from weighbridge.stages.shares import save_shares
 from weighbridge.stages.state import JobState
 from weighbridge.storage.files import UploadGoneError
 from weighbridge.storage.locations import is_local
-from weighbridge.storage.parallel import Pool
+from weighbridge.storage.parallel import map_in_threads
 from weighbridge.writing.engine import write_file
 
 
@@ -46,16 +47,13 @@ def _recipe(state: JobState, peaks: Mapping[str, float]) -> str:
 
 
 def _take_over(state: JobState, index: int, recipe: str) -> dict[str, Any] | None:
-    """What an earlier job wrote, if it is the same shard and still there. Otherwise makes room."""
+    """Returns an earlier job's result if its shard is the same and intact, or else makes room."""
     file = state.summary.files[index]
     name, receipt = state.stored_name(file.name), receipts.read(state.job, index)
     destination = Destination(state.job)
     if receipt.get("recipe") == recipe:
-        try:
+        with suppress(StorageError, UploadGoneError):  # The upload may have expired.
             destination.folder.commit(name, receipt["written"]["ticket"])
-        except (StorageError, UploadGoneError):
-            pass  # The upload has expired, or was cleared.
-        else:
             stored = state.folder.file(name)
             if stored and stored.size == file.size:
                 return dict(receipt["written"])
@@ -70,29 +68,24 @@ def _write(
     file = summary.files[index]
     remote = any(stored.remote for stored in state.inputs["source"].files.values())
     source_bytes_per_byte = summary.source_bytes / summary.output_bytes
-    upload = Destination(state.job).folder.upload(state.stored_name(file.name), file.size)
-    try:
-        written = write_file(
-            segments(),
-            upload,
-            remote,
-            lambda size: on_progress(int(size * source_bytes_per_byte)),
-            peaks,
-        )
+
+    def advance(size: int) -> None:
+        on_progress(int(size * source_bytes_per_byte))
+
+    with Destination(state.job).folder.upload(state.stored_name(file.name), file.size) as upload:
+        written = write_file(segments(), upload, remote, advance, peaks)
         if summary.level == "none":  # Otherwise the check flushes, and the disk works meanwhile.
             upload.flush()
-        ticket = upload.finish()
-    except BaseException:
-        upload.abort()
-        raise
-    return {"ticket": ticket, **vars(written)}
+        return {"ticket": upload.finish(), **vars(written)}
 
 
-def store(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
+def commit_uploads(
+    state: JobState, index: int, results: Results, on_progress: OnProgress
+) -> UnitResult:
     """Commits the uploads of the attempts that the ledger accepted, and drops all others.
 
-    A shard whose upload the store has dropped meanwhile is written again here. Last, the output
-    is read back, and its tensors are dealt out to the check.
+    A shard whose upload the server has dropped meanwhile is written again here. Last, the output
+    is read back, and its tensors are divided among the units of the check.
     """
     destination = Destination(state.job)
     destination.require_held()
@@ -108,16 +101,16 @@ def store(state: JobState, index: int, results: Results, on_progress: OnProgress
         on_progress(0)
         return None
 
-    with Pool(remote=not is_local(state.job.destination)) as pool:
-        shards = enumerate(workspace.load_all(state.job, results[StageName.CONVERT]))
-        gone = list(filter(None, pool.map(commit, shards)))
-    for number, sha256 in gone:
+    shards = enumerate(workspace.load_all(state.job, results[StageName.CONVERT]))
+    gone = map_in_threads(commit, shards, remote=not is_local(state.job.destination))
+    for number, sha256 in filter(None, gone):
         destination.require_held()
         written = _write(state, number, load_peaks(state, number, results), on_progress)
         if written["sha256"] != sha256:
-            message = f"{names[number]} came out differently when it was written again"
             raise WeighbridgeError(
-                ErrorCode.VERSION_MISMATCH, f"{message}; run one version on all workers"
+                ErrorCode.VERSION_MISMATCH,
+                f"{names[number]} came out differently when it was written again; run one version "
+                "on all workers",
             )
         destination.folder.commit(names[number], written["ticket"])
     destination.folder.abort_uploads(set(names))

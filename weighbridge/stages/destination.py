@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import compress
@@ -14,28 +13,28 @@ from weighbridge.contract.job import OutputFile
 from weighbridge.stages import receipts
 from weighbridge.stages.claims import (
     Claim,
-    Held,
+    NumberedClaim,
     claim_name,
+    current_claim,
     is_running,
     list_claims,
     not_empty,
-    read_holder,
+    refuse_nesting,
     running_name,
     staged_name,
 )
-from weighbridge.stages.nesting import refuse_nesting
 from weighbridge.stages.protocol import JobContext, OnProgress
 from weighbridge.stages.published import published_outcome
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.files import PRIVATE_FOLDER, Folder, taken
 from weighbridge.storage.locations import open_folder, require_plain_destination
-from weighbridge.storage.marks import is_private, sweep
+from weighbridge.storage.marks import delete_drafts_and_marks, is_private
+from weighbridge.storage.parallel import map_in_threads
 
-_LITTER = {".DS_Store", ".gitkeep", "lost+found", "Thumbs.db"}
-_SPARE_CLAIM = "claim.json"
-"""In the job's workspace. It tells what to clear if the destination is deleted with its claim."""
+_IGNORED_NAMES = {".DS_Store", ".gitkeep", "lost+found", "Thumbs.db"}
+_CLAIM_COPY = "claim.json"
+"""This file in the workspace tells what to clear if the destination is deleted with its claim."""
 
-_FILES_AT_ONCE = 8
 _log = logging.getLogger(__name__)
 
 
@@ -46,7 +45,7 @@ class Destination:
         self._job = job
         # A retry has the mark of the job whose shards it takes over.
         self._writer = hashlib.sha256((job.receipts or job.id).encode()).hexdigest()[:16]
-        self._trial_name = f"{PRIVATE_FOLDER}/{job.id}.trial"
+        self._test_file = f"{PRIVATE_FOLDER}/{job.id}.trial"
         self.folder: Folder = open_folder(job.destination, self._writer)
 
     def claim(self, files: list[str], last_file: str, uploads: list[str]) -> None:
@@ -54,10 +53,10 @@ class Destination:
         job = self._job
         require_plain_destination(job.destination)
         refuse_nesting(job)
-        earlier = read_holder(self.folder)
+        earlier = current_claim(self.folder)
         leftovers = self._leftovers(earlier)
         self._require_empty(but=leftovers)
-        self._rehearse(moves=any(map(is_private, uploads)))
+        self._check_permissions(moves=any(map(is_private, uploads)))
         claim = Claim(
             job_id=job.id,
             owner=job.owner,
@@ -71,10 +70,10 @@ class Destination:
         if earlier:
             claim = _with_leftovers(claim, earlier.claim, leftovers)
         content = claim.model_dump_json().encode()
-        # Its answer is no guide: a request that is repeated after a lost reply loses to itself.
+        # The result is ignored: a request that is repeated after a lost reply finds its own file.
         self.folder.create(claim_name(earlier.number + 1 if earlier else 1), content)
         held = self._confirm(leftovers)
-        open_folder(job.workspace).put(_SPARE_CLAIM, content)
+        open_folder(job.workspace).put(_CLAIM_COPY, content)
         if earlier:
             if earlier.claim.job_id != job.id:
                 self.folder.delete(running_name(earlier.claim.job_id))
@@ -82,8 +81,8 @@ class Destination:
             finished = receipts.shard_names(job) if resumes else set()
             self._clear(held.claim, but=finished & {*files, *map(staged_name, files)})
 
-    def _rehearse(self, moves: bool) -> None:
-        self.folder.rehearse(self._trial_name, moves)
+    def _check_permissions(self, moves: bool) -> None:
+        self.folder.check_permissions(self._test_file, moves)
         self.folder.create(running_name(self._job.id), b"")
         if self.folder.create(running_name(self._job.id), b""):
             _log.warning(
@@ -92,9 +91,9 @@ class Destination:
                 self.folder.uri,
             )
 
-    def _confirm(self, leftovers: Collection[str]) -> Held:
+    def _confirm(self, leftovers: Collection[str]) -> NumberedClaim:
         """Looks again, as another job may have come, or even published, since the first look."""
-        held = read_holder(self.folder)
+        held = current_claim(self.folder)
         if held is None or held.claim.job_id != self._job.id:
             raise self._busy(f"job {held.claim.job_id}" if held else "another job")
         try:
@@ -106,7 +105,7 @@ class Destination:
         return held
 
     def require_held(self) -> Claim:
-        held = read_holder(self.folder)
+        held = current_claim(self.folder)
         if held is None:
             raise StorageError(
                 ErrorCode.FILE_CHANGED,
@@ -138,7 +137,7 @@ class Destination:
 
     def write(self, name: str, content: bytes) -> None:
         """Writes a small file, unless it is there already. It never replaces other bytes."""
-        # A look comes first, for the stores that would not refuse the write.
+        # Some servers would not refuse the write, so the name is looked up first.
         if not self.folder.file(name) and self.folder.create(name, content):
             return
         stored = self.folder.file(name)
@@ -151,27 +150,27 @@ class Destination:
 
     def end(self) -> None:
         """Frees the destination, but leaves the unpublished files for the next job to clear."""
-        if held := self._ours():
+        if held := self._own_claim():
             ended = held.claim.model_copy(update={"ended": True})
             try:
                 self.folder.put(claim_name(held.number), ended.model_dump_json().encode())
             except StorageError:
-                if not ended.writers:  # Otherwise the next step says as much, and needs no room.
+                if not ended.writers:  # Otherwise the next step frees it, and needs no room.
                     raise
             self.folder.delete(running_name(self._job.id))
 
     def release(self) -> None:
         """Drops the claim of a job that has published."""
-        if held := self._ours():
+        if held := self._own_claim():
             self.folder.abort_uploads(held.claim.upload_names())
             self._drop(held)
 
     def abandon(self) -> None:
         """Clears the destination of a job that has not published, and frees it for another."""
-        held = read_holder(self.folder)
+        held = current_claim(self.folder)
         if held and held.claim.job_id == self._job.id:
             self._give_up(held)
-        elif held is None and (spare := open_folder(self._job.workspace).file(_SPARE_CLAIM)):
+        elif held is None and (spare := open_folder(self._job.workspace).file(_CLAIM_COPY)):
             claim = Claim.model_validate_json(spare.read_all())
             if not self.folder.file(claim.last_file):
                 self._clear(claim)
@@ -179,16 +178,16 @@ class Destination:
         with suppress(StorageError, RequestError):
             self.folder.delete(running_name(self._job.id))
             if held is None or self._writer not in held.claim.writers:
-                sweep(self.folder, [self._writer])
-            self.folder.purge(self._trial_name)
-            self.folder.abort_uploads({self._trial_name})
+                delete_drafts_and_marks(self.folder, [self._writer])
+            self.folder.purge(self._test_file)
+            self.folder.abort_uploads({self._test_file})
 
-    def _give_up(self, held: Held) -> None:
+    def _give_up(self, held: NumberedClaim) -> None:
         try:
             finished = receipts.shard_names(self._job) if self._job.keeps_shards else set()
             # Its retry has the same mark, and may have published.
-            is_sealed = self.folder.is_marked(held.claim.last_file, held.claim.writers)
-            if not is_sealed and not published_outcome(self._job):
+            has_last_file = self.folder.is_marked(held.claim.last_file, held.claim.writers)
+            if not has_last_file and not published_outcome(self._job):
                 self._clear(held.claim, but=finished)
         except StorageError:
             self.end()
@@ -200,22 +199,22 @@ class Destination:
 
     def expire(self) -> None:
         """Clears what an ended job left, unless someone has since made it loadable."""
-        held = self._ours()
+        held = self._own_claim()
         if held and not self.folder.file(held.claim.last_file):
             self._clear(held.claim)
             self._drop(held)
 
-    def _ours(self) -> Held | None:
-        held = read_holder(self.folder)
+    def _own_claim(self) -> NumberedClaim | None:
+        held = current_claim(self.folder)
         return held if held and held.claim.job_id == self._job.id else None
 
-    def _require_free(self, held: Held | None) -> None:
+    def _require_free(self, held: NumberedClaim | None) -> None:
         if held is None or held.claim.job_id in (self._job.id, self._job.retry_of):
             return
         if is_running(held.claim, self.folder, self._job):
             raise self._busy(f"job {held.claim.job_id}")
 
-    def _leftovers(self, earlier: Held | None) -> list[str]:
+    def _leftovers(self, earlier: NumberedClaim | None) -> list[str]:
         if earlier is None:
             return []
         self._require_free(earlier)
@@ -224,7 +223,7 @@ class Destination:
         return self._written(earlier.claim, earlier.claim.files)
 
     def _require_empty(self, but: Collection[str]) -> None:
-        known = {*but, *_LITTER, PRIVATE_FOLDER}
+        known = {*but, *_IGNORED_NAMES, PRIVATE_FOLDER}
         ours = {name.partition("/")[0] for name in but if "/" in name}
         listing = self.folder.list()
         names = [entry.name for entry in listing.files]
@@ -236,7 +235,7 @@ class Destination:
                 names.append(subfolder)
         for name in names:
             if name not in known:
-                self._require_free(read_holder(self.folder))  # A job may only just have come.
+                self._require_free(current_claim(self.folder))  # A job may only just have come.
                 raise not_empty(self.folder, name)
 
     def _written(self, claim: Claim, names: Iterable[str]) -> list[str]:
@@ -248,21 +247,19 @@ class Destination:
         present = {entry.name for entry in entries} & names
         known = {*filter(is_private, present), *(claim.known_by_name() & present)}
         others = list(present - known)
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            marks = pool.map(partial(self.folder.is_marked, writers=claim.writers), others)
-            return sorted([*known, *compress(others, marks)])
+        marks = map_in_threads(partial(self.folder.is_marked, writers=claim.writers), others)
+        return sorted([*known, *compress(others, marks)])
 
     def _purge(self, claim: Claim, names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            [*pool.map(self.folder.purge, self._written(claim, names))]
+        map_in_threads(self.folder.purge, self._written(claim, names))
 
     def _clear(self, claim: Claim, but: Collection[str] = ()) -> None:
         self.folder.abort_uploads(claim.upload_names() - {*but})
         self._purge(claim, {*claim.files, *map(staged_name, claim.files)} - {*but})
 
-    def _drop(self, held: Held) -> None:
+    def _drop(self, held: NumberedClaim) -> None:
         claims = [entry.name for number, entry in list_claims(self.folder) if number <= held.number]
-        sweep(self.folder, [self._writer, *held.claim.writers])
+        delete_drafts_and_marks(self.folder, [self._writer, *held.claim.writers])
         for name in [running_name(self._job.id), *claims]:
             self.folder.delete(name)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.document import Document
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
@@ -12,11 +13,12 @@ from weighbridge.families.roles import Role, roles_of
 from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.gates import finding_of, judge
 from weighbridge.quality.pairing import model_tolerance
+from weighbridge.runner.faults import UnknownClassError
 from weighbridge.stages import workspace
 from weighbridge.stages.check import gather_checks
 from weighbridge.stages.conversion import skip_generation
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
-from weighbridge.stages.state import JobState, StoredOutput
+from weighbridge.stages.state import JobState
 
 if TYPE_CHECKING:
     from weighbridge.quality.model_run import ModelRun
@@ -34,7 +36,7 @@ class Generated(Document):
     generation: Generation | None = None
     outputs: Outputs | None = None
     findings: list[Finding] = []  # noqa: RUF012 - pydantic copies defaults
-    """All of them, those of the examinations too."""
+    """These include the examinations' findings."""
 
     gates: list[GateResult] = []  # noqa: RUF012
     examinations: list[Examination] = []  # noqa: RUF012
@@ -62,10 +64,10 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
 
     from weighbridge.quality.model_run import run_model
 
-    output = state.paired(state.candidate(results, state.weight_files()))
+    candidate = state.candidate(results, state.weight_files())
     run = run_model(
         state.reference,
-        output.checkpoint,
+        candidate,
         state.texts("validation.text_uri"),
         request,
         any(each.code in _OF_SETTINGS and each.severity == "warn" for each in earlier),
@@ -73,7 +75,7 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
     )
     if run.measurement is None:
         return _gathered([run.loading, _unmeasured(run, request)])
-    gates = _judge(run.measurement, output, request)
+    gates = _judge(run.measurement, state, candidate)
     findings = [*run.findings, *filter(None, (finding_of([gate]) for gate in gates))]
     alone = "" if state.reference else " There is no reference to compare it with."
     model = Examination(name="model", account=run.measurement.account + alone, findings=findings)
@@ -87,8 +89,6 @@ def _gathered(examinations: Sequence[Examination]) -> Generated:
 
 
 def _unmeasured(run: "ModelRun", request: JobRequest) -> Examination:
-    from weighbridge.runner.classes import UnknownClassError
-
     if run.findings:
         return Examination(name="model", account="", findings=list(run.findings))
     if run.obstacle is None:
@@ -99,15 +99,14 @@ def _unmeasured(run: "ModelRun", request: JobRequest) -> Examination:
     return not_run("model", skipped.message, [skipped])
 
 
-def _judge(
-    measurement: "Measurement", output: StoredOutput, request: JobRequest
-) -> list[GateResult]:
-    tolerances = dict.fromkeys(measurement.figures, model_tolerance(output.pairs))
+def _judge(measurement: "Measurement", state: JobState, candidate: Checkpoint) -> list[GateResult]:
+    pairs, _ = state.pair_with_reference(candidate)
+    tolerances = dict.fromkeys(measurement.figures, model_tolerance(pairs))
     if measurement.is_cosine_of_tower:
-        roles = roles_of(output.checkpoint)
-        of_tower = [pair for pair in output.pairs if roles.get(pair.candidate.name) is Role.TOWER]
-        tolerances["min_cosine"] = model_tolerance(of_tower or output.pairs)
+        roles = roles_of(candidate)
+        of_tower = [pair for pair in pairs if roles.get(pair.candidate.name) is Role.TOWER]
+        tolerances["min_cosine"] = model_tolerance(of_tower or pairs)
     return [
-        judge(name, value, tolerances[name], request.validation.gates)
+        judge(name, value, tolerances[name], state.request.validation.gates)
         for name, value in measurement.figures.items()
     ]

@@ -1,9 +1,10 @@
-"""The library's front door: jobs that run in the calling process, with no ledger."""
+"""Runs jobs in the calling process, with no ledger."""
 
 import os
 import tempfile
 import uuid
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from weighbridge.stages.conversion import plan_request
 from weighbridge.stages.protocol import JobContext, Outcome, Schedule, UnitResult
 from weighbridge.stages.units import run_unit
 from weighbridge.storage.locations import with_absolute_paths
+from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.retries import waiting_out_outages
 from weighbridge.storage.snapshot import take_snapshot
 
@@ -37,14 +39,14 @@ def open_checkpoint(source: Location) -> Checkpoint:
 
 
 def plan(source: Location, target: str | Mapping[str, Any], **fields: Any) -> Plan:
-    """The dry run of `convert`: each tensor's fate and each file's size, from headers alone."""
+    """Returns what `convert` would do to each tensor, and each file's size, from headers alone."""
     return waiting_out_outages(partial(plan_request, _request(source, target, fields)))
 
 
 def convert(
     source: Location, target: str | Mapping[str, Any], destination: Location, **fields: Any
 ) -> Result:
-    """Converts, weighs and publishes, or raises; a `RejectedError` carries the report.
+    """Converts, checks and publishes, or raises; a `RejectedError` carries the report.
 
     `target` is a format's name or a request's `target`, and `fields` are its other fields.
     """
@@ -55,7 +57,7 @@ def convert(
 
 
 def validate(source: Location, reference: Location | None = None, **fields: Any) -> Report:
-    """Weighs anybody's checkpoint. The answer is the report's `verdict`; `fail` does not raise."""
+    """Checks anybody's checkpoint. The answer is the report's `verdict`; `fail` does not raise."""
     return _run_job(_request(source, None, fields | {"reference": reference}))[1]
 
 
@@ -72,16 +74,16 @@ def _run_job(request: JobRequest) -> tuple[Outcome, Report]:
             workspace=workspace,
             owner=this_process(),
         )
-        return _run_units(job), Report.model_validate_json(
-            Path(workspace, REPORT_NAME).read_bytes()
-        )
+        with closing(ReadCache()) as cache:
+            outcome = _run_units(job, cache)
+        return outcome, Report.model_validate_json(Path(workspace, REPORT_NAME).read_bytes())
 
 
-def _run_units(job: JobContext) -> Outcome:
+def _run_units(job: JobContext, cache: ReadCache) -> Outcome:
     results: dict[str, list[UnitResult]] = {}
 
     def attempt(stage: str, index: int) -> UnitResult:
-        return run_unit(job, stage, index, results, lambda done: None)
+        return run_unit(job, stage, index, results, lambda done: None, cache)
 
     def run(stage: str, units: int) -> None:
         results[stage] = [waiting_out_outages(partial(attempt, stage, i)) for i in range(units)]
@@ -92,9 +94,7 @@ def _run_units(job: JobContext) -> Outcome:
             run(stage.name, len(stage.unit_bytes))
     except BaseException as error:
         try:
-            published = attempt(
-                StageName.ABANDON, 0
-            )  # The outage, if it was one, has had its time.
+            published = attempt(StageName.ABANDON, 0)  # Any outage has been waited out already.
         except Exception as failure:
             error.add_note(f"The destination could not be cleared: {failure}")
         else:

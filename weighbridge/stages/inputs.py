@@ -1,4 +1,4 @@
-"""All that a request reads, pinned."""
+"""Pins all that a request reads."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from weighbridge.contract.request import JobRequest
 from weighbridge.storage.files import File
 from weighbridge.storage.locations import require_text
-from weighbridge.storage.parallel import Pool
+from weighbridge.storage.parallel import map_in_threads
 from weighbridge.storage.snapshot import Snapshot, take_snapshot
 
 Inputs = Mapping[str, Snapshot]
-"""By the request's field."""
+"""Inputs map each of the request's fields that names a location to its snapshot."""
 
 
 def pin_inputs(
@@ -23,17 +23,13 @@ def pin_inputs(
     }
 
 
-def reads_hub(request: JobRequest) -> bool:
-    return any(location.startswith("hf://") for location in request.locations().values())
-
-
 def require_copyable(source: Snapshot, side_files: Mapping[str, File]) -> None:
     """Raises now for a file that would otherwise stop the job as it publishes."""
     # The manifest lists all of a folder's files, or else those that were taken.
     for file in [*side_files.values(), *(() if source.named else source.files.values())]:
         require_text("source", file.uri)
-    with Pool(any(file.remote for file in side_files.values())) as pool:
-        [*pool.map(lambda file: file.require_readable(), side_files.values())]
+    remote = any(file.remote for file in side_files.values())
+    map_in_threads(lambda file: file.require_readable(), side_files.values(), remote)
 
 
 def pinned_files(inputs: Inputs) -> dict[str, File]:
@@ -47,7 +43,3 @@ def pinned_files(inputs: Inputs) -> dict[str, File]:
 
 def inputs_to_json(inputs: Inputs) -> dict[str, Any]:
     return {field: snapshot.to_json() for field, snapshot in inputs.items()}
-
-
-def inputs_from_json(pinned: Mapping[str, Any], workspace: str) -> Inputs:
-    return {field: Snapshot.from_json(snapshot, workspace) for field, snapshot in pinned.items()}

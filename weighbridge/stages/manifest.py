@@ -1,4 +1,4 @@
-"""`weighbridge-manifest.json`: what a published checkpoint was made from, and its checksums."""
+"""The manifest says what a published checkpoint was made from, and holds its checksums."""
 
 from datetime import datetime
 from typing import Any
@@ -13,7 +13,7 @@ class PinnedFile(Document):
     name: str
     size: int
     version: str
-    """An ETag, a commit, or a time of modification in nanoseconds."""
+    """The version is an ETag, a commit, or a time of modification in nanoseconds."""
 
 
 class PinnedSource(Document):
@@ -32,8 +32,8 @@ class Manifest(Document):
     verdict: Verdict | None
     source_bytes: int
     output_bytes: int
-    """Of the weights, as in the report, which can be too large to fetch for these alone."""
+    """Both sizes count only weights. They repeat the report's, which can be too large to fetch."""
 
     layout: dict[str, Any] | None
     files: list[OutputFile]
-    """All but the manifest itself."""
+    """These are all files but the manifest itself."""

@@ -1,51 +1,50 @@
-"""The first unit: pins the inputs, claims the destination, stores the plan and names the stages."""
+"""Runs the first unit, which pins the inputs, claims the destination and stores the plan."""
 
 from weighbridge.contract.job import StageName
-from weighbridge.stages.claims import staged_name
-from weighbridge.stages.conversion import Conversion, plan_conversion
-from weighbridge.stages.dealing import save_shares
+from weighbridge.stages.conversion import pin_and_plan
 from weighbridge.stages.destination import Destination
-from weighbridge.stages.inputs import pin_inputs, require_copyable
 from weighbridge.stages.protocol import JobContext, Schedule, Stage, UnitResult
 from weighbridge.stages.publish import is_uploaded
+from weighbridge.stages.shares import save_shares
 from weighbridge.stages.state import JobState
 
 
 def plan(job: JobContext) -> UnitResult:
-    inputs = pin_inputs(job.request, job.allow, job.workspace)
-    conversion = plan_conversion(job.request, inputs)
+    state = JobState.of(job, pin_and_plan(job.request, job.allow, job.workspace))
     if job.request.target:
-        require_copyable(inputs["source"], conversion.side_files)
-        Destination(job).claim(
-            conversion.output_names(), conversion.last_file, _uploads(conversion)
-        )
-    state = JobState.of(job, conversion)
+        Destination(job).claim(state.summary.output_names, state.summary.last_file, _uploads(state))
     shares = {} if job.request.target else save_shares(state, {})
-    return state.save() | shares | Schedule(stages=_stages(conversion)).model_dump()
+    return state.save() | shares | Schedule(stages=_stages(state)).model_dump()
 
 
-def _uploads(conversion: Conversion) -> list[str]:
-    weights = [file.name for file in conversion.blueprint.files]
-    staged = map(staged_name, weights) if conversion.is_staged else ()
-    return [*weights, *staged, *(n for n, f in conversion.side_files.items() if is_uploaded(f))]
+def _uploads(state: JobState) -> list[str]:
+    weights = [file.name for file in state.summary.files]
+    staged = map(state.stored_name, weights) if state.summary.is_staged else ()
+    return [*weights, *staged, *(n for n, file in state.side_files.items() if is_uploaded(file))]
 
 
-def _stages(conversion: Conversion) -> list[Stage]:
-    source_bytes, output_bytes = conversion.source.stored_bytes, conversion.output_bytes
+def _stages(state: JobState) -> list[Stage]:
+    summary, device = state.summary, state.request.device
+    source_bytes, output_bytes = summary.source_bytes, summary.output_bytes
     stages = []
-    # Not under `auto`: reading, hashing and writing bound these stages, and a GPU does none.
-    on_gpu = conversion.request.device == "gpu"
-    if conversion.request.needs_calibration:
-        stages.append(Stage.on(conversion.request.device, StageName.CALIBRATE, [source_bytes]))
-    if files := conversion.blueprint.files:
-        converting = [file.size * source_bytes // output_bytes for file in files]
-        stages.append(Stage(name=StageName.CONVERT, unit_bytes=converting, needs_gpu=on_gpu))
-        stages.append(Stage(name=StageName.STORE, unit_bytes=[0]))
-    if conversion.level != "none":
-        units = conversion.check_units
-        total = (conversion.reference or conversion.source).stored_bytes
-        shares = [file.size * total // output_bytes for file in files] or [total // units] * units
-        stages.append(Stage(name=StageName.CHECK, unit_bytes=shares, needs_gpu=on_gpu))
-    if conversion.level == "generation":
-        stages.append(Stage.on(conversion.request.device, StageName.GENERATE, [source_bytes]))
-    return [*stages, Stage(name=StageName.PUBLISH, unit_bytes=[0])]
+
+    def add(name: StageName, unit_bytes: list[int], prefers_gpu: bool = False) -> None:
+        needs_gpu = device == "gpu" and name not in (StageName.STORE, StageName.PUBLISH)
+        stages.append(
+            Stage(name=name, unit_bytes=unit_bytes, needs_gpu=needs_gpu, prefers_gpu=prefers_gpu)
+        )
+
+    # Only the stages that run a model prefer a GPU. Reading, hashing and writing bound the others.
+    if state.request.needs_calibration:
+        add(StageName.CALIBRATE, [source_bytes], prefers_gpu=device == "auto")
+    if files := summary.files:
+        add(StageName.CONVERT, [file.size * source_bytes // output_bytes for file in files])
+        add(StageName.STORE, [0])
+    if summary.level != "none":
+        units, total = summary.check_units, (state.reference or state.source).stored_bytes
+        by_file = [file.size * total // output_bytes for file in files]
+        add(StageName.CHECK, by_file or [total // units] * units)
+    if summary.level == "generation":
+        add(StageName.GENERATE, [source_bytes], prefers_gpu=device == "auto")
+    add(StageName.PUBLISH, [0])
+    return stages

@@ -1,4 +1,4 @@
-"""What a scheduler needs to know to run a job's units. Importing this loads no format or kernel.
+"""Tells a scheduler how to run a job's units. Importing this loads no format or kernel.
 
 A job starts with the unit `plan`, whose result names the stages that follow. Stages run one after
 another, and the units of one stage in any order, at once, on any machine. A unit may be killed and
@@ -18,24 +18,24 @@ from weighbridge.contract.report import Verdict
 from weighbridge.contract.versions import SparseRequest
 
 EXCLUSIVE_STAGES = (StageName.PLAN, StageName.STORE, StageName.PUBLISH, StageName.ABANDON)
-"""They change what the destination shows, so a scheduler must never let two attempts overlap."""
+"""These change what the destination shows, so a scheduler must never let two attempts overlap."""
 
 ENDED_NAME = "ended.json"
 """A service keeps an ended job's record under this name in the job's workspace."""
 
 
 UnitResult = dict[str, Any]
-"""A small JSON object. Anything large is put in the job's workspace."""
+"""A unit's result is a small JSON object. Anything large is put in the job's workspace."""
 
 Results = Mapping[str, Sequence[UnitResult]]
-"""The committed results of finished stages: by stage, then in the order of their units."""
+"""Results map each finished stage to its committed results, in the order of its units."""
 
 OnProgress = Callable[[int], None]
-"""Told of each further number of bytes that a unit has done."""
+"""A unit calls this with each further number of bytes that it has done."""
 
 
 class LedgerDocument(Document):
-    """A part of a job's record. A later release's fields survive when the record is rewritten."""
+    """This is a part of a job's record. A later release's fields survive when it is rewritten."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -43,50 +43,44 @@ class LedgerDocument(Document):
 class JobContext(LedgerDocument):
     id: str
     request: SparseRequest
-    """With absolute paths."""
+    """The request's paths are absolute."""
 
     destination: str
     workspace: str
-    """A folder or prefix of the job's own, which every worker reaches. It keeps the report."""
+    """Every worker reaches this folder or prefix, which is the job's own and keeps the report."""
 
     allow: tuple[str, ...] | None = None
-    """The folders and URI prefixes that the job may reach; None allows all."""
+    """The job may reach these folders and URI prefixes, or all if this is None."""
 
     owner: str | None = None
-    """For a job that dies with one process, `claims.this_process()`: its claim dies too."""
+    """A job that dies with one process has `claims.this_process()` here, so its claim dies too."""
 
     retry_of: str | None = None
     receipts: str | None = None
-    """For a job that can be retried, a folder that notes its finished shards. Retries share it."""
+    """A job that can be retried notes its finished shards in this folder. Retries share it."""
 
     keeps_shards: bool = False
-    """Set once the job has failed, for `abandon` to leave those shards to a retry."""
+    """This is set once the job has failed, for `abandon` to leave those shards to a retry."""
 
 
 class Stage(LedgerDocument):
     name: str
     unit_bytes: list[int]
-    """Each unit's share of the job's progress."""
+    """Each unit has this share of the job's progress."""
 
     needs_gpu: bool = False
     prefers_gpu: bool = False
-    """It goes to a GPU worker if one is alive."""
-
-    @classmethod
-    def on(cls, device: str, name: str, unit_bytes: list[int]) -> "Stage":
-        """A stage that gains from a GPU, under a request's `device`."""
-        needs, prefers = device == "gpu", device == "auto"
-        return cls(name=name, unit_bytes=unit_bytes, needs_gpu=needs, prefers_gpu=prefers)
+    """The stage goes to a GPU worker if one is alive."""
 
 
 class Schedule(Document):
-    """The part of the `plan` unit's result that a scheduler reads."""
+    """The schedule is the part of the `plan` unit's result that a scheduler reads."""
 
     stages: list[Stage]
 
 
 class Outcome(LedgerDocument):
-    """The result of the `publish` unit."""
+    """The outcome is the result of the `publish` unit."""
 
     status: Literal["succeeded", "rejected"]
     verdict: Verdict | None

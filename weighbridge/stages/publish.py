@@ -1,4 +1,4 @@
-"""The last unit: gives the verdict, and only then makes the output loadable. It may be repeated."""
+"""Runs the last unit, which gives the verdict and only then makes the output loadable."""
 
 import hashlib
 import logging
@@ -17,7 +17,7 @@ from weighbridge.stages import workspace
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.manifest import Manifest, PinnedFile, PinnedSource
 from weighbridge.stages.protocol import JobContext, OnProgress, Outcome, Results, UnitResult
-from weighbridge.stages.published import describe, published_outcome, success
+from weighbridge.stages.published import output_file, published_outcome, success
 from weighbridge.stages.state import JobState
 from weighbridge.stages.verdict import make_report
 from weighbridge.storage.files import CHUNK_BYTES, File, taken
@@ -31,6 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 def publish(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
+    """Publishes the output or rejects it. It may be repeated."""
     if state.job.request.target is None:
         return _conclude(state, results)[1].model_dump(mode="json")
     if outcome := settle_published(state.job):  # An earlier attempt got to the end.
@@ -44,7 +45,7 @@ def publish(state: JobState, index: int, results: Results, on_progress: OnProgre
         destination.end()
     else:
         manifest = _write_all(state, results, report, report_file, on_progress)
-        _tidy(destination)
+        _release_destination(destination)
         outcome = success(destination.folder.uri, manifest)
     return outcome.model_dump(mode="json")
 
@@ -52,11 +53,11 @@ def publish(state: JobState, index: int, results: Results, on_progress: OnProgre
 def settle_published(job: JobContext) -> Outcome | None:
     """Returns the job's success if it has published, and then clears what else it left."""
     if outcome := published_outcome(job):
-        _tidy(Destination(job))
+        _release_destination(Destination(job))
     return outcome
 
 
-def _tidy(destination: Destination) -> None:
+def _release_destination(destination: Destination) -> None:
     destination.folder.flush()
     try:
         destination.release()
@@ -94,12 +95,13 @@ def _write_all(
 ) -> bytes:
     """Returns the manifest."""
     summary, destination = state.summary, Destination(state.job)
-    folder, documents = destination.folder, state.small_files(results)
-    config = documents.pop(CONFIG_NAME, None)
-    weights = zip(
-        summary.files, workspace.load_all(state.job, results[StageName.CONVERT]), strict=True
-    )
-    files = [OutputFile(name=f.name, size=f.size, sha256=done["sha256"]) for f, done in weights]
+    folder, small_files = destination.folder, state.small_files(results)
+    config = small_files.pop(CONFIG_NAME, None)
+    written = workspace.load_all(state.job, results[StageName.CONVERT])
+    files = [
+        OutputFile(name=file.name, size=file.size, sha256=result["sha256"])
+        for file, result in zip(summary.files, written, strict=True)
+    ]
 
     def move(name: str) -> None:
         folder.move(state.stored_name(name), name, on_progress)
@@ -107,11 +109,11 @@ def _write_all(
     with Pool(remote=not is_local(folder.uri)) as pool:
         [*pool.map(partial(destination.require_intact, on_progress=on_progress), files)]
         files += pool.map(partial(_copy, destination, on_progress), state.side_files.items())
-        files += [_put(destination, name, content) for name, content in documents.items()]
-        files += [report_file, *([] if config is None else [describe(CONFIG_NAME, config)])]
+        files += [_put(destination, name, content) for name, content in small_files.items()]
+        files += [report_file, *([] if config is None else [output_file(CONFIG_NAME, config)])]
         if summary.is_staged:
-            if stranger := folder.file(summary.last_file) or folder.file(MANIFEST_NAME):
-                raise taken(stranger.uri)  # Found later, it would leave loadable weights behind.
+            if foreign := folder.file(summary.last_file) or folder.file(MANIFEST_NAME):
+                raise taken(foreign.uri)  # Found later, it would leave loadable weights behind.
             [*pool.map(move, [file.name for file in summary.files])]
     manifest = _make_manifest(state, report.verdict, files).model_dump_json(indent=1).encode()
     destination.require_held()  # The weights may have been deleted meanwhile, with the folder.
@@ -124,7 +126,7 @@ def _write_all(
 
 def _put(destination: Destination, name: str, content: bytes) -> OutputFile:
     destination.write(name, content)
-    return describe(name, content)
+    return output_file(name, content)
 
 
 def _copy(destination: Destination, on_progress: OnProgress, named: tuple[str, File]) -> OutputFile:
@@ -133,17 +135,13 @@ def _copy(destination: Destination, on_progress: OnProgress, named: tuple[str, F
         on_progress(file.size)
         return _put(destination, name, file.read_all())
     digest = hashlib.sha256()
-    upload = destination.folder.upload(name, file.size)
-    try:
+    with destination.folder.upload(name, file.size) as upload:
         for chunk in file.chunks():
             digest.update(chunk)
             upload.write(chunk)
             on_progress(len(chunk))
         upload.flush()
         destination.folder.commit(name, upload.finish())
-    except BaseException:
-        upload.abort()
-        raise
     return OutputFile(name=name, size=file.size, sha256=digest.hexdigest())
 
 
@@ -157,7 +155,7 @@ def _make_manifest(state: JobState, verdict: Verdict | None, files: list[OutputF
     read = [
         PinnedFile(name=name, size=file.size, version=file.version)
         for name, file in snapshot.files.items()
-        # What else lies beside a file that was named alone is nobody's business.
+        # What else lies beside a file that was named alone is not listed, as it may be private.
         if not snapshot.named or name == snapshot.named or name in state.side_files
     ]
     libraries = ["weighbridge"]

@@ -38,18 +38,18 @@ def published_outcome(job: JobContext) -> Outcome | None:
         stored = folder.file(_CONFIG_NAME)
         if stored is None:
             return None
-        # Other bytes are a stranger's while the job holds its claim, and its user's edit after.
-        if list_claims(folder) and describe(_CONFIG_NAME, stored.read_all()) != config:
+        # Other bytes are another writer's while the job holds its claim, and its user's edit after.
+        if list_claims(folder) and output_file(_CONFIG_NAME, stored.read_all()) != config:
             return None
     return success(folder.uri, content)
 
 
 def success(destination: str, manifest_content: bytes) -> Outcome:
     manifest = Manifest.model_validate_json(manifest_content)
-    files = [*manifest.files, describe(MANIFEST_NAME, manifest_content)]
+    files = [*manifest.files, output_file(MANIFEST_NAME, manifest_content)]
     output = Output(uri=destination, files=sorted(files, key=lambda file: file.name))
     return Outcome(status="succeeded", verdict=manifest.verdict, output=output, error=None)
 
 
-def describe(name: str, content: bytes) -> OutputFile:
+def output_file(name: str, content: bytes) -> OutputFile:
     return OutputFile(name=name, size=len(content), sha256=hashlib.sha256(content).hexdigest())

@@ -1,11 +1,11 @@
-"""Notes of finished shards, with which a retry takes them over from the job that failed."""
+"""Keeps notes of finished shards, with which a retry takes them over from the failed job."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.locations import open_folder
+from weighbridge.storage.parallel import map_in_threads
 
 
 def write(job: JobContext, index: int, receipt: dict[str, Any]) -> None:
@@ -19,10 +19,9 @@ def read(job: JobContext, index: int) -> dict[str, Any]:
 
 
 def shard_names(job: JobContext) -> set[str]:
-    """As they are stored in the destination."""
+    """Returns the finished shards' names, as they are stored in the destination."""
     if job.receipts is None:
         return set()
     folder = open_folder(job.receipts)
     files = [folder.open(entry) for entry in folder.list().files if entry.name.endswith(".json")]
-    with ThreadPoolExecutor(8) as pool:
-        return set(pool.map(lambda file: json.loads(file.read_all())["name"], files))
+    return set(map_in_threads(lambda file: json.loads(file.read_all())["name"], files))

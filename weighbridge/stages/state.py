@@ -1,9 +1,9 @@
-"""What a unit knows of its job: the parts of the plan that it asks for, and the stored output."""
+"""Gives a unit the sections of the plan that it asks for, and the stored output."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.checkpoint.json_files import fixed_json
@@ -17,42 +17,38 @@ from weighbridge.runner.texts import Text, calibration_text, evaluation_text, re
 from weighbridge.stages import workspace
 from weighbridge.stages.claims import staged_name
 from weighbridge.stages.conversion import Conversion, Summary, plan_conversion
-from weighbridge.stages.inputs import Inputs, inputs_from_json, inputs_to_json, pinned_files
-from weighbridge.stages.parts import StoredParts, save_parts
+from weighbridge.stages.inputs import Inputs, inputs_to_json, pinned_files
 from weighbridge.stages.protocol import JobContext, Results, UnitResult
+from weighbridge.stages.sections import StoredSections, save_sections
 from weighbridge.storage.files import PRIVATE_FOLDER, File, MemoryFile
 from weighbridge.storage.locations import is_local, open_folder
 from weighbridge.storage.parallel import Pool
+from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.writing.engine import FileMap, Segments
 
 
-@dataclass(frozen=True)
-class StoredOutput:
-    checkpoint: Checkpoint
-    pairs: list[Pair]
-    findings: list[Finding]
-
-
 @dataclass
 class JobState:
-    """Lives for one unit, and fetches each part of the plan only when the unit asks for it."""
+    """A state lives for one unit, and fetches a section of the plan only when it is asked for."""
 
     job: JobContext
     inputs: Inputs
     fingerprint: str
     summary: Summary
-    _parts: Mapping[str, Iterable[Any]]
+    _sections: Mapping[str, Iterable[Any]]
+    _cache: ReadCache | None = None
+    """The inputs and the output share it, so that its limit holds for the whole unit."""
 
     def __post_init__(self) -> None:
         self.request = self.job.request
-        self.folder = open_folder(self.job.destination)
+        self.folder = open_folder(self.job.destination, cache=self._cache)
 
     @classmethod
-    def of(cls, job: JobContext, conversion: Conversion) -> "JobState":
+    def of(cls, job: JobContext, conversion: Conversion, cache: ReadCache | None = None) -> Self:
         blueprint = conversion.blueprint
         config = {} if blueprint.config is None else {CONFIG_NAME: fixed_json(blueprint.config)}
-        parts: dict[str, Any] = {
+        sections: dict[str, Any] = {
             "source": conversion.source,
             "actions": {fate.name: fate.action for fate in blueprint.fates},
             "side files": conversion.side_files,
@@ -61,11 +57,12 @@ class JobState:
             "details": blueprint.details,
         }
         if job.request.reference:
-            parts["reference"] = conversion.reference
+            sections["reference"] = conversion.reference
         for index, file in enumerate(blueprint.files):
-            parts |= {f"segments {index}": file.segments, f"map {index}": file.map}
-        series = {name: [value] for name, value in parts.items()}
-        return cls(job, conversion.inputs, conversion.fingerprint(), conversion.summary(), series)
+            sections |= {f"segments {index}": file.segments, f"map {index}": file.map}
+        series = {name: [value] for name, value in sections.items()}
+        summary = conversion.summary()
+        return cls(job, conversion.inputs, conversion.fingerprint(), summary, series, cache)
 
     def save(self) -> UnitResult:
         # Tokenizer files that a reader has rebuilt are in no snapshot.
@@ -76,19 +73,22 @@ class JobState:
             "inputs": inputs_to_json(self.inputs),
             "fingerprint": self.fingerprint,
             "summary": self.summary.model_dump(mode="json"),
-            "parts": save_parts(self.job, self._parts, pinned_files(self.inputs) | rebuilt),
+            "parts": save_sections(self.job, self._sections, pinned_files(self.inputs) | rebuilt),
         }
         return workspace.save(self.job, planned)
 
     @classmethod
-    def restore(cls, job: JobContext, results: Results) -> "JobState":
+    def restore(cls, job: JobContext, results: Results, cache: ReadCache | None = None) -> Self:
         """Opens the stored plan or, if another version has stored it, plans the job again."""
         planned = workspace.load(job, results[StageName.PLAN][0])
-        inputs = inputs_from_json(planned["inputs"], job.workspace)
-        if parts := StoredParts.open(job, planned.get("parts"), pinned_files(inputs)):
+        inputs = {
+            field: Snapshot.from_json(pinned, job.workspace, cache)
+            for field, pinned in planned["inputs"].items()
+        }
+        if sections := StoredSections.open(job, planned.get("parts"), pinned_files(inputs)):
             summary = Summary.model_validate(planned["summary"])
-            return cls(job, inputs, planned["fingerprint"], summary, parts)
-        state = cls.of(job, plan_conversion(job.request, inputs))
+            return cls(job, inputs, planned["fingerprint"], summary, sections, cache)
+        state = cls.of(job, plan_conversion(job.request, inputs), cache)
         if state.fingerprint != planned["fingerprint"]:
             raise WeighbridgeError(
                 ErrorCode.VERSION_MISMATCH,
@@ -97,45 +97,45 @@ class JobState:
             )
         return state
 
-    def _part(self, name: str) -> Any:
-        [value] = self._parts[name]
+    def _section(self, name: str) -> Any:
+        [value] = self._sections[name]
         return value
 
     @cached_property
     def source(self) -> Checkpoint:
-        return cast(Checkpoint, self._part("source"))
+        return cast(Checkpoint, self._section("source"))
 
     @cached_property
     def reference(self) -> Checkpoint | None:
         if self.request.reference:
-            return cast(Checkpoint | None, self._part("reference"))
+            return cast(Checkpoint | None, self._section("reference"))
         return self.source if self.summary.has_reference else None
 
     @cached_property
     def side_files(self) -> dict[str, File]:
-        return cast(dict[str, File], self._part("side files"))
+        return cast(dict[str, File], self._section("side files"))
 
     def actions(self) -> dict[str, Action]:
         """Returns what the job does to each of the source's tensors."""
-        return cast(dict[str, Action], self._part("actions"))
+        return cast(dict[str, Action], self._section("actions"))
 
     def findings(self) -> Sequence[Finding]:
-        return cast(Sequence[Finding], self._part("findings"))
+        return cast(Sequence[Finding], self._section("findings"))
 
     def details(self) -> Mapping[str, Any] | None:
-        return cast(Mapping[str, Any] | None, self._part("details"))
+        return cast(Mapping[str, Any] | None, self._section("details"))
 
     def segments(self, index: int) -> Segments:
-        return cast(Segments, self._part(f"segments {index}"))
+        return cast(Segments, self._section(f"segments {index}"))
 
     def file_map(self, index: int) -> FileMap:
-        return cast(FileMap, self._part(f"map {index}"))
+        return cast(FileMap, self._section(f"map {index}"))
 
     def file_maps(self) -> Iterator[FileMap]:
         names = (f"map {index}" for index in range(len(self.summary.files)))
         with Pool(remote=not is_local(self.job.workspace)) as pool:
-            for part in pool.map(self._parts.__getitem__, names):
-                yield from part
+            for section in pool.map(self._sections.__getitem__, names):
+                yield from section
 
     def texts(self, field: str) -> list[Text]:
         """Returns the text that `field` names, or else our own."""
@@ -163,7 +163,7 @@ class JobState:
         notes: dict[str, Any] = {}
         for written in workspace.load_all(self.job, results[StageName.CONVERT]):
             notes |= written["notes"]
-        makers: Mapping[str, Callable[[Mapping[str, Any]], bytes]] = self._part("small files")
+        makers: Mapping[str, Callable[[Mapping[str, Any]], bytes]] = self._section("small files")
         return {name: make(notes) for name, make in makers.items()}
 
     def candidate(self, results: Results, weight_files: dict[str, File]) -> Checkpoint:
@@ -173,6 +173,5 @@ class JobState:
         pending = {name: MemoryFile(name, data) for name, data in self.small_files(results).items()}
         return read_checkpoint(Snapshot(self.folder.uri, self.side_files | weight_files | pending))
 
-    def paired(self, stored: Checkpoint) -> StoredOutput:
-        paired = pair_tensors(self.reference or stored, self.source, stored, self.actions())
-        return StoredOutput(stored, *paired)
+    def pair_with_reference(self, stored: Checkpoint) -> tuple[list[Pair], list[Finding]]:
+        return pair_tensors(self.reference or stored, self.source, stored, self.actions())

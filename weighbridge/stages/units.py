@@ -1,25 +1,28 @@
 """Runs one unit of a job. This is all that a scheduler calls."""
 
+from contextlib import closing, nullcontext
+from functools import partial
+
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import NoCredentialsError, StorageError, TransientError
 from weighbridge.contract.job import StageName
 from weighbridge.contract.versions import unknown_fields
 from weighbridge.stages.calibrate import calibrate
 from weighbridge.stages.check import check
-from weighbridge.stages.convert import convert, store
+from weighbridge.stages.convert import commit_uploads, convert
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.generate import generate
-from weighbridge.stages.inputs import reads_hub
 from weighbridge.stages.plan import plan
 from weighbridge.stages.protocol import JobContext, OnProgress, Results, UnitResult
 from weighbridge.stages.publish import publish, settle_published
 from weighbridge.stages.state import JobState
+from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.shared_answers import forget_answers
 
 _UNITS = {
     StageName.CALIBRATE: calibrate,
     StageName.CONVERT: convert,
-    StageName.STORE: store,
+    StageName.STORE: commit_uploads,
     StageName.CHECK: check,
     StageName.GENERATE: generate,
     StageName.PUBLISH: publish,
@@ -27,30 +30,40 @@ _UNITS = {
 
 
 def run_unit(
-    job: JobContext, stage: str, index: int, results: Results, on_progress: OnProgress
+    job: JobContext,
+    stage: str,
+    index: int,
+    results: Results,
+    on_progress: OnProgress,
+    cache: ReadCache | None = None,
 ) -> UnitResult:
+    """Units that are given one `cache` share their remote reads. Otherwise each has its own."""
     try:
-        result = _run(job, stage, index, results, on_progress)
+        with nullcontext(cache) if cache else closing(ReadCache()) as reads:
+            result = _run(job, stage, index, results, on_progress, reads)
     except NoCredentialsError as error:
         if stage == StageName.PLAN:
             raise
         # `plan` found some, so their source, such as EC2's metadata service, has not answered.
         raise TransientError(ErrorCode.STORAGE_UNAVAILABLE, error.message) from error
     except StorageError as error:
-        if (
-            error.code == ErrorCode.NOT_FOUND
-            and job.request.target
-            and stage not in (StageName.PLAN, StageName.ABANDON)
-        ):
+        holds_destination = job.request.target and stage not in (StageName.PLAN, StageName.ABANDON)
+        if holds_destination and error.code == ErrorCode.NOT_FOUND:
             Destination(job).require_held()  # It names the cause, if the destination was deleted.
         raise
-    if stage in (StageName.PUBLISH, StageName.ABANDON) and reads_hub(job.request):
+    reads_hub = any(uri.startswith("hf://") for uri in job.request.locations().values())
+    if reads_hub and stage in (StageName.PUBLISH, StageName.ABANDON):
         forget_answers(job.workspace)
     return result
 
 
 def _run(
-    job: JobContext, stage: str, index: int, results: Results, on_progress: OnProgress
+    job: JobContext,
+    stage: str,
+    index: int,
+    results: Results,
+    on_progress: OnProgress,
+    cache: ReadCache,
 ) -> UnitResult:
     if stage == StageName.ABANDON:
         if outcome := settle_published(job):  # `publish` failed only after its last write.
@@ -67,10 +80,11 @@ def _run(
         )
     if stage == StageName.PLAN:
         return plan(job)
-    state = JobState.restore(job, results)
+    state = JobState.restore(job, results, cache)
+    work = partial(_UNITS[StageName(stage)], state, index, results, on_progress)
     if job.request.device == "gpu" and stage in (StageName.CONVERT, StageName.CHECK):
         from weighbridge.runner.devices import gpu_kernels
 
         with gpu_kernels():
-            return _UNITS[StageName(stage)](state, index, results, on_progress)
-    return _UNITS[StageName(stage)](state, index, results, on_progress)
+            return work()
+    return work()

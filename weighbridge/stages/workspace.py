@@ -26,12 +26,11 @@ def save(job: JobContext, value: dict[str, Any]) -> UnitResult:
 
 def load(job: JobContext, result: UnitResult) -> dict[str, Any]:
     content = result.get("json") or find(job, result["stored"]).read_all()
-    value: dict[str, Any] = json.loads(content)
-    return value
+    return dict(json.loads(content))
 
 
 def load_all(job: JobContext, results: Iterable[UnitResult]) -> Iterator[dict[str, Any]]:
-    """In order, with several requests under way: a large model has hundreds of results."""
+    """Yields the values in order. Several are fetched at once, as a large model has hundreds."""
     if is_local(job.workspace):
         yield from map(partial(load, job), results)
         return
@@ -41,7 +40,7 @@ def load_all(job: JobContext, results: Iterable[UnitResult]) -> Iterator[dict[st
 
 def put(job: JobContext, suffix: str, content: bytes) -> str:
     """Writes a file, and returns its name."""
-    # A name of this attempt's own: a rival attempt cannot replace what the ledger committed.
+    # The name is this attempt's own, so that no other attempt can replace a committed result.
     name = f"{_FOLDER}/{secrets.token_hex(12)}{suffix}"
     open_folder(job.workspace).put(name, content)
     return name

@@ -15,7 +15,7 @@ def _real(location: str) -> Path:
 
 
 def contains(root: str, location: str) -> bool:
-    """Whether `location` is `root` or lies under it, once links are followed."""
+    """Returns whether `location` is `root` or lies under it, once links are followed."""
     if is_local(root) or is_local(location):
         return is_local(root) and is_local(location) and _real(location).is_relative_to(_real(root))
     # Servers and HTTP clients may fold `..` away.

@@ -1,10 +1,10 @@
-"""The one interface behind local folders, S3 and the Hub."""
+"""Defines the one interface behind local folders, S3 and the Hub."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError, TransientError
@@ -12,11 +12,10 @@ from weighbridge.storage.read_cache import ReadCache
 
 CHUNK_BYTES = 8 << 20
 PRIVATE_FOLDER = ".weighbridge"
-"""Inside a destination: its claim and unfinished files. Loaders do not look there."""
+"""This folder holds a destination's claim and unfinished files. Loaders do not look there."""
 
 # Small reads of a remote file share blocks, since a request costs about as much as a block does.
 _BLOCK_BYTES = 1 << 20
-_remote_reads = ReadCache()
 
 
 class Entry(NamedTuple):
@@ -27,14 +26,14 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Listing:
-    """One level of a folder. Names are sorted, and relative to the folder's root."""
+    """A listing covers one level of a folder. Its names are sorted, and relative to the root."""
 
     files: list[Entry]
     folders: list[str]
 
 
 class File(ABC):
-    """One version of a file. Reading is thread-safe, and fails if the file has changed."""
+    """A file is pinned to one version. Reading is thread-safe, and fails if it has changed."""
 
     remote = False
 
@@ -47,7 +46,7 @@ class File(ABC):
     def _read(self, start: int, stop: int) -> bytes: ...
 
     def read(self, start: int, stop: int) -> bytes:
-        """Exactly the bytes from `start` up to `stop`."""
+        """Returns exactly the bytes from `start` up to `stop`."""
         if not 0 <= start <= stop <= self.size:
             raise ValueError(f"bytes {start} to {stop} lie outside {self.uri}")
         data = self._read(start, stop) if stop > start else b""
@@ -56,23 +55,8 @@ class File(ABC):
         return data
 
     def read_data(self, start: int, stop: int) -> bytes:
-        """As `read`, for a reader that will soon want the bytes around these too."""
-        if not self.remote or not 0 <= start < stop <= self.size:
-            return self.read(start, stop)
-        if stop - start >= _BLOCK_BYTES // 2:
-            return self.read_cached(start, stop)
-        pieces = []
-        for first in range(start - start % _BLOCK_BYTES, stop, _BLOCK_BYTES):
-            block = memoryview(self.read_cached(first, min(first + _BLOCK_BYTES, self.size)))
-            pieces.append(block[max(start - first, 0) : stop - first])
-        return b"".join(pieces)
-
-    def read_cached(self, start: int, stop: int) -> bytes:
-        """As `read`, but a remote file's server is not asked again for what it has just sent."""
-        if not self.remote:
-            return self.read(start, stop)
-        key = self.uri, self.version, start, stop
-        return _remote_reads.get(key, stop - start, partial(self.read, start, stop))
+        """Reads tensor data, whose reader will soon want the bytes around these too."""
+        return self.read(start, stop)
 
     def read_all(self) -> bytes:
         return self.read(0, self.size)
@@ -97,8 +81,33 @@ class File(ABC):
         )
 
 
+class RemoteFile(File):
+    """A remote file's tensor data is read through a cache, which it may share with other files."""
+
+    remote = True
+
+    def __init__(self, uri: str, entry: Entry, cache: ReadCache) -> None:
+        super().__init__(uri, entry)
+        self._cache = cache
+
+    def read_data(self, start: int, stop: int) -> bytes:
+        if not self.remote or not 0 <= start < stop <= self.size:
+            return self.read(start, stop)
+        if stop - start >= _BLOCK_BYTES // 2:
+            return self._read_cached(start, stop)
+        pieces = []
+        for first in range(start - start % _BLOCK_BYTES, stop, _BLOCK_BYTES):
+            block = memoryview(self._read_cached(first, min(first + _BLOCK_BYTES, self.size)))
+            pieces.append(block[max(start - first, 0) : stop - first])
+        return b"".join(pieces)
+
+    def _read_cached(self, start: int, stop: int) -> bytes:
+        key = self.uri, self.version, start, stop
+        return self._cache.get(key, stop - start, partial(self.read, start, stop))
+
+
 class MemoryFile(File):
-    """A small file that is not stored anywhere yet."""
+    """This small file is not stored anywhere yet."""
 
     def __init__(self, name: str, content: bytes) -> None:
         super().__init__(name, Entry(name, len(content), ""))
@@ -109,17 +118,24 @@ class MemoryFile(File):
 
 
 class Upload(ABC):
-    """A file written front to back. It stays invisible until its ticket is committed."""
+    """An upload is written front to back, and stays invisible until its ticket is committed."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type:
+            self.abort()
 
     @abstractmethod
     def write(self, data: bytes | memoryview) -> None: ...
 
     def flush(self) -> None:  # noqa: B027
-        """As `File.flush`, for what has been written."""
+        """Returns once what has been written would survive a power cut."""
 
     @abstractmethod
     def finish(self) -> str:
-        """The ticket with which any process can commit the file."""
+        """Returns the ticket with which any process can commit the file."""
 
     @abstractmethod
     def abort(self) -> None: ...
@@ -127,23 +143,23 @@ class Upload(ABC):
 
 class ReadableFolder(ABC):
     uri: str
-    """Names this very version of the folder, where its storage has versions."""
+    """The URI names this very version of the folder, where its storage has versions."""
 
     @abstractmethod
     def list(self, subfolder: str = "") -> Listing:
-        """Empty if there is no such folder."""
+        """Returns an empty listing if there is no such folder."""
 
     @abstractmethod
     def open(self, entry: Entry) -> File: ...
 
     @abstractmethod
     def file(self, name: str) -> File | None:
-        """The present version of a file, if there is one."""
+        """Returns the present version of a file, if there is one."""
 
 
 class Folder(ReadableFolder):
     writer: str | None
-    """In a destination, the mark by which the files that this object writes are known again."""
+    """In a destination, this mark identifies the files that are written through this object."""
 
     @abstractmethod
     def put(self, name: str, data: bytes) -> None:
@@ -165,15 +181,15 @@ class Folder(ReadableFolder):
 
     @abstractmethod
     def abort_uploads(self, names: set[str]) -> None:
-        """Drops what killed or outrun attempts left of these files."""
+        """Drops the unfinished uploads that killed or superseded attempts left of these files."""
 
     @abstractmethod
     def move(self, name: str, new_name: str, on_progress: Callable[[int], None]) -> None:
-        """It may be repeated, and never replaces a file."""
+        """Renames a file. It may be repeated, and never replaces another file."""
 
     @abstractmethod
     def delete(self, name: str) -> None:
-        """A missing file is no error."""
+        """Deletes a file, if it is there."""
 
     def purge(self, name: str) -> None:
         """Deletes a file that was written once, so that no old version of it takes up room."""
@@ -187,7 +203,7 @@ class Folder(ReadableFolder):
     def probe(self) -> None:
         """Raises unless the folder can be listed and written."""
 
-    def rehearse(self, name: str, moves: bool) -> None:
+    def check_permissions(self, name: str, moves: bool) -> None:
         """Tries under `name` whatever a job does that a plain write does not prove possible."""
 
     def flush(self) -> None:

@@ -1,4 +1,4 @@
-"""Repositories on the Hugging Face Hub, at one commit. Files in the local cache are read there."""
+"""Reads a repository on the Hugging Face Hub at one commit, from the local cache if it can."""
 
 import re
 from contextlib import suppress
@@ -17,13 +17,14 @@ from weighbridge.storage.files import Entry, File, Listing, ReadableFolder
 from weighbridge.storage.hub_errors import TIMEOUT_SECONDS, explained, not_cached
 from weighbridge.storage.hub_file import HubFile
 from weighbridge.storage.local import LocalFolder
+from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.retries import with_retries
 
 
 class HubFolder(ReadableFolder):
-    def __init__(self, uri: str, workspace: str | None = None) -> None:
+    def __init__(self, uri: str, workspace: str | None, cache: ReadCache) -> None:
         """The processes that name one `workspace` share their links to the files."""
-        self._repo, self._workspace = _parse(uri), workspace
+        self._repo, self._workspace, self._cache = _parse(uri), workspace, cache
         self._commit = with_retries(partial(self._find_commit, uri))
         kind, path = self._repo.type, self._repo.path_in_repo
         self._prefix = f"{path}/" if path else ""
@@ -31,14 +32,14 @@ class HubFolder(ReadableFolder):
         self.uri = pinned.replace("hf://models/", "hf://", 1)
         name = repo_folder_name(repo_id=self._repo.id, repo_type=kind)
         snapshot = Path(constants.HF_HUB_CACHE, name, "snapshots", self._commit)
-        self._cache = LocalFolder(str(snapshot / path))
+        self._downloads = LocalFolder(str(snapshot / path))
 
     def _find_commit(self, uri: str) -> str:
         repo, revision = self._repo, self._repo.revision or constants.DEFAULT_REVISION
         if REGEX_COMMIT_HASH.fullmatch(revision):
             return revision
         if not constants.is_offline_mode():
-            # Not by `resolve_revision`, which would point the cache at a commit that it lacks.
+            # `resolve_revision` would point the cache at a commit that it lacks.
             with explained(uri):
                 info = HfApi().repo_info(
                     repo.id, repo_type=repo.type, revision=revision, timeout=TIMEOUT_SECONDS
@@ -55,14 +56,14 @@ class HubFolder(ReadableFolder):
     def list(self, subfolder: str = "") -> Listing:
         if not constants.is_offline_mode():
             return with_retries(partial(self._list_online, subfolder))
-        listing = self._cache.list(subfolder)
+        listing = self._downloads.list(subfolder)
         if not subfolder and not listing.files and not listing.folders:
             raise not_cached(self.uri)
         files = [entry._replace(version=self._commit) for entry in listing.files]
         return Listing(files, listing.folders)
 
     def _list_online(self, subfolder: str) -> Listing:
-        # Not by `list_repo_tree`, which has no timeout, and sleeps unseen through a rate limit.
+        # `list_repo_tree` has no timeout, and sleeps unseen through a rate limit.
         path = quote(f"{self._prefix}{subfolder}".rstrip("/"), safe="")
         repo = f"{constants.ENDPOINT}/api/{self._repo.type}s/{self._repo.id}"
         url, items = f"{repo}/tree/{self._commit}/{path}".rstrip("/"), []
@@ -84,11 +85,12 @@ class HubFolder(ReadableFolder):
     def open(self, entry: Entry) -> File:
         repo, path = self._repo, self._prefix + entry.name
         url = hf_hub_url(repo.id, path, repo_type=repo.type, revision=self._commit)
-        return HubFile(f"{self.uri}/{entry.name}", entry, url, self._workspace, self._cached(entry))
+        uri = f"{self.uri}/{entry.name}"
+        return HubFile(uri, entry, self._cache, url, self._workspace, self._downloaded(entry))
 
-    def _cached(self, entry: Entry) -> File | None:
+    def _downloaded(self, entry: Entry) -> File | None:
         with suppress(StorageError):  # The cache may be another user's.
-            file = self._cache.file(entry.name)
+            file = self._downloads.file(entry.name)
             return file if file and file.size == entry.size else None
         return None
 
@@ -97,7 +99,7 @@ class HubFolder(ReadableFolder):
         return {entry.name: entry for entry in self.list().files}
 
     def file(self, name: str) -> File | None:
-        # From the listing: mirrors answer a question about an absent file with an error.
+        # The listing is used, as mirrors answer a question about an absent file with an error.
         entry = self._top_files.get(name)
         return self.open(entry) if entry else None
 
@@ -106,10 +108,8 @@ def _parse(uri: str) -> HfUri:
     try:
         parsed = parse_hf_uri(re.sub("(?<!:)/+", "/", uri))
     except HfUriError as error:
-        form = "hf://[datasets/]org/name[@revision][/path]"
-        raise RequestError(
-            ErrorCode.INVALID_REQUEST, f"{uri} is not like {form}: {error.msg}"
-        ) from None
+        message = f"{uri} is not like hf://[datasets/]org/name[@revision][/path]: {error.msg}"
+        raise RequestError(ErrorCode.INVALID_REQUEST, message) from None
     if parsed.is_bucket:
         message = f"{uri}: a bucket has no commit to pin; download it, or use a repository"
         raise RequestError(ErrorCode.INVALID_REQUEST, message)

@@ -1,4 +1,4 @@
-"""Sorts the Hub's failures into passing and final, and passes its own reason on."""
+"""Sorts the Hub's failures into transient and final, and passes its own reason on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

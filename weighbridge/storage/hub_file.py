@@ -1,4 +1,4 @@
-"""A file on the Hub. It is resolved to a link once, and its ranges go to that link.
+"""Reads a file on the Hub. It is resolved to a link once, and its ranges go to that link.
 
 The Hub limits how often it resolves, and the CDN behind its links does not limit reads.
 """
@@ -8,8 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 
 import httpx2
 from huggingface_hub import constants, get_hf_file_metadata
@@ -17,51 +16,43 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError
-from weighbridge.storage.files import Entry, File
+from weighbridge.storage.files import Entry, File, RemoteFile
 from weighbridge.storage.hub_errors import TIMEOUT_SECONDS, explained, not_cached, unavailable
 from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.retries import asked_wait, with_retries
 from weighbridge.storage.shared_answers import shared_answer
 
-_MAX_DOCUMENT_BYTES = 16 << 20
+_MAX_SMALL_FILE_BYTES = 16 << 20
 """The Hub itself serves small files, such as the index. Each read counts, so one is shared."""
-
-_documents = ReadCache(_MAX_DOCUMENT_BYTES)
 
 _is_using_link = ContextVar("is_using_link", default=False)
 # httpx2 logs each URL, and a signed one opens a gated file to whoever reads the log.
 logging.getLogger("httpx2").addFilter(lambda record: not _is_using_link.get())
 
 
-@dataclass
-class _Link:
-    url: str = ""
-    refused: str = ""
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-
-@lru_cache(maxsize=8192)
-def _link_of(url: str) -> _Link:
-    """Returns the process's one link to a file, whichever job reads it."""
-    return _Link()
-
-
-class HubFile(File):
+class HubFile(RemoteFile):
     def __init__(
-        self, uri: str, entry: Entry, url: str, workspace: str | None, cached: File | None
+        self,
+        uri: str,
+        entry: Entry,
+        cache: ReadCache,
+        url: str,
+        workspace: str | None,
+        downloaded: File | None,
     ) -> None:
-        super().__init__(uri, entry)
-        self.remote = cached is None
-        self._url, self._link = url, _link_of(url)
-        self._workspace, self._cached = workspace, cached
+        super().__init__(uri, entry, cache)
+        self.remote = downloaded is None
+        self._url, self._workspace, self._downloaded = url, workspace, downloaded
+        self._link = self._refused_link = ""
+        self._lock = threading.Lock()
 
     def require_readable(self) -> None:
         """Asks nothing, as rights on the Hub are to a whole repository."""
 
     def _read(self, start: int, stop: int) -> bytes:
-        if self._cached:
+        if self._downloaded:
             with suppress(StorageError):  # The cache may be pruned during a job.
-                return self._cached.read(start, stop)
+                return self._downloaded.read(start, stop)
         if constants.is_offline_mode():
             raise not_cached(self.uri)
         return with_retries(partial(self._fetch, start, stop))
@@ -69,18 +60,22 @@ class HubFile(File):
     def _fetch(self, start: int, stop: int) -> bytes:
         link = self._current_link()
         get = partial(self._get, link, start, stop)
-        if stop - start == self.size <= _MAX_DOCUMENT_BYTES and self._is_at_hub(link):
+        if (
+            stop - start == self.size
+            and self.size <= _MAX_SMALL_FILE_BYTES
+            and self._is_at_hub(link)
+        ):
             share = partial(shared_answer, self._workspace, f"GET {self._url}", get)
-            return _documents.get(self._url, self.size, share)
+            return self._cache.get(self._url, self.size, share)
         return get()
 
     def _current_link(self) -> str:
-        link = self._link
-        with link.lock:
-            if link.url == link.refused:
-                answer = shared_answer(self._workspace, self._url, self._resolve, link.url.encode())
-                link.url, link.refused = answer.decode(), ""
-            return link.url
+        with self._lock:
+            if self._link == self._refused_link:
+                stale = self._link.encode()
+                answer = shared_answer(self._workspace, self._url, self._resolve, stale)
+                self._link, self._refused_link = answer.decode(), ""
+            return self._link
 
     def _resolve(self) -> bytes:
         # A `Range` would bind the link to that range. With the library's own `Accept`, the Hub
@@ -120,19 +115,16 @@ class HubFile(File):
     def _raise_for(self, link: str, response: httpx2.Response) -> None:
         status = response.status_code
         is_link_refused = response.is_client_error and status not in (408, 429)
-        with self._link.lock:
-            if is_link_refused and self._link.url == link:
-                self._link.refused = link
+        with self._lock:
+            if is_link_refused and self._link == link:
+                self._refused_link = link
         # A mirror may sign links to itself.
-        if self._is_at_hub(str(response.url)) and not (is_link_refused and _is_signed(link)):
+        is_signed = "/resolve" not in httpx2.URL(link).path
+        if self._is_at_hub(str(response.url)) and not (is_link_refused and is_signed):
             hf_raise_for_status(response)
         trouble = "refuses its link to" if is_link_refused else "fails to send"
         message = f"the Hub's CDN {trouble} {self.uri} (HTTP {status})"
         raise unavailable(message, asked_wait(response.headers))
-
-
-def _is_signed(link: str) -> bool:
-    return "/resolve" not in httpx2.URL(link).path
 
 
 @contextmanager

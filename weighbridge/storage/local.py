@@ -1,4 +1,4 @@
-"""Folders on a local or mounted file system."""
+"""Reads and writes folders on a local or mounted file system."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Paths and URIs. Each storage is imported when it is first named: boto3 alone takes a while."""
+"""Handles paths and URIs. Each storage is imported when first named, as boto3 is slow to load."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from weighbridge.contract.errors import RequestError
 from weighbridge.contract.request import JobRequest
 from weighbridge.storage.files import Folder
 from weighbridge.storage.local import LocalFolder
+from weighbridge.storage.read_cache import ReadCache
 
 HUB_TYPE = "(models|datasets|spaces|kernels|buckets)"
 _ROOT_URI = re.compile(
@@ -35,7 +36,7 @@ def join(location: str, *names: str) -> str:
 
 
 def split(location: str) -> tuple[str, str] | None:
-    """The parent and the last name; None for a bucket, a repository or the root folder."""
+    """Returns the parent and the last name, or None for a bucket, a repository or the root."""
     location = location.rstrip("/")
     if not location or _ROOT_URI.fullmatch(location):
         return None
@@ -71,13 +72,12 @@ def with_absolute_paths(request: JobRequest) -> JobRequest:
     return request.model_copy(update={**paths, **sections})
 
 
-def open_folder(location: str, writer: str | None = None) -> Folder:
+def open_folder(location: str, writer: str | None = None, cache: ReadCache | None = None) -> Folder:
     if location.startswith("hf://"):
-        raise RequestError(
-            ErrorCode.INVALID_REQUEST, f"{location} is read-only; use s3:// or a path"
-        )
+        message = f"{location} is read-only; use s3:// or a path"
+        raise RequestError(ErrorCode.INVALID_REQUEST, message)
     if location.startswith("s3://"):
         from weighbridge.storage.s3 import S3Folder
 
-        return S3Folder(location, writer)
+        return S3Folder(location, writer, cache)
     return LocalFolder(absolute(location), writer)

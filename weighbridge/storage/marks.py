@@ -34,8 +34,7 @@ def has_mark(folder: Folder, entry: Entry, writers: Collection[str]) -> bool:
     return any(folder.file(mark_name(entry, writer)) for writer in writers)
 
 
-def sweep(folder: Folder, writers: Collection[str]) -> None:
-    """Deletes the drafts and the marks of `writers`."""
+def delete_drafts_and_marks(folder: Folder, writers: Collection[str]) -> None:
     endings = tuple(f".{writer}.{kind}" for writer in writers for kind in ("part", "draft", "mark"))
     for entry in folder.list(PRIVATE_FOLDER).files:
         if entry.name.endswith(endings):

@@ -61,7 +61,7 @@ class Pool:
         threads = _REMOTE_THREADS if remote else min(thread_count(), _MAX_LOCAL_THREADS)
         self.window = threads + 2 if remote else 2 * threads + 8
         self._caller_works = not remote
-        self._max_threads = threads - self._caller_works
+        self._max_threads = threads if remote else threads - 1
         self._threads: list[threading.Thread] = []
         self._queue: _Queue = SimpleQueue()
         self._dismiss = weakref.finalize(self, self._queue.put, None)
@@ -90,7 +90,7 @@ class Pool:
         return partial(self._wait_for, task)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """Results in the order of their items."""
+        """Yields the results in the order of their items."""
         pending: deque[Callable[[], R]] = deque()
         for item in items:
             pending.append(self.submit(partial(work, item)))
@@ -108,6 +108,11 @@ class Pool:
                     if other.error and not isinstance(other.error, Exception):
                         raise other.error
         return task.result()
+
+
+def map_in_threads(work: Callable[[T], R], items: Iterable[T], remote: bool = True) -> list[R]:
+    with Pool(remote) as pool:
+        return list(pool.map(work, items))
 
 
 class Lane(Generic[T]):

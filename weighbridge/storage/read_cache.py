@@ -1,4 +1,4 @@
-"""The latest reads of remote files, for neighbouring small tensors and for a second pass."""
+"""Keeps the latest reads of remote files, for neighbouring small tensors and a second pass."""
 
 import threading
 from collections import OrderedDict
@@ -32,6 +32,12 @@ class ReadCache:
                     self._drop(key)
                 read.set_exception(error)
         return read.result()
+
+    def close(self) -> None:
+        """Frees the memory now, as the files that refer to this cache may be collected late."""
+        with self._lock:
+            for key in list(self._reads):
+                self._drop(key)
 
     def _drop(self, key: Hashable) -> None:
         if key in self._reads:

@@ -1,4 +1,4 @@
-"""The one retry policy: passing errors only, with growing pauses, or as long as the server asks.
+"""Retries transient errors, with growing pauses, or after as long as the server asks.
 
 Storage rides out a short failure by itself. Whoever runs the job waits out a longer one.
 """
@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential_jitter
 
 from weighbridge.contract.errors import TransientError
-from weighbridge.storage.settings import storage_settings
+from weighbridge.storage.settings import StorageSettings
 
 T = TypeVar("T")
 
@@ -24,11 +24,11 @@ _log = logging.getLogger(__name__)
 
 def outage_seconds() -> float:
     """Returns how long a job waits for a server that keeps failing, before it fails itself."""
-    return storage_settings().outage_seconds
+    return StorageSettings.read().outage_seconds
 
 
 def with_retries(work: Callable[[], T]) -> T:
-    """Repeats one request for a few seconds, so that a hiccup does not cost a unit its work."""
+    """Repeats one request for a few seconds, so that a brief failure does not fail its unit."""
     return retry(work, lambda error: min(_SHORT_SECONDS, max(outage_seconds(), 1)))
 
 
@@ -40,14 +40,14 @@ def waiting_out_outages(work: Callable[[], T]) -> T:
 
 def retry(
     work: Callable[[], T],
-    patience: Callable[[TransientError], float],
+    max_wait: Callable[[TransientError], float],
     on_wait: Callable[[RetryCallState], None] | None = None,
 ) -> T:
-    """Raises the last error once another pause would end over `patience` after the first error."""
+    """Raises the last error once another pause would end over `max_wait` after the first error."""
     return Retrying(
         retry=retry_if_exception_type(TransientError),
         wait=lambda state: max(_backoff(state), _error_of(state).retry_after or 0),
-        stop=_Patience(patience),
+        stop=_WaitLimit(max_wait),
         before_sleep=on_wait,
         reraise=True,
     )(work)
@@ -59,7 +59,7 @@ def asked_wait(headers: Mapping[str, str]) -> float | None:
     return float(text) if text.isdecimal() else None
 
 
-class _Patience:
+class _WaitLimit:
     def __init__(self, seconds: Callable[[TransientError], float]) -> None:
         self._seconds = seconds
         self._spent = 0.0

@@ -1,17 +1,27 @@
-"""Prefixes in S3, and in servers that speak its protocol."""
+"""Reads and writes prefixes in S3, and in servers that speak its protocol."""
 
 import json
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError, StorageError
-from weighbridge.storage.files import Entry, File, Folder, Listing, Upload, taken, upload_gone
+from weighbridge.storage.files import (
+    Entry,
+    File,
+    Folder,
+    Listing,
+    RemoteFile,
+    Upload,
+    taken,
+    upload_gone,
+)
 from weighbridge.storage.marks import has_mark, is_private, mark_name
-from weighbridge.storage.s3_client import bucket_and_key, call, call_unless
+from weighbridge.storage.parallel import map_in_threads
+from weighbridge.storage.read_cache import ReadCache
+from weighbridge.storage.s3_client import bucket_and_key, call, call_unless, place_of
 from weighbridge.storage.s3_upload import (
     S3Upload,
     abort_upload,
@@ -19,7 +29,6 @@ from weighbridge.storage.s3_upload import (
     content_md5,
     copy_in_parts,
     open_uploads,
-    place_of,
 )
 
 if TYPE_CHECKING:
@@ -27,7 +36,6 @@ if TYPE_CHECKING:
 
 _MARK = "weighbridge-writer"
 _PROBE_NAME = ".probe"
-_REQUESTS_AT_ONCE = 8
 
 
 class _Head(NamedTuple):
@@ -36,16 +44,12 @@ class _Head(NamedTuple):
     version_id: str | None
 
 
-class S3File(File):
-    remote = True
-
+class S3File(RemoteFile):
     def _read(self, start: int, stop: int) -> bytes:
-        def get(s3: "S3Client") -> bytes:
-            span = f"bytes={start}-{stop - 1}"
-            reply = s3.get_object(**place_of(self.uri), Range=span, IfMatch=self.version)
-            return reply["Body"].read()
-
-        data = call_unless((412, 416), "read", self.uri, get)
+        get = place_of(self.uri, Range=f"bytes={start}-{stop - 1}", IfMatch=self.version)
+        data = call_unless(
+            (412, 416), "read", self.uri, lambda s3: s3.get_object(**get)["Body"].read()
+        )
         if data is None:
             raise self._changed()
         return data
@@ -54,12 +58,11 @@ class S3File(File):
 class S3Folder(Folder):
     """An object's mark is part of its metadata, so whoever replaces the object drops the mark."""
 
-    def __init__(self, uri: str, writer: str | None = None) -> None:
+    def __init__(self, uri: str, writer: str | None = None, cache: ReadCache | None = None) -> None:
         if not bucket_and_key(uri)[0]:
-            raise RequestError(
-                ErrorCode.INVALID_REQUEST, f"{uri} names no bucket; use s3://bucket/prefix"
-            )
-        self.uri, self.writer = uri.rstrip("/"), writer
+            message = f"{uri} names no bucket; use s3://bucket/prefix"
+            raise RequestError(ErrorCode.INVALID_REQUEST, message)
+        self.uri, self.writer, self._cache = uri.rstrip("/"), writer, cache or ReadCache()
         self._bucket, self._prefix = bucket_and_key(f"{self.uri}/")
         self._metadata = {_MARK: writer} if writer else {}
 
@@ -90,7 +93,7 @@ class S3Folder(Folder):
         return call("list", self.uri, fetch)
 
     def open(self, entry: Entry) -> File:
-        return S3File(self._uri_of(entry.name), entry)
+        return S3File(self._uri_of(entry.name), entry, self._cache)
 
     def file(self, name: str) -> File | None:
         head = self._head(name)
@@ -98,9 +101,10 @@ class S3Folder(Folder):
 
     def _head(self, name: str) -> _Head | None:
         uri = self._uri_of(name)
-        fetch = partial(
-            call_unless, (404,), "read", uri, lambda s3: s3.head_object(**place_of(uri))
-        )
+
+        def fetch() -> Any:
+            return call_unless((404,), "read", uri, lambda s3: s3.head_object(**place_of(uri)))
+
         try:
             head = fetch()
         except StorageError as error:
@@ -121,8 +125,8 @@ class S3Folder(Folder):
             return False
         return head.writer in writers if head.writer else has_mark(self, head.entry, writers)
 
-    def _mark_if_bare(self, name: str) -> None:
-        """Marks an object apart if its store, or the release that uploaded it, left it unmarked."""
+    def _mark_if_unmarked(self, name: str) -> None:
+        """Adds a mark file if the server, or the uploading release, left the metadata out."""
         if self.writer and not is_private(name):
             head = self._head(name)
             if head and not head.writer:
@@ -135,35 +139,28 @@ class S3Folder(Folder):
         request = partial(self._put, name, data, IfNoneMatch="*")
         if call_unless((412,), "write", self._uri_of(name), request) is None:
             return False
-        self._mark_if_bare(name)
+        self._mark_if_unmarked(name)
         return True
 
     def _put(self, name: str, data: bytes, s3: "S3Client", **condition: Any) -> object:
-        place, md5 = place_of(self._uri_of(name)), content_md5(data)
-        return s3.put_object(
-            **place, Body=data, ContentMD5=md5, Metadata=self._metadata, **condition
-        )
+        place = place_of(self._uri_of(name), Metadata=self._metadata, **condition)
+        return s3.put_object(**place, Body=data, ContentMD5=content_md5(data))
 
     def upload(self, name: str, size: int) -> Upload:
         return S3Upload(self._uri_of(name), size, self._metadata)
 
     def commit(self, name: str, ticket: str) -> None:
         uri, (upload_id, etags) = self._uri_of(name), json.loads(ticket)
+        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
+        options = place_of(uri, UploadId=upload_id, MultipartUpload={"Parts": parts})
 
         def complete(s3: "S3Client") -> object:
-            return s3.complete_multipart_upload(
-                **place_of(uri),
-                UploadId=upload_id,
-                MultipartUpload={
-                    "Parts": [{"PartNumber": n, "ETag": etag} for n, etag in enumerate(etags, 1)]
-                },
-                IfNoneMatch="*",
-            )
+            return s3.complete_multipart_upload(**options, IfNoneMatch="*")
 
-        # A look comes first, for the stores that ignore the condition.
+        # Some servers ignore the condition, so the key is looked up first.
         reply = None if self._head(name) else call_unless((404, 409, 412), "write", uri, complete)
         if reply:
-            self._mark_if_bare(name)
+            self._mark_if_unmarked(name)
         elif not (stored := self._head(name)):
             raise upload_gone(uri)
         elif not self._came_from(stored, upload_id, len(etags)):
@@ -182,16 +179,14 @@ class S3Folder(Folder):
             for upload_id in open_uploads(uri):
                 abort_upload(uri, upload_id)
 
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            [*pool.map(abort_all, map(self._uri_of, names))]
+        map_in_threads(abort_all, map(self._uri_of, names))
 
     def move(self, name: str, new_name: str, on_progress: Callable[[int], None]) -> None:
         old, new = self._head(name), self._head(new_name)
         if old is None:
             if new is None:
-                raise StorageError(
-                    ErrorCode.NOT_FOUND, f"{self._uri_of(name)} was deleted during the job"
-                )
+                message = f"{self._uri_of(name)} was deleted during the job"
+                raise StorageError(ErrorCode.NOT_FOUND, message)
             return
         if new is None:
             self.commit(new_name, self._copy(old, new_name, on_progress))
@@ -203,24 +198,21 @@ class S3Folder(Folder):
         name, size, _ = old.entry
         uris = self._uri_of(name), self._uri_of(new_name)
         ticket = copy_in_parts(*uris, size, self._metadata, on_progress)
-        # Not by CopySourceIfMatch, which SeaweedFS refuses for every multipart object.
+        # SeaweedFS would refuse CopySourceIfMatch for every multipart object.
         if self._head(name) != old:
             raise taken(self._uri_of(name))
         return ticket
-
-    def delete(self, name: str) -> None:
-        self._delete(name)
 
     def purge(self, name: str) -> None:
         if (head := self._head(name)) is None:
             return
         if head.version_id:
             with suppress(StorageError):  # The right to delete a version is optional.
-                self._delete(name, VersionId=head.version_id)
+                self.delete(name, VersionId=head.version_id)
                 return
-        self._delete(name)
+        self.delete(name)
 
-    def _delete(self, name: str, **version: Any) -> None:
+    def delete(self, name: str, **version: Any) -> None:
         uri = self._uri_of(name)
         call_unless((404,), "delete", uri, lambda s3: s3.delete_object(**place_of(uri), **version))
 
@@ -230,11 +222,11 @@ class S3Folder(Folder):
         self.create(_PROBE_NAME, b"")
 
     def reach(self) -> None:
-        # Not by HeadBucket, which rights that are limited to a prefix do not allow.
+        # Rights that are limited to a prefix would not allow HeadBucket.
         options: dict[str, Any] = {"Bucket": self._bucket, "Prefix": self._prefix, "MaxKeys": 1}
         call("reach", self.uri, lambda s3: s3.list_objects_v2(**options))
 
-    def rehearse(self, name: str, moves: bool) -> None:
+    def check_permissions(self, name: str, moves: bool) -> None:
         # The rights to clean up come first, so that a refusal leaves no bytes behind.
         self.delete(name)
         self.abort_uploads({name})

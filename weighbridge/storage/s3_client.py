@@ -1,4 +1,4 @@
-"""The boto3 clients, set up as the operator says, and the one way in which they are called."""
+"""Sets up the boto3 clients as the operator says, and makes every call to them."""
 
 import os
 import threading
@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import boto3
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
+from botocore.credentials import Credentials
 from botocore.model import OperationModel
 
 from weighbridge.storage.retries import with_retries
 from weighbridge.storage.s3_errors import explained, status_of
-from weighbridge.storage.settings import StorageSettings, storage_settings
+from weighbridge.storage.settings import StorageSettings
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 bucket_regions: dict[str, str] = {}
-"""The region of each bucket whose server has named one, as in a redirect."""
+"""This holds the region of each bucket whose server has named one, as in a redirect."""
 
 _CONFIG = Config(
     signature_version="s3v4",
@@ -42,6 +43,11 @@ _making = threading.RLock()  # A boto3 session is not thread-safe, though its cl
 def bucket_and_key(uri: str) -> tuple[str, str]:
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     return bucket, key
+
+
+def place_of(uri: str, **more: Any) -> dict[str, Any]:
+    bucket, key = bucket_and_key(uri)
+    return {"Bucket": bucket, "Key": key, **more}
 
 
 def call(action: str, uri: str, request: "Callable[[S3Client], T]") -> T:
@@ -72,24 +78,25 @@ def call_unless(
 
 
 def client(bucket: str) -> "S3Client":
-    settings = storage_settings()
+    settings = StorageSettings.read()
+    is_unsigned = bucket in settings.s3_unsigned_buckets
     is_paid = bucket in settings.s3_requester_pays_buckets
     with _making:
-        return _client(session(bucket), settings, bucket in settings.s3_unsigned_buckets, is_paid)
+        return _client(_current_session(is_unsigned), settings, is_unsigned, is_paid)
 
 
-def session(bucket: str) -> boto3.Session:
-    variables = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    with _making:
-        return _session(variables, bucket in storage_settings().s3_unsigned_buckets)
-
-
-def signing_client(bucket: str, endpoint: str | None) -> "S3Client":
+def signing_client(bucket: str, endpoint: str | None) -> "tuple[S3Client, Credentials | None]":
     """Returns a client for the bucket's own region, as signing a link follows no redirect."""
     with _making:
-        known = client(bucket).meta
-        is_aws = endpoint is None and ".amazonaws.com" in known.endpoint_url
-        return _signing_client(session(bucket), bucket_regions.get(bucket), endpoint, is_aws)
+        is_aws = endpoint is None and ".amazonaws.com" in client(bucket).meta.endpoint_url
+        session = _current_session(bucket in StorageSettings.read().s3_unsigned_buckets)
+        signer = _signing_client(session, bucket_regions.get(bucket), endpoint, is_aws)
+        return signer, session.get_credentials()
+
+
+def _current_session(is_unsigned: bool) -> boto3.Session:
+    variables = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    return _session(variables, is_unsigned)
 
 
 @cache
@@ -142,7 +149,7 @@ def _add_options(
 
 
 def _declare_binary(params: dict[str, Any], **_: Any) -> None:
-    """Uses AWS's name for binary data. SeaweedFS otherwise takes FP8 for text, and packs it."""
+    """Uses AWS's name for binary data, or SeaweedFS may take codes for text, and pack them."""
     params["headers"]["Content-Type"] = "binary/octet-stream"
 
 

@@ -1,4 +1,4 @@
-"""Sorts S3's failures into passing and final, and says in our terms what to do about each."""
+"""Sorts S3's failures into transient and final, and says in our terms what to do about each."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from weighbridge.contract.errors import (
 from weighbridge.storage.retries import asked_wait
 
 # They come with a status that looks final, or with 200. Some are from STS or KMS.
-_PASSING_CODES = {
+_TRANSIENT_CODES = {
     "BadDigest",
     "ConditionalRequestConflict",
     "IDPCommunicationError",
@@ -81,9 +81,8 @@ def explained(action: str, uri: str) -> Iterator[None]:
         raise _translate(error, f"{failure}: {error}") from error
     except _NETWORK_ERRORS as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise StorageError(
-                ErrorCode.STORAGE_ERROR, f"{failure}: {error}; set AWS_CA_BUNDLE"
-            ) from error
+            message = f"{failure}: {error}; set AWS_CA_BUNDLE"
+            raise StorageError(ErrorCode.STORAGE_ERROR, message) from error
         raise _unavailable(f"S3 does not answer; {failure}: {error}") from error
     except (exceptions.CredentialRetrievalError, exceptions.MetadataRetrievalError) as error:
         raise _unavailable(f"the source of AWS credentials fails; {failure}: {error}") from error
@@ -103,16 +102,14 @@ def _translate(error: exceptions.ClientError, failure: str) -> WeighbridgeError:
         return StorageError(ErrorCode.NO_SPACE, failure)
     if status == 501 or code == "NotImplemented":
         needs = "If-None-Match on writes, and UploadPartCopy for a file that loads without a config"
-        return StorageError(
-            ErrorCode.STORAGE_ERROR, f"{failure}; a destination's store needs {needs}"
-        )
-    if code in _PASSING_CODES or status >= 500 or status in (408, 429, 499):
+        message = f"{failure}; a destination's store needs {needs}"
+        return StorageError(ErrorCode.STORAGE_ERROR, message)
+    if code in _TRANSIENT_CODES or status >= 500 or status in (408, 429, 499):
         headers = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
         return _unavailable(f"S3 is busy or failing; {failure}", asked_wait(headers))
     if code in _CREDENTIAL_CODES:
-        return StorageError(
-            ErrorCode.ACCESS_DENIED, f"{failure}; renew or correct the AWS_* credentials"
-        )
+        message = f"{failure}; renew or correct the AWS_* credentials"
+        return StorageError(ErrorCode.ACCESS_DENIED, message)
     if status in (401, 403):
         needs = _NEEDS.get(error.operation_name, "other AWS_* credentials")
         return StorageError(ErrorCode.ACCESS_DENIED, f"{failure}; this needs {needs}")

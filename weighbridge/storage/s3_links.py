@@ -1,15 +1,15 @@
-"""Links with which anyone can download a published file straight from S3."""
+"""Signs links with which anyone can download a published file straight from S3."""
 
 import bisect
 import time
 from collections.abc import Sequence
 
-from botocore.credentials import RefreshableCredentials
+from botocore.credentials import Credentials, RefreshableCredentials
 
 from weighbridge.storage.s3 import S3Folder
-from weighbridge.storage.s3_client import bucket_and_key, session, signing_client
+from weighbridge.storage.s3_client import bucket_and_key, signing_client
 from weighbridge.storage.s3_errors import explained
-from weighbridge.storage.settings import storage_settings
+from weighbridge.storage.settings import StorageSettings
 
 
 def sign_links(
@@ -21,17 +21,17 @@ def sign_links(
     """
     S3Folder(folder).reach()  # Its answer tells the bucket's region.
     bucket, prefix = bucket_and_key(f"{folder.rstrip('/')}/")
-    is_paid = bucket in storage_settings().s3_requester_pays_buckets
+    is_paid = bucket in StorageSettings.read().s3_requester_pays_buckets
     place = {"Bucket": bucket, **({"RequestPayer": "requester"} if is_paid else {})}
     with explained("sign a link to", folder):
-        sign, now = signing_client(bucket, endpoint).generate_presigned_url, int(time.time())
-        seconds = _within_life_of_credentials(bucket, seconds)
+        signer, credentials = signing_client(bucket, endpoint)
+        sign, now = signer.generate_presigned_url, int(time.time())
+        seconds = _within_life_of(credentials, seconds)
         links = [sign("get_object", place | {"Key": prefix + name}, seconds) for name in names]
     return links, now + seconds
 
 
-def _within_life_of_credentials(bucket: str, seconds: int) -> int:
-    credentials = session(bucket).get_credentials()
+def _within_life_of(credentials: Credentials | None, seconds: int) -> int:
     if not isinstance(credentials, RefreshableCredentials):
         return seconds
     credentials.get_frozen_credentials()  # They are renewed now, if it is time.

@@ -1,4 +1,4 @@
-"""Multipart uploads that are left open, so that nothing shows until the ledger picks a winner."""
+"""Leaves multipart uploads open, so that nothing shows until the ledger accepts an attempt."""
 
 import base64
 import hashlib
@@ -6,20 +6,18 @@ import json
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.storage.files import Upload, upload_gone
-from weighbridge.storage.s3_client import bucket_and_key, call, call_unless
+from weighbridge.storage.s3_client import bucket_and_key, call, call_unless, place_of
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
-    from mypy_boto3_s3.type_defs import CopySourceTypeDef
 
 _MIN_PART_BYTES = 8 << 20
 _MAX_PARTS = 10_000
-_PARTS_IN_FLIGHT = 6
+PARTS_IN_FLIGHT = 6
 _COPY_PART_BYTES = 256 << 20
 _COPIES_IN_FLIGHT = 8
 
@@ -29,13 +27,8 @@ def _part_size(file_size: int) -> int:
 
 
 def content_md5(data: bytes | bytearray) -> str:
-    """The one checksum that every S3 server verifies."""
+    """Returns the one checksum that every S3 server verifies."""
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-
-
-def place_of(uri: str, **more: Any) -> dict[str, Any]:
-    bucket, key = bucket_and_key(uri)
-    return {"Bucket": bucket, "Key": key, **more}
 
 
 def begin_upload(uri: str, metadata: Mapping[str, str]) -> str:
@@ -75,18 +68,11 @@ def copy_in_parts(
     step = max(_COPY_PART_BYTES, _part_size(size))
     upload_id = begin_upload(new, metadata)
 
-    def request(start: int, stop: int, s3: "S3Client") -> str:
-        return s3.upload_part_copy(
-            **place_of(new),
-            UploadId=upload_id,
-            PartNumber=start // step + 1,
-            CopySource=cast("CopySourceTypeDef", place_of(old)),
-            CopySourceRange=f"bytes={start}-{stop - 1}",
-        )["CopyPartResult"]["ETag"]
-
     def copy_part(start: int) -> str:
         stop = min(start + step, size)
-        etag = _add_part(new, partial(request, start, stop))
+        part = place_of(new, UploadId=upload_id, PartNumber=start // step + 1)
+        part |= {"CopySource": place_of(old), "CopySourceRange": f"bytes={start}-{stop - 1}"}
+        etag = _add_part(new, lambda s3: s3.upload_part_copy(**part)["CopyPartResult"]["ETag"])
         on_progress(stop - start)
         return etag
 
@@ -102,7 +88,7 @@ class S3Upload(Upload):
         self._etags: list[Future[str]] = []
         self._in_flight: dict[Future[str], bytearray] = {}
         self._id = begin_upload(uri, metadata)
-        self._senders = ThreadPoolExecutor(_PARTS_IN_FLIGHT)
+        self._senders = ThreadPoolExecutor(PARTS_IN_FLIGHT)
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
@@ -120,25 +106,18 @@ class S3Upload(Upload):
         self._in_flight[self._etags[-1]] = part
 
     def _free_buffer(self) -> bytearray:
-        """That of any part which has arrived, so that one slow request holds up no other."""
-        if len(self._in_flight) < _PARTS_IN_FLIGHT:
+        """Reuses the buffer of any part that has arrived, so a slow request holds up no other."""
+        if len(self._in_flight) < PARTS_IN_FLIGHT:
             return bytearray(self._part_size)
         arrived = wait(self._in_flight, return_when=FIRST_COMPLETED).done.pop()
         arrived.result()
         return self._in_flight.pop(arrived)
 
     def _send(self, number: int, part: bytearray) -> str:
-        def request(s3: "S3Client") -> str:
-            return s3.upload_part(
-                **place_of(self._uri),
-                UploadId=self._id,
-                PartNumber=number,
-                # boto3 sends a bytearray at once, and bytes in copies after a `100 Continue`.
-                Body=part,  # type: ignore[arg-type]
-                ContentMD5=content_md5(part),
-            )["ETag"]
-
-        return _add_part(self._uri, request)
+        # boto3 sends a bytearray at once, and bytes in copies after a `100 Continue`.
+        options = place_of(self._uri, UploadId=self._id, PartNumber=number, Body=part)
+        md5 = content_md5(part)
+        return _add_part(self._uri, lambda s3: s3.upload_part(**options, ContentMD5=md5)["ETag"])
 
     def finish(self) -> str:
         if self._filled or not self._etags:

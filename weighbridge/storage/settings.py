@@ -1,26 +1,41 @@
-"""What the operator sets for storage, through the environment."""
+"""Reads what the operator sets for the library, through the environment."""
 
-import os
-from functools import cache
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 
-_PREFIX = "WEIGHBRIDGE_"
 _Buckets = Annotated[
     tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...],
     BeforeValidator(lambda text: text.replace(",", " ").split()),
 ]
 
 
-class StorageSettings(BaseModel):
-    model_config = ConfigDict(
-        alias_generator=lambda name: _PREFIX + name.upper(), frozen=True, defer_build=True
+class EnvironmentSettings(BaseSettings):
+    """Each field is read from `WEIGHBRIDGE_` and its name. An empty variable counts as unset."""
+
+    model_config = SettingsConfigDict(
+        alias_generator=lambda name: f"WEIGHBRIDGE_{name.upper()}",
+        case_sensitive=True,
+        enable_decoding=False,
+        env_ignore_empty=True,
+        frozen=True,
+        validate_default=False,
     )
 
+    @classmethod
+    def read(cls) -> Self:
+        try:
+            return cls()
+        except ValidationError as error:
+            problems = (": ".join([*map(str, e["loc"][:1]), e["msg"]]) for e in error.errors())
+            raise RequestError(ErrorCode.INVALID_SETTING, "; ".join(problems)) from None
+
+
+class StorageSettings(EnvironmentSettings):
     outage_seconds: Annotated[float, Field(ge=0, lt=1e9)] = 900
     s3_encryption: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
     s3_kms_key: str | None = None
@@ -32,17 +47,3 @@ class StorageSettings(BaseModel):
         if self.s3_kms_key and self.s3_encryption == "AES256":
             raise ValueError("WEIGHBRIDGE_S3_KMS_KEY does not go with AES256; unset one of the two")
         return self
-
-
-def storage_settings() -> StorageSettings:
-    """Reads the settings anew. An empty variable counts as unset."""
-    return _parse(tuple(item for item in os.environ.items() if item[0].startswith(_PREFIX)))
-
-
-@cache
-def _parse(variables: tuple[tuple[str, str], ...]) -> StorageSettings:
-    try:
-        return StorageSettings.model_validate({name: text for name, text in variables if text})
-    except ValidationError as error:
-        problems = (": ".join([*map(str, e["loc"][:1]), e["msg"]]) for e in error.errors())
-        raise RequestError(ErrorCode.INVALID_SETTING, "; ".join(problems)) from None

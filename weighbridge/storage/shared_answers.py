@@ -37,7 +37,7 @@ def shared_answer(
         return None
 
     with suppress(_NoAnswerYet):
-        if answer := retry(find, _patience):
+        if answer := retry(find, _max_wait):
             return answer
     try:
         answer = ask()
@@ -54,7 +54,7 @@ def forget_answers(workspace: str) -> None:
         open_folder(join(workspace, _FOLDER)).remove_all()
 
 
-def _patience(error: TransientError) -> float:
+def _max_wait(error: TransientError) -> float:
     return _TURN_SECONDS if isinstance(error, _NoAnswerYet) else 0
 
 

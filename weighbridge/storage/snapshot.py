@@ -1,4 +1,4 @@
-"""The files of a location at one moment. Every unit of a job reads these versions or fails."""
+"""Pins the files of a location. Every unit of a job reads these versions or fails."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from weighbridge.contract.errors import StorageError
 from weighbridge.storage.allow import require_allowed
 from weighbridge.storage.files import Entry, File, ReadableFolder
 from weighbridge.storage.locations import absolute, is_local, join, open_folder, split
+from weighbridge.storage.read_cache import ReadCache
 
 _MAX_SUBFOLDERS = 64
 
@@ -17,10 +18,10 @@ _MAX_SUBFOLDERS = 64
 class Snapshot:
     folder: str
     files: Mapping[str, File]
-    """The folder's files and those one level down, but for hidden ones."""
+    """These are the folder's files and those one level down, but for hidden ones."""
 
     named: str | None = None
-    """The file that the location named, if it named one. `files` then holds its siblings."""
+    """The location named this file, if it named one. `files` then holds its siblings."""
 
     @property
     def uri(self) -> str:
@@ -31,8 +32,10 @@ class Snapshot:
         return {"folder": self.folder, "named": self.named, "files": entries}
 
     @classmethod
-    def from_json(cls, pinned: Mapping[str, Any], workspace: str | None = None) -> "Snapshot":
-        folder = open_readable(pinned["folder"], workspace)
+    def from_json(
+        cls, pinned: Mapping[str, Any], workspace: str | None = None, cache: ReadCache | None = None
+    ) -> "Snapshot":
+        folder = open_readable(pinned["folder"], workspace, cache)
         files = {entry[0]: folder.open(Entry(*entry)) for entry in pinned["files"]}
         return cls(pinned["folder"], files, pinned["named"])
 
@@ -44,17 +47,12 @@ def take_snapshot(
     require_allowed(field, location, allow)
     snapshot = _of_file(location, workspace) or _of_folder(open_readable(location, workspace))
     if not snapshot.files:
-        raise StorageError(
-            ErrorCode.NOT_FOUND, f"{field}: there are no files at {location}{_hint(location)}"
-        )
+        hint = "; for a model on the Hub, write hf://org/name" if is_local(location) else ""
+        raise StorageError(ErrorCode.NOT_FOUND, f"{field}: there are no files at {location}{hint}")
     if is_local(location):
         for file in snapshot.files.values():
             require_allowed(field, file.uri, allow)
     return snapshot
-
-
-def _hint(location: str) -> str:
-    return "; for a model on the Hub, write hf://org/name" if is_local(location) else ""
 
 
 def _is_hidden(name: str) -> bool:
@@ -90,10 +88,12 @@ def _of_folder(folder: ReadableFolder) -> Snapshot:
     return Snapshot(folder.uri, {e.name: folder.open(e) for e in entries if not _is_hidden(e.name)})
 
 
-def open_readable(location: str, workspace: str | None = None) -> ReadableFolder:
+def open_readable(
+    location: str, workspace: str | None = None, cache: ReadCache | None = None
+) -> ReadableFolder:
     """Opens any location. A job gives its `workspace`, so that its workers share Hub links."""
     if location.startswith("hf://"):
         from weighbridge.storage.hub import HubFolder
 
-        return HubFolder(location, workspace)
-    return open_folder(location)
+        return HubFolder(location, workspace, cache or ReadCache())
+    return open_folder(location, cache=cache)

@@ -99,7 +99,7 @@ def _set_field(owners: list[Any], field: str, items: Iterable[Any]) -> None:
 class _Writer:
     def __init__(self, write: Callable[[bytes], object], keys: Mapping[File, str]) -> None:
         self._write, self._keys = write, keys
-        self._objects: list[Any] = []  # Keeps each alive, and so its id its own.
+        self._objects: list[Any] = []  # Each is kept alive, so that its id is not reused.
         self._numbers: dict[int, int] = {}
 
     def write(self, value: Any) -> None:

@@ -10,7 +10,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 
 
 class Writeback:
-    """Only a hint, and only on Linux. Unlike fsync, it leaves a disk's error to the real flush."""
+    """This only hints, and only on Linux. Unlike fsync, it leaves errors to the real flush."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -26,9 +26,8 @@ class Writeback:
         self._wanted.set()
         if not self._has_thread:
             self._has_thread = True
-            threading.Thread(
-                target=self._send, args=[os.dup(self._descriptor)], daemon=True
-            ).start()
+            own_descriptor = os.dup(self._descriptor)
+            threading.Thread(target=self._send, args=[own_descriptor], daemon=True).start()
 
     def close(self) -> None:
         self._is_closed = True

@@ -8,7 +8,7 @@ from weighbridge.quality.probes.encoder import EncoderProbe
 from weighbridge.quality.probes.encoder_decoder import EncoderDecoderProbe
 from weighbridge.quality.probes.trial import Probe
 from weighbridge.quality.probes.vision_language import VisionLanguageProbe
-from weighbridge.runner.classes import UnknownClassError
+from weighbridge.runner.faults import UnknownClassError
 
 # The first that suits a class is taken.
 PROBES: tuple[Probe, ...] = (

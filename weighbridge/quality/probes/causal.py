@@ -12,7 +12,7 @@ from weighbridge.contract.errors import RequestError
 from weighbridge.quality.probes.predictions import Samples, measurement_of, take_samples
 from weighbridge.quality.probes.trial import Measurement, Trial
 from weighbridge.quality.scoring import Scores, layer_drift
-from weighbridge.runner.classes import UnknownClassError
+from weighbridge.runner.faults import UnknownClassError
 from weighbridge.runner.forward import Hidden, Tokens, batches, log_probabilities, run_body
 from weighbridge.runner.models import Model
 from weighbridge.runner.progress import layer_by_layer

@@ -12,8 +12,8 @@ from weighbridge.checkpoint.embedder import read_embedder
 from weighbridge.quality.probes.media import MEDIA_ARGUMENTS, Inputs, media_inputs
 from weighbridge.quality.probes.outputs import Cosines
 from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of
-from weighbridge.runner.classes import UnknownClassError
 from weighbridge.runner.embedding import embed
+from weighbridge.runner.faults import UnknownClassError
 from weighbridge.runner.forward import Tokens, batches
 from weighbridge.runner.models import Model
 from weighbridge.runner.windows import context_length, frame_of, passages

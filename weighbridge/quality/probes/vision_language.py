@@ -12,8 +12,7 @@ from weighbridge.quality.probes.media import CAPTION, media_inputs
 from weighbridge.quality.probes.predictions import measurement_of
 from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of
 from weighbridge.quality.scoring import mean_cosine
-from weighbridge.runner.classes import UnknownClassError
-from weighbridge.runner.faults import CannotRun, lacks_library
+from weighbridge.runner.faults import CannotRun, UnknownClassError, lacks_library
 from weighbridge.runner.forward import Tokens
 from weighbridge.runner.models import Model
 

@@ -1,7 +1,6 @@
-"""Keeps a plan in the workspace as one file of named parts, so that a unit fetches only its own."""
+"""Keeps a plan in the workspace as one file of named sections, so a unit fetches only its own."""
 
 import hashlib
-import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -23,30 +22,29 @@ Span = tuple[int, int]
 
 def _hash_code() -> str:
     digest = hashlib.sha256()
-    for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
-        for name in sorted(name for name in names if name.endswith(".py")):
-            digest.update(Path(folder, name).read_bytes())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
 CODE_HASH = _hash_code()
-"""Parts hold this code's own objects, so no other code reads them, whatever its version number."""
+"""Sections hold this code's own objects, so only code with the same hash reads them."""
 
 
-class PartTable(Document):
+class SectionTable(Document):
     code_hash: str
     file: str
     spans: dict[str, Span]
     copies: dict[str, tuple[str, Span]]
-    """The name and the place of each file that was only in memory, by its key."""
+    """This holds the name and the place of each file that was only in memory, by its key."""
 
 
-def save_parts(
-    job: JobContext, parts: Mapping[str, Iterable[Any]], files: Mapping[str, File]
+def save_sections(
+    job: JobContext, sections: Mapping[str, Iterable[Any]], files: Mapping[str, File]
 ) -> dict[str, Any]:
-    """Stores each part, which is a series of values, and returns the table that finds them.
+    """Stores each section, which is a series of values, and returns the table that finds them.
 
-    `files` are those that the parts name. One that is only in memory is stored beside them.
+    `files` are those that the sections name. One that is only in memory is stored beside them.
     """
     content = BytesIO()
 
@@ -54,15 +52,15 @@ def save_parts(
         start = content.tell()
         return start, start + content.write(data)
 
-    spans = {name: append(storable.dump(values, files)) for name, values in parts.items()}
+    spans = {name: append(storable.dump(values, files)) for name, values in sections.items()}
     in_memory = {key: file for key, file in files.items() if isinstance(file, MemoryFile)}
     copies = {key: (file.name, append(file.read_all())) for key, file in in_memory.items()}
     name = workspace.put(job, ".parts", content.getvalue())
-    table = PartTable(code_hash=CODE_HASH, file=name, spans=spans, copies=copies)
+    table = SectionTable(code_hash=CODE_HASH, file=name, spans=spans, copies=copies)
     return table.model_dump(mode="json")
 
 
-class _Copy(File):
+class _EmbeddedFile(File):
     def __init__(self, name: str, span: Span, holder: Callable[[], File]) -> None:
         super().__init__(name, Entry(name, span[1] - span[0], ""))
         self._offset, self._holder = span[0], holder
@@ -71,22 +69,22 @@ class _Copy(File):
         return self._holder().read(self._offset + start, self._offset + stop)
 
 
-class StoredParts(Mapping[str, Iterable[Any]]):
-    """Fetches a part whenever it is asked for, and rebuilds its values one by one."""
+class StoredSections(Mapping[str, Iterable[Any]]):
+    """Fetches a section whenever it is asked for, and rebuilds its values one by one."""
 
-    def __init__(self, job: JobContext, table: PartTable, files: Mapping[str, File]) -> None:
+    def __init__(self, job: JobContext, table: SectionTable, files: Mapping[str, File]) -> None:
         self._spans, self._file = table.spans, cache(partial(workspace.find, job, table.file))
-        copies = {key: _Copy(*copy, self._file) for key, copy in table.copies.items()}
+        copies = {key: _EmbeddedFile(*copy, self._file) for key, copy in table.copies.items()}
         self._files = {**files, **copies}
 
     @classmethod
     def open(
         cls, job: JobContext, table: Mapping[str, Any] | None, files: Mapping[str, File]
-    ) -> "StoredParts | None":
+    ) -> "StoredSections | None":
         """Returns None if there is no table, or if other code has stored it."""
         if table is None or table.get("code_hash") != CODE_HASH:
             return None
-        return cls(job, PartTable.model_validate(table), files)
+        return cls(job, SectionTable.model_validate(table), files)
 
     def __getitem__(self, name: str) -> Iterator[Any]:
         return self._load(self._file().read(*self._spans[name]))
