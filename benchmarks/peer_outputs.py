@@ -17,8 +17,7 @@ from transformers import AutoTokenizer
 import weighbridge
 from benchmarks.checkpoints import smollm2
 from benchmarks.peers import peer_python
-from weighbridge.runner.texts import calibration_text
-from weighbridge.runner.windows import WINDOW_TOKENS, make_windows
+from weighbridge.runner.texts import WINDOW_TOKENS, calibration_text, make_windows
 
 _PEER = """
 import json, sys, torch

@@ -21,9 +21,6 @@ ALLOWED = {
     "weighbridge/checkpoint/side_files.py": {"gguf", "swizzl"},
     # This is the Python package, whose errors count as the model's, like those of transformers.
     "weighbridge/runner/faults.py": {"compressed_tensors"},
-    # A GGUF has no place for some side files and stop tokens, so their loss is judged more mildly.
-    "weighbridge/quality/side_files.py": {"gguf"},
-    "weighbridge/quality/stop_tokens.py": {"gguf"},
 }
 
 
@@ -102,6 +99,6 @@ def test_the_rules_catch_what_they_should(source, is_caught):
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_released_names_still_import(release):
-    """`imports.txt` has those in a release's docs and `__all__` lists that `surface.txt` lacks."""
+    """`imports.txt` has the names that a release offered, and that `surface.txt` lacks."""
     for name in (release / "imports.txt").read_text().split():
         pkgutil.resolve_name(name)

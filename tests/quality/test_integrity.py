@@ -15,8 +15,8 @@ from weighbridge.writing.engine import FileMap, segment_hasher
 @pytest.mark.parametrize("seed", range(200))
 def test_damage_is_found_whatever_weighing_happened_to_read(seed, monkeypatch):
     chance = random.Random(seed)
-    monkeypatch.setattr(integrity, "_MAX_EARLY_BYTES", chance.choice([0, 30, 1000]))
-    monkeypatch.setattr(integrity, "_LOCAL_READ_BYTES", chance.choice([7, 1000]))
+    monkeypatch.setattr(integrity, "MAX_EARLY_BYTES", chance.choice([0, 30, 1000]))
+    monkeypatch.setattr(integrity, "LOCAL_READ_BYTES", chance.choice([7, 1000]))
     contents = [chance.randbytes(chance.choice([0, 1, 20, 50])) for _ in range(6)] + [b"end"]
     planned = FileMap("f", [*map(str, range(len(contents)))], [*map(len, contents)])
     digests = []
@@ -48,7 +48,7 @@ def test_damage_is_found_whatever_weighing_happened_to_read(seed, monkeypatch):
     ids=lambda target: target["format"],
 )
 def test_weighing_and_hashing_share_their_reads(llama, tmp_path, monkeypatch, target):
-    output, fetched, read = tmp_path / "out", [], LocalFile._read
+    output, fetched, read = tmp_path / "out", [], LocalFile.read
     job = SteppedJob(tmp_path, llama, output, target | {"max_shard_size": 100_000})
     job.run_until("check")
 
@@ -58,7 +58,7 @@ def test_weighing_and_hashing_share_their_reads(llama, tmp_path, monkeypatch, ta
             fetched.append(stop - start)
         return read(file, start, stop)
 
-    monkeypatch.setattr(LocalFile, "_read", counting)
+    monkeypatch.setattr(LocalFile, "read", counting)
     job.run_until("publish")
     sizes = [path.stat().st_size for path in output.glob("*.safetensors")]
     assert len(sizes) > 1

@@ -1,18 +1,20 @@
 """What the runner does for a GPU's sake, on the CPU: fetching ahead, and running out of memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import weighbridge
 from tests.models import write_llama
 from tests.runner.test_lazy_weights import CPU, FAMILIES, saved
+from tests.stages.stepping import SteppedJob
 from weighbridge.quality.probes import causal
-from weighbridge.runner import calibration, lazy_weights
-from weighbridge.runner.fetching import Prefetcher
+from weighbridge.runner import calibration, fetching, lazy_weights
 from weighbridge.runner.forward import log_probabilities, run_body
 from weighbridge.runner.lazy_weights import LazyWeight
 from weighbridge.runner.models import load_model
-from weighbridge.stages import plan
+from weighbridge.stages.protocol import Schedule
 
 TOKENS = [[5, 6, 7, 200]]
 RUN = {"level": "generation", "tokens": 2048, "enforce": False, "prompts": []}
@@ -25,16 +27,15 @@ def predictions(model):
 @pytest.fixture
 def fetches(monkeypatch):
     """Each piece as it is started, with the bytes then held."""
-    started, start = [], Prefetcher._start
+    started = []
 
-    def noting(prefetcher, piece, limit):
-        is_new, has_started = piece not in prefetcher._started, start(prefetcher, piece, limit)
-        if is_new and has_started:
-            started.append((piece, sum(held.size for held in prefetcher._started)))
-        return has_started
+    class Readers(ThreadPoolExecutor):
+        def submit(self, read, piece):
+            started.append((piece, read.__self__.held + piece.size))
+            return super().submit(read, piece)
 
-    monkeypatch.setattr(Prefetcher, "_start", noting)
-    monkeypatch.setattr(lazy_weights, "_CHUNK_ELEMENTS", 1500)
+    monkeypatch.setattr(fetching, "ThreadPoolExecutor", Readers)
+    monkeypatch.setattr(lazy_weights, "CHUNK_ELEMENTS", 1500)
     return started
 
 
@@ -135,11 +136,11 @@ def test_a_gpu_too_full_for_one_window_is_an_error_and_no_verdict(tmp_path, monk
     [("gpu", ["convert", "check", "generate"], []), ("auto", [], ["generate"]), ("cpu", [], [])],
 )
 def test_the_stages_that_go_to_a_gpu(tmp_path, monkeypatch, device, needs, prefers):
-    stages, name_stages = [], plan._stages
-    monkeypatch.setattr(plan, "_stages", lambda c: stages.extend(name_stages(c)) or stages)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     source = write_llama(tmp_path / "in", tokenizer=True)
     fields = {"device": device, "validation": RUN | {"tokens": 16}}
+    planned = SteppedJob(tmp_path, source, tmp_path / "planned", **fields).unit("plan")
+    stages = Schedule.model_validate(planned).stages
     if device == "gpu":
         with pytest.raises(weighbridge.WeighbridgeError, match=r"no GPU.*weighbridge\[gpu\]"):
             weighbridge.convert(source, "fp8", tmp_path / "out", **fields)

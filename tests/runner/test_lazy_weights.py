@@ -7,9 +7,8 @@ import transformers
 import weighbridge
 from weighbridge.checkpoint.tensor import PlainTensor
 from weighbridge.runner import lazy_weights
-from weighbridge.runner.forward import log_probabilities, run_body
+from weighbridge.runner.forward import continue_prompts, log_probabilities, run_body
 from weighbridge.runner.models import load_model
-from weighbridge.runner.sampling import continue_prompts
 
 SIZES = {
     "vocab_size": 256,
@@ -53,8 +52,8 @@ def saved(tmp_path, family, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_streamed_and_resident_models_equal_the_stock_one(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(lazy_weights, "_CHUNK_ELEMENTS", 1500)
-    monkeypatch.setattr(lazy_weights, "_ONEDNN_ELEMENTS", 1000)
+    monkeypatch.setattr(lazy_weights, "CHUNK_ELEMENTS", 1500)
+    monkeypatch.setattr(lazy_weights, "MIN_ONEDNN_ELEMENTS", 1000)
     stock, checkpoint = saved(tmp_path, family)
     tokens = torch.randint(3, 256, (3, 21), generator=torch.Generator().manual_seed(0))
     expected = stock(tokens).logits.flatten(0, 1).log_softmax(-1)
@@ -68,7 +67,7 @@ def test_streamed_and_resident_models_equal_the_stock_one(tmp_path, monkeypatch,
         hidden = run_body(model, tokens.tolist())
         actual = torch.cat(list(log_probabilities(model, hidden, chunk_tokens=16)))
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
-        assert len(hidden.probes) == 2
+        assert len(hidden.layer_samples) == 2
         assert continue_prompts(model, prompts, 4) == greedy
         assert bool(model.loader.kept) == resident
 
@@ -77,13 +76,13 @@ def test_streamed_and_resident_models_equal_the_stock_one(tmp_path, monkeypatch,
 @torch.no_grad()
 def test_only_the_experts_that_a_token_reaches_are_read(tmp_path, monkeypatch, stacked):
     _, checkpoint = saved(tmp_path, "qwen3_moe", save_original_format=not stacked)
-    expert_elements, read = [], PlainTensor._read
+    expert_elements, read = [], PlainTensor.read
 
-    def counting(tensor, start, stop, dtype):
+    def counting(tensor, start, stop, dtype=None):
         expert_elements.append((stop - start) * tensor.cols * ("experts" in tensor.name))
         return read(tensor, start, stop, dtype)
 
-    monkeypatch.setattr(PlainTensor, "_read", counting)
+    monkeypatch.setattr(PlainTensor, "read", counting)
     run_body(load_model(checkpoint, CPU, resident=False), [[5]])
     layers, experts_in_use, matrices = 2, 2, 3
     assert sum(expert_elements) == layers * experts_in_use * matrices * 32 * 64

@@ -1,4 +1,3 @@
-import uuid
 from functools import partial
 
 import numpy as np
@@ -8,7 +7,7 @@ import weighbridge
 from tests.servers import BUCKET
 from weighbridge.contract.errors import StorageError
 from weighbridge.storage import s3_upload
-from weighbridge.storage.files import MemoryFile
+from weighbridge.storage.files import Entry, RemoteFile
 from weighbridge.storage.locations import open_folder
 from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.s3_client import client
@@ -58,21 +57,19 @@ def test_a_part_that_was_damaged_on_its_way_is_refused_and_sent_again(s3_prefix)
     assert folder.file("a").read_all() == bytes(1000)
 
 
-class RemoteFile(MemoryFile):
-    remote = True
-
+class CountingFile(RemoteFile):
     def __init__(self, content):
-        super().__init__(uuid.uuid4().hex, content)
-        self.requests = []
+        super().__init__("file", Entry("file", len(content), ""), ReadCache())
+        self.content, self.requests = content, []
 
     def _read(self, start, stop):
         self.requests.append((start, stop))
-        return super()._read(start, stop)
+        return self.content[start:stop]
 
 
 def test_small_reads_share_requests_and_a_band_is_fetched_once_for_two_passes():
     content, block = np.random.default_rng(0).bytes(5_000_000), 1 << 20
-    file, band = RemoteFile(content), (77, 4_000_000)
+    file, band = CountingFile(content), (77, 4_000_000)
     for start, stop in [band, (9, 99), (block - 5, block + 5), (4_999_000, 5_000_000), band]:
         assert file.read_data(start, stop) == content[start:stop]
     assert file.requests == [band, (0, block), (block, 2 * block), (4 * block, 5_000_000)]

@@ -35,6 +35,7 @@ class FormatRules:
     """transformers loads the files as plain weights, under a quantization config, or not at all."""
     holds_whole_model: bool = True
     """The format has a place for a model's towers, and for all of its small files."""
+    holds_all_stop_tokens: bool = True
     kv_rounding: InputQuantization | None = None
     faults: Callable[["Checkpoint", bool], Iterable[Finding]] | None = None
     """Finds a runtime's faults that no values show, given whether we wrote the checkpoint."""

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 from jinja2 import Template, TemplateSyntaxError, UndefinedError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -14,8 +13,9 @@ from weighbridge.contract.findings import Finding, finding
 from weighbridge.quality.vocabulary import Vocabulary
 
 _TURNS = (("user", "First question"), ("assistant", "The answer"), ("user", "Second question"))
-_MARK = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
-# transformers' own tag, which only marks the model's turns.
+_BROKEN = FindingCode.CHAT_TEMPLATE_BROKEN
+_TURN_MARK = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
+# This tag is transformers' own, and only marks the model's turns.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 
 
@@ -28,18 +28,14 @@ def check_chat_template(candidate: Vocabulary, reference: Vocabulary | None) -> 
         _compile(ours or "")
     except (TemplateSyntaxError, RecursionError) as error:
         message = f"The chat template does not parse ({error}); repair it, or copy it over again."
-        return [
-            finding("warn" if theirs == ours else "fail", FindingCode.CHAT_TEMPLATE_BROKEN, message)
-        ]
+        return [finding("warn" if theirs == ours else "fail", _BROKEN, message)]
     if theirs and ours != theirs:
         message = "The chat template differs from the reference's; check that this is meant."
         return [finding("warn", FindingCode.CHAT_TEMPLATE_DIFFERS, message)]
     if ours and (problem := _unknown_tokens(candidate)):
         is_inherited = reference is not None and _unknown_tokens(reference) == problem
         message = f"The chat template {problem}; use the template that belongs to this model."
-        return [
-            finding("info" if is_inherited else "warn", FindingCode.CHAT_TEMPLATE_BROKEN, message)
-        ]
+        return [finding("info" if is_inherited else "warn", _BROKEN, message)]
     return []
 
 
@@ -53,7 +49,7 @@ def _unknown_tokens(vocabulary: Vocabulary) -> str | None:
     except Exception:  # A template may raise anything, and may be meant for other roles.
         return None
     if vocabulary.tokenizer and not turn_enders(vocabulary):
-        for mark in _MARK.findall("".join(_after_answers(vocabulary))):
+        for mark in _TURN_MARK.findall("".join(_after_answers(vocabulary))):
             if vocabulary.id_of(mark) is None:
                 return f"ends a turn with {mark!r}, which is no token of this tokenizer"
     return None
@@ -67,7 +63,7 @@ def turn_enders(vocabulary: Vocabulary) -> dict[str, int]:
 
 
 def _after_answers(vocabulary: Vocabulary) -> Iterator[str]:
-    """The last answer may end otherwise than one that is followed by a question."""
+    """Yields what follows a last answer and an earlier one, as the two may differ."""
     for turns in (_TURNS[:2], _TURNS):
         for as_parts in (False, True):
             with suppress(Exception):  # A template may raise anything, and then it shows nothing.
@@ -87,11 +83,8 @@ def _render(vocabulary: Vocabulary, turns: Sequence[tuple[str, str]], as_parts: 
 
 
 def _compile(text: str) -> Template:
-    def to_json(value: Any, **_: Any) -> str:
-        return json.dumps(value)
-
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters["tojson"] = to_json
+    environment.filters["tojson"] = lambda value, **_: json.dumps(value)
     return environment.from_string(_GENERATION_TAG.sub(r"\1with", text))

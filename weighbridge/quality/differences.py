@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 _MAX_DESCRIBED = 6
-_MAX_VALUE_CHARACTERS = 80
+_MAX_CHARACTERS = 80
 
 
 class Difference(NamedTuple):
@@ -21,7 +21,7 @@ class Difference(NamedTuple):
 def differences(
     theirs: Mapping[Any, Any], ours: Mapping[Any, Any], prefix: str = ""
 ) -> Iterator[Difference]:
-    """A value that is left out counts as null."""
+    """Yields each difference. A value that is left out counts as null."""
     for key in dict.fromkeys([*theirs, *ours]):
         first, second = theirs.get(key), ours.get(key)
         if isinstance(first, dict) and isinstance(second, dict):
@@ -46,5 +46,10 @@ def describe(found: Sequence[Difference]) -> str:
 
 
 def _show(value: Any) -> str:
-    text = "unset" if value is None else f"{value:g}" if isinstance(value, float) else repr(value)
-    return text[:_MAX_VALUE_CHARACTERS] + "…" * (len(text) > _MAX_VALUE_CHARACTERS)
+    if value is None:
+        return "unset"
+    return f"{value:g}" if isinstance(value, float) else shortened(repr(value), _MAX_CHARACTERS)
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}…"

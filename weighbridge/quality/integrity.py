@@ -13,33 +13,33 @@ from weighbridge.checkpoint.json_files import read_json_object
 from weighbridge.checkpoint.side_files import is_part_of_model
 from weighbridge.contract.file_names import MANIFEST_NAME
 from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.findings import Finding, Severity, finding
 from weighbridge.contract.versions import require_known_version
 from weighbridge.storage.files import File
 from weighbridge.storage.parallel import Pool
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.writing.engine import FileMap, segment_hasher
 
-_LOCAL_READ_BYTES = 1 << 20
+LOCAL_READ_BYTES = 1 << 20
 _REMOTE_READ_BYTES = 8 << 20
-_MAX_EARLY_BYTES = 64 << 20
+MAX_EARLY_BYTES = 64 << 20
 
 Span = tuple[int, int]
 
 
 class FileVerifier:
-    """Hashes the reads that the comparison makes anyway, so that the file is fetched only once."""
+    """A verifier hashes the reads that the comparison makes anyway, so a file is fetched once."""
 
     def __init__(self, planned: FileMap, stored: File | None, digests: Sequence[str]) -> None:
         self._planned, self._stored, self._digests = planned, stored, digests
         self._edges = list(accumulate(planned.sizes, initial=0))
         self._hashed_to = self._edges[:-1]
         self._hashers = defaultdict[int, xxhash.xxh3_64](segment_hasher)
-        """Only of the segments that are partly hashed, as each takes 600 bytes."""
+        """Only the segments that are partly hashed have a hasher, as each takes 600 bytes."""
 
         self._damaged: list[int] = []
         self._early: dict[int, memoryview] = {}
-        """Reads that overtook the one before them, by offset."""
+        """These reads, by their offsets, overtook the one before them."""
 
         self._early_bytes = 0
         self._lock = threading.Lock()
@@ -62,7 +62,9 @@ class FileVerifier:
             return [_damage(None, f"{planned.name} has {stored.size} bytes, not {planned.size}")]
         for offset, chunk in _read_spans(stored, self._gaps()):
             self.see(offset, chunk)
-        return [_segment_damage(planned, planned.tensors[index]) for index in sorted(self._damaged)]
+        where = f"in {planned.name} differs from what was written"
+        tensors = [planned.tensors[index] for index in sorted(self._damaged)]
+        return [_damage(tensor, f"{tensor or 'the header'} {where}") for tensor in tensors]
 
     def _take(self, index: int, offset: int, piece: memoryview) -> None:
         if offset > self._hashed_to[index]:
@@ -82,7 +84,7 @@ class FileVerifier:
         self._release(offset)
         self._early[offset] = piece
         self._early_bytes += len(piece)
-        while self._early_bytes > _MAX_EARLY_BYTES:
+        while self._early_bytes > MAX_EARLY_BYTES:
             self._release(next(iter(self._early)))
 
     def _release(self, offset: int) -> memoryview:
@@ -128,14 +130,10 @@ def verify_manifest(snapshot: Snapshot, share: int, shares: int) -> list[Finding
             case {"name": str(name), "sha256": sha256}:
                 file = snapshot.files.get(name)
                 if file is None or _sha256(file) != sha256:
-                    fate = "has changed" if file else "has gone"
-                    findings.append(
-                        finding(
-                            "fail" if is_part_of_model(name) else "info",
-                            FindingCode.MANIFEST_MISMATCH,
-                            f"{name} {fate} since {MANIFEST_NAME} was written",
-                        )
-                    )
+                    change = "has changed" if file else "has gone"
+                    message = f"{name} {change} since {MANIFEST_NAME} was written"
+                    severity: Severity = "fail" if is_part_of_model(name) else "info"
+                    findings.append(finding(severity, FindingCode.MANIFEST_MISMATCH, message))
     return findings
 
 
@@ -148,17 +146,12 @@ def _sha256(file: File) -> str:
 
 def _read_spans(file: File, spans: Sequence[Span]) -> Iterator[tuple[int, bytes]]:
     """Yields chunks in order, each with its offset."""
-    step = _REMOTE_READ_BYTES if file.remote else _LOCAL_READ_BYTES
+    step = _REMOTE_READ_BYTES if file.remote else LOCAL_READ_BYTES
     chunks = (
         (at, min(at + step, stop)) for start, stop in spans for at in range(start, stop, step)
     )
     with Pool(file.remote) as pool:
         yield from pool.map(lambda chunk: (chunk[0], file.read(*chunk)), chunks)
-
-
-def _segment_damage(file: FileMap, tensor: str | None) -> Finding:
-    what = tensor or "the header"
-    return _damage(tensor, f"{what} in {file.name} differs from what was written")
 
 
 def _damage(tensor: str | None, problem: str) -> Finding:

@@ -14,13 +14,15 @@ from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.catalog import is_diffusers
 from weighbridge.families.experts import stacks_for_loading
 from weighbridge.quality.checks import Examination
+from weighbridge.quality.gates import verdict_of
 from weighbridge.quality.names_and_shapes import (
     MAX_FINDINGS,
     UNUSED_IN_INFERENCE,
     absurd_counts,
     has_own_code,
+    has_prediction_layers,
 )
-from weighbridge.runner.classes import Fit, build
+from weighbridge.runner.classes import NO_OWN_CODE, Fit, build
 from weighbridge.runner.faults import CannotRun, UnknownClassError
 
 _SPARE_PARAMETERS = 5000
@@ -28,27 +30,24 @@ _SPARE_BUFFER_BYTES = 1 << 32
 
 
 def check_loading(checkpoint: Checkpoint, model_class: Any, as_stored: bool = True) -> Examination:
-    """Raises `UnknownClassError` if the class is not the one that the checkpoint is for.
+    """Fills the class, or raises `UnknownClassError` if the checkpoint is meant for its own code.
 
     With `as_stored`, a quantized checkpoint is also loaded as its codes and scales.
     """
     findings = absurd_counts(checkpoint) or _fill(checkpoint, model_class)
     account = f"The tensors fill every parameter of {model_class.__name__}"
-    if any(each.severity == "fail" for each in findings):
+    is_quantized = checkpoint.rules.stock_loading == "quantized" and not is_diffusers(checkpoint)
+    if verdict_of(findings) == "fail":
         if has_own_code(checkpoint):
-            raise UnknownClassError(
-                f"it does not fit {model_class.__name__} ({findings[0].message}), and a "
-                "checkpoint's own code is never run"
-            )
+            misfit = f"it does not fit {model_class.__name__} ({findings[0].message})"
+            raise UnknownClassError(f"{misfit}, {NO_OWN_CODE}")
     elif as_stored and (stacks := stacks_for_loading(checkpoint)):
         message = (
             f"transformers wants the experts in one stack, {min(stacks)}. It silently makes that "
             "up, and leaves the single experts unloaded."
         )
         findings.append(finding("warn", FindingCode.TRANSFORMERS_MISREADS, message))
-    elif (
-        as_stored and checkpoint.rules.stock_loading == "quantized" and not is_diffusers(checkpoint)
-    ):
+    elif as_stored and is_quantized:
         findings += _fill_quantized(checkpoint, model_class)
         account += ", also under the quantization config as transformers reads it"
     elif checkpoint.undecoded or checkpoint.rules.stock_loading == "none":
@@ -62,16 +61,13 @@ def _fill(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
     state = {name: _empty(t) for name, t in checkpoint.tensors.items() if t not in stacked}
     state |= {name: torch.empty(stack.shape, device="meta") for name, stack in stacks.items()}
     try:
-        with _at_most(2 * len(checkpoint.tensors) + _SPARE_PARAMETERS):
+        with _parameter_limit(2 * len(checkpoint.tensors) + _SPARE_PARAMETERS):
             module, fit = build(model_class, checkpoint, state, on_meta=True)
     except UnknownClassError:
         raise
     except CannotRun as obstacle:
-        return [
-            finding(
-                "fail", FindingCode.UNLOADABLE, f"{checkpoint.uri} does not load, as {obstacle}."
-            )
-        ]
+        message = f"{checkpoint.uri} does not load, as {obstacle}."
+        return [finding("fail", FindingCode.UNLOADABLE, message)]
     size = sum(buffer.nbytes for buffer in module.buffers())
     if size > _SPARE_BUFFER_BYTES + 4 * checkpoint.stored_bytes:
         message = (
@@ -83,19 +79,14 @@ def _fill(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
 
 def _misfits(checkpoint: Checkpoint, fit: Fit) -> list[Finding]:
     idle = [name for name in fit.missing if UNUSED_IN_INFERENCE.search(name)]
-    wrong = [
-        (name, FindingCode.MISSING_TENSOR, "lacks it") for name in fit.missing if name not in idle
-    ]
-    wrong += [
-        (name, FindingCode.WRONG_SHAPE, f"holds {stored} in place of {needed}")
-        for name, stored, needed in fit.misshapen
-    ]
-    findings = [
-        finding(
-            "fail", code, f"{CONFIG_NAME} calls for {name}, and {checkpoint.uri} {problem}", name
-        )
-        for name, code, problem in sorted(wrong)[:MAX_FINDINGS]
-    ]
+    lacking = [name for name in fit.missing if name not in idle]
+    wrong = [(name, FindingCode.MISSING_TENSOR, "lacks it") for name in lacking]
+    for name, stored, needed in fit.misshapen:
+        wrong.append((name, FindingCode.WRONG_SHAPE, f"holds {stored} in place of {needed}"))
+    findings = []
+    for name, code, problem in sorted(wrong)[:MAX_FINDINGS]:
+        message = f"{CONFIG_NAME} calls for {name}, and {checkpoint.uri} {problem}"
+        findings.append(finding("fail", code, message, name))
     if idle:
         message = (
             f"{idle[0]} is not stored. The model makes it up, and its main output does not use it."
@@ -105,19 +96,13 @@ def _misfits(checkpoint: Checkpoint, fit: Fit) -> list[Finding]:
         message = f"The model does not use {len(fit.unused)} tensors, such as {fit.unused[0]}."
         # Another task's head is left over harmlessly, but a layer's own tensor should be used.
         is_of_layer = any(word.isdigit() for name in fit.unused for word in name.split("."))
-        is_of_layer = is_of_layer and not _has_drafts(checkpoint)
-        findings.append(
-            finding("warn" if is_of_layer else "info", FindingCode.UNUSED_TENSORS, message)
-        )
+        matters = is_of_layer and not has_prediction_layers(checkpoint)
+        findings.append(finding("warn" if matters else "info", FindingCode.UNUSED_TENSORS, message))
     return findings
 
 
-def _has_drafts(checkpoint: Checkpoint) -> bool:
-    return any(word in str(checkpoint.config) for word in ("nextn", "mtp"))
-
-
 def _fill_quantized(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
-    """These only warn: the tensors are sound, and a serving runtime may read them rightly."""
+    """Loads the codes and scales. It only warns, as a serving runtime may read them rightly."""
     stored = checkpoint.undecoded or checkpoint
     state = {name: _empty(tensor) for name, tensor in stored.tensors.items()}
     try:
@@ -144,7 +129,7 @@ def _fill_quantized(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
             "It holds the quantization config to such names, which may differ from the stored ones."
         )
         return [finding("warn", FindingCode.TRANSFORMERS_MISREADS, message, unfilled[0])]
-    if dropped and not _has_drafts(checkpoint):
+    if dropped and not has_prediction_layers(checkpoint):
         message = f"transformers drops {len(dropped)} scales, such as {dropped[0]}, silently."
         return [finding("warn", FindingCode.TRANSFORMERS_MISREADS, message, dropped[0])]
     return []
@@ -155,7 +140,7 @@ def _empty(tensor: Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def _at_most(parameters: int) -> Iterator[None]:
+def _parameter_limit(parameters: int) -> Iterator[None]:
     """Stops the building of a class that has far more parameters than are stored."""
     seen: set[tuple[int, str]] = set()
     thread = threading.get_ident()

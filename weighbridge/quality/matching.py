@@ -11,7 +11,7 @@ from weighbridge.families.experts import DOWN, EXPERT_NAMES
 from weighbridge.families.fusion import FUSIONS
 
 _EXPERT_LAYERS = zip(EXPERT_NAMES["numbered"][:3], EXPERT_NAMES["usual"][:3], strict=True)
-_SPELLINGS = [
+_RENAMES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"^((module|_orig_mod|model|transformer|language_model)\.)+", ""),
@@ -57,7 +57,7 @@ def _by_plain_name(tensors: Mapping[str, Tensor], facts: ClassFacts | None) -> d
     plain: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         name = facts.loaded_name(name) if facts and len(tensor.shape) == 3 else name
-        for pattern, replacement in _SPELLINGS:
+        for pattern, replacement in _RENAMES:
             name = pattern.sub(replacement, name)
         # Of two tensors with one plain name, the second gets a name that matches nothing.
         plain[f"second {tensor.name}" if name in plain else name] = tensor
@@ -85,12 +85,8 @@ def _split(whole: Tensor, parts: Mapping[str, Tensor | None]) -> dict[str, Tenso
     found = {name: part for name, part in parts.items() if part and part.shape}
     is_vector = len(whole.shape) == 1
     fit = all(len(p.shape) == 1 if is_vector else p.cols == whole.cols for p in found.values())
-    sizes = [part.cols if is_vector else part.rows for part in found.values()]
-    if (
-        len(found) < len(parts)
-        or not fit
-        or sum(sizes) != (whole.cols if is_vector else whole.rows)
-    ):
+    total, *sizes = (each.cols if is_vector else each.rows for each in (whole, *found.values()))
+    if len(found) < len(parts) or not fit or sum(sizes) != total:
         return None
     views: dict[str, Tensor] = {}
     first = 0

@@ -16,6 +16,7 @@ from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.request import JobRequest, Validation
 from weighbridge.families.catalog import family_name, is_diffusers
 from weighbridge.quality.checks import Examination, not_run
+from weighbridge.quality.gates import verdict_of
 from weighbridge.quality.loading import check_loading
 from weighbridge.quality.names_and_shapes import absurd_counts, has_own_code
 from weighbridge.quality.probes import probe_for
@@ -32,8 +33,8 @@ from weighbridge.runner.texts import Text
 from weighbridge_kernels.dtypes import F16
 
 # With the same weights on both sides there is no noise: all that differs is due to the settings.
-_MOST_KL_FROM_SETTINGS = 0.001
-_LEAST_COSINE_FROM_SETTINGS = 0.999999
+_MAX_KL_FROM_SETTINGS = 0.001
+_MIN_COSINE_FROM_SETTINGS = 0.999999
 _TOKENS_FOR_SETTINGS = 512
 _ERROR_OF_LOADING_FAILURE: dict[str, ErrorCode] = {
     FindingCode.CONFIG_MISMATCH: ErrorCode.CONFIG_MISMATCH,
@@ -49,13 +50,13 @@ class ModelRun:
     measurement: Measurement | None = None
     findings: Sequence[Finding] = ()
     obstacle: CannotRun | None = None
-    """Why the model was not measured, if that is no verdict on it."""
+    """This says why the model was not measured, if that is no verdict on it."""
 
 
 def run_model(
     reference: Checkpoint | None,
     candidate: Checkpoint,
-    documents: Sequence[Text],
+    texts: Sequence[Text],
     request: JobRequest,
     settings_differ: bool,
     on_progress: Callable[[float], None],
@@ -66,24 +67,22 @@ def run_model(
             classes = _classes(reference, candidate)
             loading = check_loading(candidate, classes[-1])
         except UnknownClassError as obstacle:
-            return ModelRun(
-                not_run("loading", f"It was not built, as {obstacle}."), obstacle=obstacle
-            )
+            loading = not_run("loading", f"It was not built, as {obstacle}.")
+            return ModelRun(loading, obstacle=obstacle)
         except CannotRun as obstacle:
-            refused = finding(
-                "fail", FindingCode.INVALID_CONFIG, f"{candidate.uri} does not load, as {obstacle}."
-            )
+            message = f"{candidate.uri} does not load, as {obstacle}."
+            refused = finding("fail", FindingCode.INVALID_CONFIG, message)
             return ModelRun(Examination(name="loading", account="", findings=[refused]))
-        if _has_failed(loading):
+        if verdict_of(loading.findings) == "fail":
             return ModelRun(loading)
         try:
-            if reference:
-                _require_loadable(reference, classes[0])
-            pair = _Pair(reference, candidate, classes, probe_for(classes[0]), documents, device)
-            measurement = pair.measure(request.validation, on_progress)
+            if reference and (failures := _loading_failures(reference, classes[0])):
+                raise CannotRun(f"the reference does not load: {failures[0].message}")
+            models = _Models(reference, candidate, classes, probe_for(classes[0]), texts, device)
+            measurement = models.measure(request.validation, on_progress)
             findings = list(measurement.findings)
             if settings_differ:
-                findings += pair.effect_of_settings(request.validation)
+                findings += models.effect_of_settings(request.validation)
         except CandidateFailsError as obstacle:
             message = f"The reference runs, but the candidate fails, as {obstacle}."
             return ModelRun(loading, findings=[finding("fail", FindingCode.DOES_NOT_RUN, message)])
@@ -97,13 +96,12 @@ def require_language_model(source: Checkpoint) -> None:
     model_class = class_of(source)
     if not isinstance(probe_for(model_class), CausalProbe):
         raise CannotRun(f"{source.uri} is not a causal language model")
-    for found in check_loading(source, model_class, as_stored=False).findings:
-        if found.severity == "fail":
-            raise CheckpointError(_ERROR_OF_LOADING_FAILURE[found.code], found.message)
+    if failures := _loading_failures(source, model_class):
+        raise CheckpointError(_ERROR_OF_LOADING_FAILURE[failures[0].code], failures[0].message)
 
 
 def _classes(reference: Checkpoint | None, candidate: Checkpoint) -> list[Any]:
-    """Within one family the candidate runs in the reference's class, so that both answer alike."""
+    """Returns both classes. Within a family the reference's serves both, so they answer alike."""
     try:
         ours = class_of(candidate)
     except CannotRun as obstacle:
@@ -127,23 +125,18 @@ def _has_class(checkpoint: Checkpoint) -> bool:
         return False
 
 
-def _has_failed(examination: Examination) -> bool:
-    return any(each.severity == "fail" for each in examination.findings)
-
-
-def _require_loadable(reference: Checkpoint, model_class: Any) -> None:
-    loading = check_loading(reference, model_class, as_stored=False)
-    if _has_failed(loading):
-        raise CannotRun(f"the reference does not load: {loading.findings[0].message}")
+def _loading_failures(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
+    findings = check_loading(checkpoint, model_class, as_stored=False).findings
+    return [each for each in findings if each.severity == "fail"]
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _Models:
     reference: Checkpoint | None
     candidate: Checkpoint
     classes: Sequence[Any]
     probe: Probe
-    documents: Sequence[Text]
+    texts: Sequence[Text]
     device: torch.device
 
     def measure(self, validation: Validation, on_progress: Callable[[float], None]) -> Measurement:
@@ -157,7 +150,7 @@ class _Pair:
         placing = self.device, footprint.resident, footprint.prefetch_bytes
         theirs = load_model(self.reference, *placing, self.classes[0]) if self.reference else None
         ours = load_model(self.candidate, *placing, self.classes[1])
-        trial = Trial(theirs, ours, self.documents, validation, footprint, advance)
+        trial = Trial(theirs, ours, self.texts, validation, footprint, advance)
         if _is_float16(self.candidate):
             with watching_float16_range(ours.module) as peaks:
                 measured = self.probe.measure(trial)
@@ -174,15 +167,15 @@ class _Pair:
         mixed = replace(
             self.reference, config=self.candidate.config, side_files=self.candidate.side_files
         )
-        if _has_failed(check_loading(mixed, self.classes[1], as_stored=False)):
+        if _loading_failures(mixed, self.classes[1]):
             return []
         tokens = min(validation.tokens, _TOKENS_FOR_SETTINGS)
         brief = validation.model_copy(update={"tokens": tokens, "prompts": ()})
         figures = replace(self, candidate=mixed).measure(brief, lambda _: None).figures
         divergence, cosine = figures.get("max_kl_mean", 0), figures.get("min_cosine", 1)
-        if not divergence <= _MOST_KL_FROM_SETTINGS:
+        if not divergence <= _MAX_KL_FROM_SETTINGS:
             effect = f"a KL of {divergence:.3g}"
-        elif not cosine >= _LEAST_COSINE_FROM_SETTINGS:
+        elif not cosine >= _MIN_COSINE_FROM_SETTINGS:
             effect = f"a cosine of {cosine:.6f}"
         else:
             return []
@@ -195,7 +188,7 @@ class _Pair:
 
 
 def _is_float16(checkpoint: Checkpoint) -> bool:
-    """Loaders go by the config's dtype, and by the tensors' where it names none."""
+    """Goes by the config's dtype, or by the tensors' if it names none, as loaders do."""
     if checkpoint.setting("dtype") or checkpoint.setting("torch_dtype"):
         return model_dtype(checkpoint) == F16
     return any(tensor.dtype == F16 for tensor in checkpoint.tensors.values())

@@ -27,7 +27,7 @@ MAX_FINDINGS = 30
 REBUILT = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.attn\.bias|\.masked_bias)")
 """Models rebuild these tensors, so exporters keep or drop them as they like."""
 
-_OF_PRETRAINING = re.compile(r"\b(pooler|seq_relationship)\b")
+_PRETRAINING_HEAD = re.compile(r"\b(pooler|seq_relationship)\b")
 
 # Training tools put these into names, and no loader takes them out.
 _WRAPPER = re.compile(
@@ -46,13 +46,13 @@ _MAY_BE_SURPLUS = re.compile(r"\.experts\.|_scale|scale_|inv_freq|num_batches_tr
 
 def check_names_and_shapes(checkpoint: Checkpoint) -> list[Finding]:
     facts = facts_of_architecture(checkpoint)
-    is_sure = is_of_studied_class(checkpoint)
+    is_studied = is_of_studied_class(checkpoint)
     findings = list(_wrappers(checkpoint, facts))
     if facts and not findings and not names_only_family(checkpoint):
         findings = _misfits(checkpoint, facts)
-        findings += _surplus(checkpoint, facts) if is_sure and not findings else []
+        findings += _surplus(checkpoint, facts) if is_studied and not findings else []
         findings += _experts_under_two_prefixes(checkpoint, facts)
-    if not is_sure:
+    if not is_studied:
         findings = list(map(_unconfirmed, findings))
     named = {each.tensor for each in findings}
     emptied = [each for each in _emptied(checkpoint) if each.tensor not in named]
@@ -60,19 +60,23 @@ def check_names_and_shapes(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def is_of_studied_class(checkpoint: Checkpoint) -> bool:
-    """A checkpoint's own code, or a newer library, may want other tensors and settings."""
+    """Returns False for own code or a newer library, which may want other tensors and settings."""
     facts = facts_of(checkpoint)
     return facts is not None and not has_own_code(checkpoint) and not _is_newer(checkpoint, facts)
 
 
 def names_only_family(checkpoint: Checkpoint) -> bool:
-    """Such a config, with no class and no size, goes with a part of a model, as for packing."""
+    """Returns whether the config has no class and no size, as that of a model's part may."""
     values = (checkpoint.config or {}).values()
     return not architecture_of(checkpoint) and not any(type(v) in (int, dict) for v in values)
 
 
 def has_own_code(checkpoint: Checkpoint) -> bool:
     return bool((checkpoint.config or {}).get("auto_map"))
+
+
+def has_prediction_layers(checkpoint: Checkpoint) -> bool:
+    return bool(_PREDICTION_LAYERS.search(str(checkpoint.config)))
 
 
 def facts_of_architecture(checkpoint: Checkpoint) -> ClassFacts | None:
@@ -90,7 +94,7 @@ def use_of(checkpoint: Checkpoint, facts: ClassFacts, name: str) -> Literal["non
     is_past_last = bool(layer and type(count) is int and int(layer[1]) >= count)
     if _PREDICTION_LAYERS.search(str(checkpoint.config) if is_past_last else name):
         return "main" if not is_past_last and facts.knows(name) else "side"
-    if facts.ignores(name) or (_OF_PRETRAINING.search(name) and not facts.knows(name)):
+    if facts.ignores(name) or (_PRETRAINING_HEAD.search(name) and not facts.knows(name)):
         return "none"
     return "side" if facts.lacks_part_of(name) else "main"
 
@@ -104,20 +108,16 @@ def absurd_counts(checkpoint: Checkpoint) -> list[Finding]:
                 yield key, value
             yield from counts(value)
 
-    return [
-        finding(
-            "fail",
-            FindingCode.CONFIG_MISMATCH,
-            f"{CONFIG_NAME} sets {key} to {value:,}, and no model may have over {_MAX_COUNT:,}",
-        )
-        for key, value in counts(checkpoint.config)
-    ]
+    limit = f"no model may have over {_MAX_COUNT:,}"
+    problems = (
+        f"{CONFIG_NAME} sets {key} to {value:,}" for key, value in counts(checkpoint.config)
+    )
+    return [finding("fail", FindingCode.CONFIG_MISMATCH, f"{p}, and {limit}") for p in problems]
 
 
 def _is_newer(checkpoint: Checkpoint, facts: ClassFacts) -> bool:
-    saved_by = checkpoint.setting("transformers_version") or checkpoint.setting(
-        "_diffusers_version"
-    )
+    setting = checkpoint.setting
+    saved_by = setting("transformers_version") or setting("_diffusers_version")
     try:
         return Version(str(saved_by)).release[:2] > Version(facts.library_version).release[:2]
     except InvalidVersion:
@@ -126,10 +126,6 @@ def _is_newer(checkpoint: Checkpoint, facts: ClassFacts) -> bool:
 
 def _unconfirmed(found: Finding) -> Finding:
     return found.model_copy(update={"severity": "warn", "cause": Cause.UNCONFIRMED})
-
-
-def _of_class(found: Finding) -> Finding:
-    return found.model_copy(update={"cause": Cause.CLASS_FACTS})
 
 
 def _wrappers(checkpoint: Checkpoint, facts: ClassFacts | None) -> Iterator[Finding]:
@@ -165,7 +161,7 @@ def _misfits(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
             continue
         for misfit in loaded.misfits(fact, settings):
             if len(findings) < MAX_FINDINGS and not _is_harmless(checkpoint, misfit):
-                key = "unused" if fact.kind == "unused" else misfit.name  # One says it all.
+                key = "unused" if fact.kind == "unused" else misfit.name  # One is enough.
                 findings.setdefault(key, _explain(checkpoint, settings, misfit))
     if prefixed := _stray_prefix(checkpoint, facts):
         severity = {"severity": "fail" if findings else "warn"}
@@ -174,7 +170,7 @@ def _misfits(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
 
 
 def _facts_for_architecture(checkpoint: Checkpoint, facts: ClassFacts) -> list[Fact]:
-    """Another class of the family has another head, and may have only a part of the body."""
+    """Returns the facts that hold for the named class, whose head and body may differ."""
     architecture = architecture_of(checkpoint) or ""
     is_embedder = MODULES_NAME in checkpoint.side_files and "Classification" not in architecture
     if architecture == facts.name and not is_embedder:
@@ -192,7 +188,7 @@ def _is_harmless(checkpoint: Checkpoint, misfit: Misfit) -> bool:
         return bool(_MAY_BE_SURPLUS.search(misfit.name)) or misfit.name == unnumbered(misfit.name)
     is_surplus = misfit.fact.kind == "count" and misfit.found > misfit.expected
     is_decoder = misfit.name.endswith(("model.layers", "transformer.h"))
-    return is_surplus and is_decoder and bool(_PREDICTION_LAYERS.search(str(checkpoint.config)))
+    return is_surplus and is_decoder and has_prediction_layers(checkpoint)
 
 
 def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Finding:
@@ -202,7 +198,7 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
     basis = f" ({basis})" if basis else ""
     if fact.kind == "needed":
         message = f"{CONFIG_NAME} calls for {name}, and {uri} lacks it"
-        return _of_class(finding("fail", FindingCode.MISSING_TENSOR, message, name))
+        return finding("fail", FindingCode.MISSING_TENSOR, message, name, Cause.CLASS_FACTS)
     if fact.kind == "unused":
         return _not_loaded(name)
     if fact.kind == "count":
@@ -210,15 +206,15 @@ def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Find
             f"{CONFIG_NAME} calls for {name}.0 to {name}.{misfit.expected - 1}{basis}, and {uri} "
             f"holds {misfit.found if misfit.found != misfit.expected else 'other numbers'}"
         )
-        found = finding("fail", FindingCode.CONFIG_MISMATCH, message)
-        if misfit.found < misfit.expected:  # A class that drops whole layers loads all the same.
-            found = _of_class(found)
+        # A class that drops whole layers loads all the same.
+        cause = Cause.CLASS_FACTS if misfit.found < misfit.expected else None
+        found = finding("fail", FindingCode.CONFIG_MISMATCH, message, cause=cause)
     else:
         message = (
             f"{CONFIG_NAME} calls for a size of {misfit.expected} on axis {fact.axis} of {name}"
             f"{basis}, and it is {list(checkpoint.tensors[name].shape)}"
         )
-        found = _of_class(finding("fail", FindingCode.WRONG_SHAPE, message, name))
+        found = finding("fail", FindingCode.WRONG_SHAPE, message, name, Cause.CLASS_FACTS)
     # The class may know a setting that was left out by an older name.
     is_assumed = any(settings.is_assumed(path) for path in paths)
     return _unconfirmed(found) if is_assumed else found
@@ -240,10 +236,9 @@ def _surplus(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
 
 
 def _experts_under_two_prefixes(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
-    """The loader finds them under either, but stacks them in the order of their stored names."""
-    stacks = {
-        name.partition(".experts.")[0]: name for name in checkpoint.tensors if ".experts." in name
-    }
+    """Finds experts under two prefixes, which the loader stacks in the order of their names."""
+    experts = (name for name in checkpoint.tensors if ".experts." in name)
+    stacks = {name.partition(".experts.")[0]: name for name in experts}
     seen: dict[str, str] = {}
     for name in stacks.values():
         other = seen.setdefault(facts.loaded_name(name).partition(".experts.")[0], name)
@@ -258,12 +253,12 @@ def _not_loaded(name: str) -> Finding:
         f"The model that {CONFIG_NAME} describes has no place for {name}, so it runs without it; "
         "check that the config is this model's, and has lost no setting"
     )
-    return _unconfirmed(finding("warn", FindingCode.UNUSED_TENSORS, message, name))
+    return finding("warn", FindingCode.UNUSED_TENSORS, message, name, Cause.UNCONFIRMED)
 
 
 def _stray_prefix(checkpoint: Checkpoint, facts: ClassFacts) -> Finding | None:
     unknown = [name for name in checkpoint.tensors if not facts.knows(name)]
-    name = max(unknown, key=len, default="")  # Not a head's, which may be another class's.
+    name = max(unknown, key=len, default="")  # A head's is short, and may be another class's.
     words = name.split(".")
     filled = set(map(facts.loaded_name, checkpoint.tensors)) if name else set()
     for count in range(1, len(words) - 1):

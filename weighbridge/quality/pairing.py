@@ -15,7 +15,7 @@ from weighbridge.families.precision import precision_rule
 from weighbridge.families.tying import may_tie, tied_groups
 from weighbridge.quality.matching import match_tensors
 from weighbridge.quality.names_and_shapes import REBUILT, facts_of_architecture, use_of
-from weighbridge.quality.padding import shared_rows
+from weighbridge.quality.vocabulary import shared_rows
 from weighbridge.storage.storable import storable
 
 Match = tuple[Tensor, Tensor]

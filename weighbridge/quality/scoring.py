@@ -1,4 +1,4 @@
-"""From two models' predictions for the same tokens to the report's figures."""
+"""Turns two models' predictions for the same tokens into the report's figures."""
 
 import math
 from typing import Any
@@ -74,11 +74,11 @@ def mean_cosine(theirs: torch.Tensor, ours: torch.Tensor) -> float:
 
 
 def layer_drift(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> list[LayerDrift]:
-    if [probe.shape for probe in ours] != [probe.shape for probe in theirs]:
+    if [sample.shape for sample in ours] != [sample.shape for sample in theirs]:
         return []
     drift = []
     for layer, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):
-        # Token by token: the few with huge states would otherwise be all that counts.
+        # Each token has its own error, for the reason that `mean_cosine` gives.
         errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
         drift.append(LayerDrift(layer=layer, relative_error=float(errors.mean())))
     return drift

@@ -8,21 +8,21 @@ from weighbridge.checkpoint.json_files import refuse_lfs_pointer
 from weighbridge.checkpoint.side_files import is_tokenizer_file
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
-from weighbridge.quality.vocabulary import Vocabulary
+from weighbridge.quality.vocabulary import Vocabulary, read_side_file, reading
 
 _MAX_POINTER_BYTES = 200
 _NEEDS_NO_VOCABULARY = re.compile(r"ByT5|Canine|Perceiver|DiaTokenizer|MyT5")
-# Text-only models share a tokenizer with their multimodal kin, and have no rows for these.
-_OF_OTHER_MEDIA = re.compile(r"(image|audio|video)_token")
+# Text-only models share a tokenizer with their multimodal relatives, and have no rows for these.
+_MEDIA_ROLE = re.compile(r"(image|audio|video)_token")
 
 
 def check_tokenizer(
     checkpoint: Checkpoint, candidate: Vocabulary, reference: Vocabulary | None
 ) -> list[Finding]:
-    """`reference` is None unless it is another checkpoint than the job's source."""
     for name, file in checkpoint.side_files.items():
         if is_tokenizer_file(name) and file.size < _MAX_POINTER_BYTES:
-            refuse_lfs_pointer(file, file.read_all())
+            with reading(file):
+                refuse_lfs_pointer(file, file.read_all())
     return [
         *_ids_past_embedding(candidate, reference),
         *_truncation(candidate, reference),
@@ -31,8 +31,8 @@ def check_tokenizer(
     ]
 
 
-def check_lone_settings(vocabulary: Vocabulary) -> list[Finding]:
-    """For a checkpoint with no vocabulary, whose tokenizer would load and encode to nothing."""
+def check_settings_without_vocabulary(vocabulary: Vocabulary) -> list[Finding]:
+    """Warns of settings with no vocabulary, whose tokenizer would load and encode to nothing."""
     settings = vocabulary.settings
     kind = str(settings.get("tokenizer_class", ""))
     if not kind or "auto_map" in settings or _NEEDS_NO_VOCABULARY.search(kind):
@@ -43,12 +43,10 @@ def check_lone_settings(vocabulary: Vocabulary) -> list[Finding]:
 
 def _past_embedding(vocabulary: Vocabulary) -> dict[str, int]:
     rows = vocabulary.embedding_rows
-    roles = filter(_OF_OTHER_MEDIA.fullmatch, vocabulary.settings)
+    roles = filter(_MEDIA_ROLE.fullmatch, vocabulary.settings)
     unused = set(map(vocabulary.named_token, roles))
-    tokens = vocabulary.added.items()
-    return {
-        token: n for token, n in tokens if rows is not None and n >= rows and token not in unused
-    }
+    used = {token: n for token, n in vocabulary.added.items() if token not in unused}
+    return {token: n for token, n in used.items() if rows is not None and n >= rows}
 
 
 def _ids_past_embedding(candidate: Vocabulary, reference: Vocabulary | None) -> list[Finding]:
@@ -70,7 +68,7 @@ def _ids_past_embedding(candidate: Vocabulary, reference: Vocabulary | None) -> 
     return [finding("info" if is_inherited else "fail", FindingCode.IDS_PAST_EMBEDDING, message)]
 
 
-def _left_on(name: str, candidate: Vocabulary, reference: Vocabulary | None) -> Any:
+def _unintended(name: str, candidate: Vocabulary, reference: Vocabulary | None) -> Any:
     """Returns the truncation or padding of tokenizer.json, unless it is meant to be there.
 
     Calibration scripts leave them on. Embedders and classifiers are published with them.
@@ -82,7 +80,7 @@ def _left_on(name: str, candidate: Vocabulary, reference: Vocabulary | None) -> 
 
 
 def _truncation(candidate: Vocabulary, reference: Vocabulary | None) -> list[Finding]:
-    if not (ours := _left_on("truncation", candidate, reference)):
+    if not (ours := _unintended("truncation", candidate, reference)):
         return []
     limit = candidate.settings.get("model_max_length")
     if type(limit) is int and ours["max_length"] >= limit and not candidate.chat_template:
@@ -95,7 +93,7 @@ def _truncation(candidate: Vocabulary, reference: Vocabulary | None) -> list[Fin
 
 
 def _fixed_padding(candidate: Vocabulary, reference: Vocabulary | None) -> list[Finding]:
-    ours = _left_on("padding", candidate, reference)
+    ours = _unintended("padding", candidate, reference)
     if not ours or not ours["length"]:
         return []
     message = (
@@ -106,9 +104,9 @@ def _fixed_padding(candidate: Vocabulary, reference: Vocabulary | None) -> list[
 
 
 def _image_token(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[Finding]:
-    """The processor marks a picture's place with a token, which the model finds by its id."""
+    """Checks that the model looks for the token with which the processor marks a picture."""
     named = vocabulary.named_tokens.get("image_token")
-    token = named or vocabulary.document("processor_config.json").get("image_token")
+    token = named or read_side_file(checkpoint, "processor_config.json").get("image_token")
     ours = checkpoint.setting("image_token_id", checkpoint.setting("image_token_index"))
     if type(ours) is not int or type(token) is not str or vocabulary.id_of(token) in (None, ours):
         return []

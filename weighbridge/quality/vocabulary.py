@@ -1,7 +1,9 @@
 """Reads a checkpoint's tokens, stop tokens and chat template from its small files."""
 
 import json
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
@@ -11,27 +13,50 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.families.roles import Role, name_in_tower, role_of
 from weighbridge.runner.faults import CannotRun, attempt
+from weighbridge.storage.files import File
 
 GENERATION_NAME = "generation_config.json"
 
 
+class BrokenFileError(CheckpointError):
+    def __init__(self, code: ErrorCode, message: str, uri: str = "") -> None:
+        super().__init__(code, message)
+        self.uri = uri
+
+
+@contextmanager
+def reading(file: File) -> Iterator[None]:
+    """Adds the file's URI to any error about its content, which tells whose fault that is."""
+    try:
+        yield
+    except CheckpointError as error:
+        if error.code == ErrorCode.MISSING_SIDE_FILE:
+            raise
+        raise BrokenFileError.relayed(error.code, error.message, file.uri) from None
+
+
+def read_side_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    """Returns a JSON file's object, which is empty if there is no such file."""
+    if (file := checkpoint.side_files.get(name)) is None:
+        return {}
+    with reading(file):
+        return read_json_object(file)
+
+
 class Vocabulary:
-    """Any property may raise a `CheckpointError` that names a file that cannot be read."""
+    """Any property may raise a `BrokenFileError`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-
-    def document(self, name: str) -> dict[str, Any]:
-        file = self._checkpoint.side_files.get(name)
-        return read_json_object(file) if file else {}
+        self._read = partial(read_side_file, checkpoint)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return self.document("special_tokens_map.json") | self.document("tokenizer_config.json")
+        return self._read("special_tokens_map.json") | self._read("tokenizer_config.json")
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The `tokenizers` library's reading of tokenizer.json, or None if there is none."""
+        """Returns tokenizer.json as the `tokenizers` library reads it, or None if there is none."""
         from tokenizers import Tokenizer
 
         if (file := self._checkpoint.side_files.get("tokenizer.json")) is None:
@@ -43,13 +68,13 @@ class Vocabulary:
                 tokenizer.encode_batch(["a", ("a", "b")])
         except CannotRun as obstacle:
             message = f"{file.uri} is broken, as {obstacle}; copy it over again"
-            raise CheckpointError(ErrorCode.INVALID_TOKENIZER, message) from None
+            raise BrokenFileError(ErrorCode.INVALID_TOKENIZER, message, file.uri) from None
         return tokenizer
 
     @cached_property
     def added(self) -> dict[str, int]:
-        """The id of each token that was added to the trained vocabulary."""
-        added = dict(self.document("added_tokens.json"))
+        """Returns the id of each token that was added to the trained vocabulary."""
+        added = dict(self._read("added_tokens.json"))
         listed = self.settings.get("added_tokens_decoder")
         for number, token in listed.items() if isinstance(listed, dict) else ():
             if number.isdecimal() and isinstance(token, dict):
@@ -65,7 +90,7 @@ class Vocabulary:
 
     @cached_property
     def trained_size(self) -> int | None:
-        """One more than the highest id of a token that was not added, where that is known."""
+        """Returns one more than the highest id of a token that was not added, if it is known."""
         if self.tokenizer is None:
             return None
         ids = set(self.tokenizer.get_vocab(with_added_tokens=False).values())
@@ -77,10 +102,8 @@ class Vocabulary:
         if type(declared) is not int:
             return None
         # Some classes add a few rows to the size in their config.
-        tensors = self._checkpoint.tensors.values()
-        rows = [
-            t.rows for t in tensors if role_of(t) is Role.EMBEDDING and not name_in_tower(t.name)
-        ]
+        tables = (t for t in self._checkpoint.tensors.values() if role_of(t) is Role.EMBEDDING)
+        rows = [table.rows for table in tables if not name_in_tower(table.name)]
         return max((count for count in rows if declared <= count <= declared + 1024), default=None)
 
     def named_token(self, role: str) -> str | None:
@@ -91,13 +114,11 @@ class Vocabulary:
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
-        """The token of each role."""
-        extra = [
-            self.settings.get(f"{kind}_special_tokens") for kind in ("extra", "model_specific")
-        ]
+        """Returns the token of each role."""
         named = {role: self.named_token(role) for role in self.settings if role.endswith("_token")}
-        for more in (each for each in extra if isinstance(each, dict)):
-            named = more | named
+        for key in ("extra_special_tokens", "model_specific_special_tokens"):
+            if isinstance(more := self.settings.get(key), dict):
+                named = more | named
         return {role: token for role, token in named.items() if token and isinstance(token, str)}
 
     def id_of(self, token: str) -> int | None:
@@ -108,9 +129,9 @@ class Vocabulary:
 
     @cached_property
     def stop_ids(self) -> set[int] | None:
-        """The tokens at which `generate` stops, or None if only the class's default would tell."""
+        """Returns the tokens at which `generate` stops, or None if the class's default applies."""
         if GENERATION_NAME in self._checkpoint.side_files:
-            return as_ids(self.document(GENERATION_NAME).get("eos_token_id"))
+            return as_ids(self._read(GENERATION_NAME).get("eos_token_id"))
         return as_ids(self._checkpoint.setting("eos_token_id")) or None
 
     @cached_property
@@ -118,7 +139,7 @@ class Vocabulary:
         if file := self._checkpoint.side_files.get("chat_template.jinja"):
             template: Any = file.read_all().decode("utf-8-sig", errors="replace")
         else:
-            documents = (self.document("chat_template.json"), self.settings)
+            documents = (self._read("chat_template.json"), self.settings)
             template = next(filter(None, (each.get("chat_template") for each in documents)), None)
         for named in template if isinstance(template, list) else ():
             if isinstance(named, dict) and named.get("name") == "default":
@@ -130,3 +151,17 @@ class Vocabulary:
 
 def as_ids(value: Any) -> set[int]:
     return {each for each in (value if isinstance(value, list) else [value]) if type(each) is int}
+
+
+def shared_rows(reference: Checkpoint, candidate: Checkpoint) -> int | None:
+    """Returns the smaller of two vocabulary sizes, if no token reaches the rows beyond it."""
+    sizes = [each.setting("vocab_size") for each in (reference, candidate)]
+    if sizes[0] == sizes[1] or not all(type(size) is int for size in sizes):
+        return None
+    rows: int = min(sizes)
+    with suppress(CheckpointError):  # The check of the tokenizer names a file that is broken.
+        vocabulary = Vocabulary(reference)
+        if vocabulary.trained_size is not None:
+            added = [number for number in vocabulary.added.values() if number < sizes[0]]
+            return rows if max([vocabulary.trained_size - 1, *added]) < rows else None
+    return None

@@ -1,6 +1,7 @@
-"""The checks that need only headers and small files: structure, config, tokenizer, side files."""
+"""Makes the checks that need only headers and small files, such as that of the config."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
@@ -11,7 +12,7 @@ from weighbridge.contract.findings import Finding, finding, finding_of_error
 from weighbridge.families.catalog import family_name, is_diffusers
 from weighbridge.quality.chat_templates import check_chat_template
 from weighbridge.quality.checks import Examination, not_run
-from weighbridge.quality.class_settings import check_class_settings
+from weighbridge.quality.config_values import check_class_settings, check_stop_tokens
 from weighbridge.quality.names_and_shapes import (
     absurd_counts,
     check_names_and_shapes,
@@ -19,17 +20,15 @@ from weighbridge.quality.names_and_shapes import (
     is_of_studied_class,
     names_only_family,
 )
-from weighbridge.quality.padding import shared_rows
 from weighbridge.quality.side_files import check_side_files
 from weighbridge.quality.stock import Part, check_config_loads, compare_as_loaded
-from weighbridge.quality.stop_tokens import check_stop_tokens
 from weighbridge.quality.structure import check_structure
-from weighbridge.quality.tokenizers import check_lone_settings, check_tokenizer
-from weighbridge.quality.vocabulary import Vocabulary
+from weighbridge.quality.tokenizers import check_settings_without_vocabulary, check_tokenizer
+from weighbridge.quality.vocabulary import BrokenFileError, Vocabulary, shared_rows
 
 
 class WholeCheckpoint:
-    """`reference` is None unless it is another checkpoint than the job's source."""
+    """The `reference` is None unless it is another checkpoint than the job's source."""
 
     def __init__(
         self,
@@ -48,7 +47,7 @@ class WholeCheckpoint:
             self._basis = " They are the source's own."
 
     def examine(self, of_pairing: Sequence[Finding]) -> list[Examination]:
-        """`of_pairing` is what was found when the tensors were paired with the reference's."""
+        """Makes the four checks. The findings of pairing the tensors count as structure."""
         candidate, reference = self._candidate, self._reference
         if reference and not absurd_counts(candidate) and not absurd_counts(reference):
             self._compared = compare_as_loaded(_with_same_padding(reference, candidate), candidate)
@@ -59,9 +58,8 @@ class WholeCheckpoint:
         findings = [*of_pairing, *check_structure(candidate, self._is_ours)]
         covered = ["The files hold what their headers declare"]
         if self._reference or self._is_ours:
-            covered.append(
-                f"the tensors match the {'reference' if self._reference else 'source'}'s"
-            )
+            whose = "reference" if self._reference else "source"
+            covered.append(f"the tensors match the {whose}'s")
         if candidate.config is not None:
             named = {each.tensor for each in findings if each.severity == "fail"} - {None}
             of_class = check_names_and_shapes(candidate)
@@ -69,9 +67,8 @@ class WholeCheckpoint:
         if (facts := facts_of_architecture(candidate)) and not names_only_family(candidate):
             covered.append(f"names and shapes fit what is known of {facts.name}")
         else:
-            covered.append(
-                f"names and shapes were not held to a class, as {_why_no_class(candidate)}"
-            )
+            reason = _why_no_class(candidate)
+            covered.append(f"names and shapes were not held to a class, as {reason}")
         return Examination(name="structure", account="; ".join(covered) + ".", findings=findings)
 
     def _config(self) -> Examination:
@@ -85,12 +82,9 @@ class WholeCheckpoint:
             lost = finding("warn" if self._is_ours else "fail", FindingCode.MISSING_CONFIG, message)
             return Examination(name="config", account="", findings=[lost])
         findings = [*self._differences("config"), *self._differences("generation")]
-        findings += self._reading(
-            lambda: [
-                *check_stop_tokens(candidate, self._ours, self._theirs),
-                *check_class_settings(candidate),
-            ]
-        )
+        with self._noting_broken_files(findings):
+            stops = check_stop_tokens(candidate, self._ours, self._theirs)
+            findings += stops + check_class_settings(candidate)
         if not reference and not self._is_ours and _is_for_transformers(candidate):
             findings += check_config_loads(candidate)
         basis = self._basis or " There is no reference to compare them with."
@@ -102,24 +96,21 @@ class WholeCheckpoint:
     def _tokenizer(self) -> Examination:
         reference = self._reference
         theirs = self._theirs if reference and has_tokenizer(reference.side_files) else None
+        findings: list[Finding] = []
         if not has_tokenizer(self._candidate.side_files):
-            if theirs is None:
-                if not reference and (
-                    lone := self._reading(lambda: check_lone_settings(self._ours))
-                ):
-                    return Examination(name="tokenizer", account="", findings=lone)
+            if theirs:
+                lost = "The reference has a tokenizer, and the candidate has none"
+                message = f"{lost}; copy its files over."
+                findings.append(finding("warn", FindingCode.TOKENIZER_MISSING, message))
+            elif not reference:
+                with self._noting_broken_files(findings):
+                    findings += check_settings_without_vocabulary(self._ours)
+            if not findings:
                 return not_run("tokenizer", "There is no tokenizer.")
-            message = (
-                "The reference has a tokenizer, and the candidate has none; copy its files over."
-            )
-            lost = finding("warn", FindingCode.TOKENIZER_MISSING, message)
-            return Examination(name="tokenizer", account="", findings=[lost])
-        findings = self._reading(
-            lambda: [
-                *check_tokenizer(self._candidate, self._ours, theirs),
-                *check_chat_template(self._ours, theirs),
-            ]
-        )
+            return Examination(name="tokenizer", account="", findings=findings)
+        with self._noting_broken_files(findings):
+            of_tokenizer = check_tokenizer(self._candidate, self._ours, theirs)
+            findings += of_tokenizer + check_chat_template(self._ours, theirs)
         findings += self._differences("tokenizer")
         if any(each.code == FindingCode.TOKENIZER_NOT_COMPARED for each in findings):
             basis = "transformers could not compare it with the reference's"
@@ -131,33 +122,32 @@ class WholeCheckpoint:
         return Examination(name="tokenizer", account=account, findings=findings)
 
     def _side_files(self) -> Examination:
-        findings = self._reading(lambda: check_side_files(self._candidate, self._reference))
+        findings: list[Finding] = []
+        with self._noting_broken_files(findings):
+            findings += check_side_files(self._candidate, self._reference)
         findings += self._differences("processor")
         account = f"The files that the model's settings name are there.{self._basis}"
         return Examination(name="side_files", account=account, findings=findings)
 
     def _differences(self, part: Part) -> list[Finding]:
-        """Where a format has no place for most settings, it is only noted that they are lost."""
+        """Returns a part's differences. Those that a format has no place for are only noted."""
+        findings = []
+        for each in self._compared.get(part, ()):
+            is_setting = each.code == FindingCode.TOKENIZER_SETTINGS_DIFFER
+            if not self._are_whole and (is_setting or part in ("generation", "processor")):
+                each = each.model_copy(update={"severity": "info"})
+            findings.append(each)
+        return findings
 
-        def has_no_place(found: Finding) -> bool:
-            return (
-                part in ("generation", "processor")
-                or found.code == FindingCode.TOKENIZER_SETTINGS_DIFFER
-            )
-
-        return [
-            each.model_copy(update={"severity": "info"})
-            if not self._are_whole and has_no_place(each)
-            else each
-            for each in self._compared.get(part, ())
-        ]
-
-    def _reading(self, check: Callable[[], list[Finding]]) -> list[Finding]:
+    @contextmanager
+    def _noting_broken_files(self, findings: list[Finding]) -> Iterator[None]:
+        """Turns an error into a finding, which only warns if the file is the reference's."""
         try:
-            return check()
+            yield
         except CheckpointError as error:
-            is_theirs = self._reference is not None and self._reference.uri + "/" in error.message
-            return [finding_of_error(error, "warn" if is_theirs else "fail")]
+            uri = error.uri if isinstance(error, BrokenFileError) else ""
+            is_theirs = self._reference and uri.startswith(f"{self._reference.uri}/")
+            findings.append(finding_of_error(error, "warn" if is_theirs else "fail"))
 
 
 def _is_for_transformers(checkpoint: Checkpoint) -> bool:

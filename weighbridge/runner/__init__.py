@@ -1,1 +1,1 @@
-"""Runs any checkpoint through the modules of transformers. Importing a module here loads torch."""
+"""Runs any checkpoint through the modules of transformers. Most modules here load torch."""

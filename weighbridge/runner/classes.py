@@ -13,12 +13,12 @@ from weighbridge.checkpoint.small_files import small_files_folder, stock_setting
 from weighbridge.families.catalog import architecture_of, family_name, is_diffusers
 from weighbridge.runner.faults import CannotRun, UnknownClassError, attempt, lacks_library
 
-_NEVER_OWN_CODE = "and a checkpoint's own code is never run"
+NO_OWN_CODE = "and a checkpoint's own code is never run"
 
 
 @dataclass(frozen=True)
 class Fit:
-    """Names are those in the class."""
+    """A fit lists where the tensors and the class disagree, under the class's names."""
 
     missing: list[str]
     unused: list[str]
@@ -29,9 +29,7 @@ class Fit:
 def load_config(checkpoint: Checkpoint) -> Any:
     family = checkpoint.setting("model_type")
     if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
-        raise UnknownClassError(
-            f"transformers does not know the family {family!r}, {_NEVER_OWN_CODE}"
-        )
+        raise UnknownClassError(f"transformers does not know the family {family!r}, {NO_OWN_CODE}")
     with attempt("transformers refuses its config"), small_files_folder(checkpoint) as folder:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
@@ -43,8 +41,8 @@ def class_of(checkpoint: Checkpoint) -> Any:
     config = load_config(checkpoint)
     named: Any = getattr(transformers, architecture_of(checkpoint) or "-", None)
     fitting = (type(config), type(config.get_text_config()))
-    named = named if _is_subclass(named, transformers.PreTrainedModel) else None
-    named = named if named and named.config_class in fitting else None
+    if not _is_subclass(named, transformers.PreTrainedModel) or named.config_class not in fitting:
+        named = None
     mappings = [transformers.MODEL_MAPPING]
     if MODULES_NAME in checkpoint.side_files:  # sentence-transformers leaves a text head out.
         named = None if named and named.can_generate() else named
@@ -69,11 +67,10 @@ def class_of(checkpoint: Checkpoint) -> Any:
 def _diffusers_class(checkpoint: Checkpoint) -> Any:
     import diffusers
 
-    found = getattr(diffusers, family_name(checkpoint), None)
+    name = family_name(checkpoint)
+    found = getattr(diffusers, name, None)
     if not _is_subclass(found, diffusers.ModelMixin):
-        raise UnknownClassError(
-            f"diffusers has no model {family_name(checkpoint)!r}, {_NEVER_OWN_CODE}"
-        )
+        raise UnknownClassError(f"diffusers has no model {name!r}, {NO_OWN_CODE}")
     return found
 
 
@@ -108,15 +105,14 @@ def _build_in_transformers(
         state_dict=state,
         dtype=torch.float32,
         device_map="meta" if on_meta else None,
-        experts_implementation="eager",  # the one that asks for each expert by itself
+        experts_implementation="eager",  # This one asks for each expert by itself.
         use_kernels=False,  # They would be fetched from the Hub.
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
     misshapen = [(n, tuple(a), tuple(b)) for n, a, b in sorted(loading["mismatched_keys"])]
-    return module.eval(), Fit(
-        sorted(loading["missing_keys"]), sorted(loading["unexpected_keys"]), misshapen
-    )
+    missing, unused = sorted(loading["missing_keys"]), sorted(loading["unexpected_keys"])
+    return module.eval(), Fit(missing, unused, misshapen)
 
 
 def _build_in_diffusers(

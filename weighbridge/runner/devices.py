@@ -1,4 +1,4 @@
-"""Which device a request's work runs on."""
+"""Chooses the device on which a request's work runs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,18 +12,18 @@ from weighbridge_kernels import backend
 from weighbridge_kernels.gpu import support
 
 
-def choose_device(wish: str) -> torch.device:
-    if wish != "cpu" and torch.cuda.is_available():
-        # By its number, as other threads do not share this one's current device.
+def choose_device(requested: str) -> torch.device:
+    if requested != "cpu" and torch.cuda.is_available():
+        # The number is given, as other threads do not share this one's current device.
         return torch.device("cuda", torch.cuda.current_device())
-    if wish == "gpu" and not support.is_interpreting():
+    if requested == "gpu" and not support.is_interpreting():
         raise _no_gpu("torch finds no GPU here")
     return torch.device("cpu")
 
 
 @contextmanager
 def gpu_kernels() -> Iterator[None]:
-    """Inside, the caller and its pools convert and compare on the GPU."""
+    """Makes the caller and its pools convert and compare on the GPU."""
     try:
         device = choose_device("gpu")
         if obstacle := support.obstacle(device):

@@ -29,7 +29,7 @@ _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
 
 
 def embed(states: torch.Tensor, modules: Sequence[EmbedderModule] | None) -> torch.Tensor:
-    """No text of the batch may be padded. With no modules, the library takes the mean."""
+    """Embeds a batch that has no padding. With no modules, sentence-transformers takes the mean."""
     values = states.mean(1) if modules is None else states
     for module in modules or ():
         modes = module.settings.get("modes", ())

@@ -20,17 +20,17 @@ _MODEL_LIBRARIES = (
     "huggingface_hub",
 )
 # torch has one class for most errors, so only their words tell those that the model's sizes cause.
-_OF_SIZES = re.compile(
+_SIZE_WORDS = re.compile(
     r"(?i)size|shape|stride|dimension|length|channels|out of (range|bounds)|state_dict|conversion"
 )
-_OF_MACHINE = re.compile(
+_MACHINE_WORDS = re.compile(
     r"(?i)cuda|cublas|dnn|nccl|triton|\b(hip|mps|xpu|mkl)\b|device|driver|memory|alloc|buffer size"
     r"|workspace|primitive|thread|shared (library|object)|\bdisk\b"
 )
 
 
 class CannotRun(Exception):
-    """Says why a model cannot be run here, as a clause."""
+    """The message is a clause that says why a model cannot be run here."""
 
 
 class UnknownClassError(CannotRun):
@@ -50,7 +50,7 @@ def attempt(clause: str) -> Iterator[None]:
         if "DefaultCPUAllocator" in str(error):  # On the CPU, torch has no class for it.
             raise MemoryError(str(error)) from error
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        if _is_of_model(error):
+        if _is_fault_of_model(error):
             raise CannotRun(f"{clause} ({cause})") from error
         raise RunError(f"running the model failed ({cause})") from error
     except BaseException as error:
@@ -68,25 +68,20 @@ def is_out_of_gpu_memory(error: Exception) -> bool:
     return type(error).__name__ == "OutOfMemoryError" or bool(_OUT_OF_GPU_MEMORY.search(str(error)))
 
 
-def _is_of_model(error: Exception) -> bool:
+def _is_fault_of_model(error: Exception) -> bool:
     """A model is at fault only where its library objects, or its sizes do not fit each other."""
     if isinstance(error, OSError) and error.errno is not None:
         return False
     if type(error) is Exception:  # Only `tokenizers` raises these, from its native code.
         return True
     if type(error) is RuntimeError or type(error).__module__.startswith("torch"):
-        return bool(_OF_SIZES.search(str(error))) and not _OF_MACHINE.search(str(error))
+        return bool(_SIZE_WORDS.search(str(error))) and not _MACHINE_WORDS.search(str(error))
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package in _MODEL_LIBRARIES:
             return True
-        if package.startswith("weighbridge") or not _is_installed(
-            frame.f_code.co_filename, package
-        ):
+        # The search passes over libraries that the model's library may have called.
+        is_library = package in sys.stdlib_module_names or "-packages" in frame.f_code.co_filename
+        if package.startswith("weighbridge") or not is_library:
             return False
     return False
-
-
-def _is_installed(file: str, package: str) -> bool:
-    """Returns whether a frame is in a library that the model's library may have called."""
-    return package in sys.stdlib_module_names or "-packages" in file

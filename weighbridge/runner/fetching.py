@@ -26,11 +26,11 @@ class Rows(NamedTuple):
 
 
 class Prefetcher:
-    """Holds at most `budget` bytes of rows that are not yet in use. It serves one thread."""
+    """A prefetcher serves one thread, and holds at most `budget` bytes that are not yet in use."""
 
     def __init__(self, device: torch.device, budget: int) -> None:
         self._device, self._budget = device, budget
-        # Not a `Pool`, which would set the thread that feeds the GPU to reading.
+        # A `Pool` would make the thread that feeds the GPU read too.
         self._readers = ThreadPoolExecutor(_READERS)
         self._decodes_on_device = support.obstacle(device) is None
         self._expected: dict[Rows, None] = {}
@@ -38,7 +38,7 @@ class Prefetcher:
         self.held = 0
 
     def expect(self, pieces: Sequence[Rows]) -> None:
-        """In the order of their likely use. What is no longer expected is dropped."""
+        """Starts to fetch the pieces in this order, and drops those that are no longer expected."""
         wanted = dict.fromkeys(pieces)
         for piece in [piece for piece in self._started if piece not in wanted]:
             if not (dropped := self._release(piece)).cancel():
@@ -47,7 +47,7 @@ class Prefetcher:
         self._start_expected()
 
     def fetch(self, pieces: Sequence[Rows]) -> Iterator[torch.Tensor]:
-        """Those of one weight, expected or not. They go before all that has not started."""
+        """Yields the pieces of one weight, which go before all others that have not started."""
         following = 0
         for number, piece in enumerate(pieces):
             while following < len(pieces) and self._start(pieces[following], self._budget):
@@ -80,7 +80,7 @@ class Prefetcher:
         return self._started.pop(piece)
 
     def _read(self, piece: Rows) -> torch.Tensor:
-        """What crosses to a GPU is as small as it is stored, wherever that can be decoded there."""
+        """Sends the rows to a GPU as they are stored, if they can be decoded there."""
         (tensor, start, stop), device = piece, self._device
         with own_stream(device):
             if self._decodes_on_device and (decoder := tensor.decoder(start, stop)):

@@ -58,7 +58,7 @@ def _clips(block: nn.Module) -> bool:
 
 
 def _watch_products(module: nn.Module, note: Callable[[Any], None], hooks: ExitStack) -> None:
-    """Stacked experts have no linear layers on which to set a hook."""
+    """Watches the products of stacked experts, which have no linear layers to set a hook on."""
 
     class Watcher(TorchFunctionMode):
         def __torch_function__(

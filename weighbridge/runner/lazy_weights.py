@@ -1,4 +1,4 @@
-"""Weights that stay in storage until an operation needs them.
+"""Keeps weights in storage until an operation needs them.
 
 transformers renames, stacks and ties these like any tensors, and its modules then run on them. A
 linear layer streams its rows, an embedding reads the rows that are looked up, and only the experts
@@ -25,17 +25,17 @@ from weighbridge.torch.arrays import load_tensor
 from weighbridge.torch.qdq import round_inputs
 from weighbridge_kernels.dtypes import F32
 
-_CHUNK_ELEMENTS = 1 << 22
-_ONEDNN_ELEMENTS = 1 << 16
+CHUNK_ELEMENTS = 1 << 22
+MIN_ONEDNN_ELEMENTS = 1 << 16
 _ATEN = torch.ops.aten
 
 
 def _multiply(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """torch's own float32 product goes to MKL, which on AMD's processors is 2 to 4 times slower."""
-    is_worth_it = weight.numel() >= _ONEDNN_ELEMENTS and inputs.ndim > 1 and inputs.numel() > 0
+    """Prefers oneDNN, as torch's own choice, MKL, is 2 to 4 times slower on AMD's processors."""
+    is_large = weight.numel() >= MIN_ONEDNN_ELEMENTS and inputs.ndim > 1 and inputs.numel() > 0
     is_plain = inputs.is_cpu and inputs.dtype == weight.dtype and not torch.is_grad_enabled()
     is_plain &= inputs.shape[-1:] == weight.shape[1:]  # Only torch's own error would say so.
-    if is_worth_it and is_plain and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    if is_large and is_plain and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
             inputs, weight, None, "none", [], ""
         )
@@ -44,27 +44,27 @@ def _multiply(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _pieces(tensor: Tensor) -> list[Rows]:
-    step = max(1, _CHUNK_ELEMENTS // tensor.cols)
+    step = max(1, CHUNK_ELEMENTS // tensor.cols)
     return [Rows(tensor, top, min(top + step, tensor.rows)) for top in range(0, tensor.rows, step)]
 
 
 @dataclass
 class Loader:
-    """What all weights of one model share."""
+    """A loader reads the weights of one model, and multiplies by them."""
 
     pool: Pool
     device: torch.device
     resident: bool
-    """Whether a weight is kept once it has been read."""
+    """A resident loader keeps each weight once it has been read."""
 
     prefetcher: Prefetcher | None = None
-    """Without one, rows are read when they are needed, by all threads."""
+    """Without a prefetcher, all threads read rows when they are needed."""
 
-    on_input: Callable[[Tensor, torch.Tensor], None] | None = None
-    """Sees each linear layer's weight and input."""
+    on_input: Callable[[str, torch.Tensor], None] | None = None
+    """This is called with each linear layer's weight name and input."""
 
     unrounded: set[str] = field(default_factory=set)
-    """Weights whose inputs a runtime rounds, but which were not used as a linear layer here."""
+    """A runtime rounds these weights' inputs, but they were not used as linear layers here."""
 
     kept: dict[Tensor, torch.Tensor] = field(default_factory=dict)
     _static_scales: dict[InputQuantization, float] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class Loader:
         return values
 
     def expect(self, parameters: Iterable[Any]) -> None:
-        """Starts to fetch those that are about to be used. Which experts will be is not known."""
+        """Starts to fetch these parameters, except experts, as any of them may stay unused."""
         if self.prefetcher:
             matrices = (p.contents.matrices for p in parameters if _is_stored(p, 2))
             parts = (part for (matrix,) in matrices for part in matrix if part not in self.kept)
@@ -97,7 +97,7 @@ class Loader:
 
     def linear(self, inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
         if self.on_input:
-            self.on_input(weight, inputs)
+            self.on_input(weight.name, inputs)
         if scheme := weight.encoding.inputs:
             if scheme.static_scale and scheme not in self._static_scales:
                 self._static_scales[scheme] = scheme.static_scale()
@@ -130,17 +130,17 @@ class Loader:
 class _Contents:
     loader: Loader
     matrices: list[list[Tensor]]
-    """One for each expert, or just one. Each is the rows of its parts, one after another."""
+    """A stack has a matrix for each expert. A matrix is its parts' rows, one after another."""
 
     is_transposed: bool = False
-    """Whether the module wants each of them as [in, out]."""
+    """The module wants each matrix as [in, out]."""
 
     changed: torch.Tensor | None = None
-    """The values, once a module has written to them."""
+    """The values are kept here once a module has written to them."""
 
 
 class LazyWeight(torch.Tensor):
-    """A float32 matrix, or a stack of them."""
+    """A lazy weight stands for a float32 matrix, or for a stack of them."""
 
     contents: _Contents
 
@@ -196,7 +196,7 @@ class LazyWeight(torch.Tensor):
 
 
 def lazy_weight(tensor: Tensor, loader: Loader) -> torch.Tensor:
-    """Vectors, convolutions and integers are small, and are read at once."""
+    """Returns a lazy matrix. Vectors, convolutions and integers are small, and are read at once."""
     is_large = tensor.is_float and len(tensor.shape) in (2, 3) and min(tensor.shape[-2:]) >= 8
     # However narrow a linear layer is, its inputs are calibrated and rounded.
     if not is_large and role_of(tensor) is not Role.LINEAR:
@@ -210,7 +210,7 @@ def lazy_stack(stack: Stack, loader: Loader) -> LazyWeight:
 
 
 def move_to(module: torch.nn.Module, loader: Loader, device: torch.device) -> None:
-    """`module.to(device)`, which would read every weight."""
+    """Does the work of `module.to(device)` without reading every weight."""
     loader.device = device
     loader.kept.clear()
     moved: dict[torch.Tensor, torch.Tensor] = {}
@@ -227,7 +227,6 @@ def move_to(module: torch.nn.Module, loader: Loader, device: torch.device) -> No
             setattr(holder, name, moved[old])
 
 
-# Each shortcut gives None where it does not apply.
 def _is_stored(weight: Any, axes: int, or_transposed: bool = False) -> bool:
     return (
         isinstance(weight, LazyWeight)
@@ -286,7 +285,7 @@ def _stack(tensors: Sequence[Any], dim: int = 0) -> LazyWeight | None:
 
 
 def _concatenate(tensors: Sequence[Any], dim: int = 0) -> LazyWeight | None:
-    """Along the rows."""
+    """Joins weights along their rows."""
     *experts, _, cols = shape = tensors[0].shape
     alike = all(
         _is_stored(w, len(shape)) and [*w.shape[:-2], w.shape[-1]] == [*experts, cols]
@@ -300,6 +299,7 @@ def _concatenate(tensors: Sequence[Any], dim: int = 0) -> LazyWeight | None:
     return LazyWeight(_Contents(tensors[0].contents.loader, matrices), (*experts, rows, cols))
 
 
+# Each shortcut returns None where it does not apply.
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,

@@ -2,39 +2,42 @@
 
 import ctypes
 import gc
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import psutil
 import torch
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import ByteSize, ValidationError
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.runner.devices import out_of_gpu_memory
 from weighbridge.runner.faults import is_out_of_gpu_memory
+from weighbridge.storage.settings import EnvironmentSettings
 from weighbridge_kernels import cgroups
 from weighbridge_kernels.gpu.support import is_interpreting
 
 R = TypeVar("R")
 
-_SETTING = "WEIGHBRIDGE_MODEL_MEMORY"
 _SMALLEST_BATCH_TOKENS = 512
+
+
+class _MemorySettings(EnvironmentSettings):
+    model_memory: ByteSize | None = None
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a run may hold at once."""
+    """A footprint says what a run may hold at once."""
 
     resident: bool
     batch_tokens: int = 4096
     """A streamed model is read once for each batch."""
 
     chunk_logits: int = 1 << 24
-    """And its head once for each chunk."""
+    """Its head is read once for each chunk."""
 
     prefetch_bytes: int = 0
 
@@ -54,35 +57,31 @@ def run_within_memory(
     on_progress: Callable[[float], None],
     may_keep_weights: bool,
 ) -> R:
-    """Starts `work` again with less whenever the GPU's memory runs out. Progress is told once."""
-    told = done = 0.0
+    """Starts `work` again with less whenever the GPU's memory runs out. Progress never repeats."""
+    reported = done = 0.0
 
     def advance(share: float) -> None:
-        nonlocal told, done
+        nonlocal reported, done
         done += share
-        on_progress(max(0, done - told))
-        told = max(told, done)
+        on_progress(max(0, done - reported))
+        reported = max(reported, done)
 
     footprint: Footprint | None = None
-    cause = ""
-    try:
-        footprint = _first_footprint(checkpoints, device, may_keep_weights)
-    except RuntimeError as error:  # Even to ask for the free memory takes some.
-        if not is_out_of_gpu_memory(error):
-            raise
-        cause = str(error)
-    while footprint:
+    while True:
         try:
+            # Even to ask for the free memory takes some.
+            footprint = footprint or _first_footprint(checkpoints, device, may_keep_weights)
             return work(footprint, advance)
         except RuntimeError as error:
             if not is_out_of_gpu_memory(error):
                 raise
             cause = str(error)
-        # Outside the handler, whose traceback holds the tensors.
+        # The memory is freed outside the handler, whose traceback holds the tensors.
         gc.collect()
         torch.cuda.empty_cache()
-        footprint, done = footprint.smaller(), 0
-    raise out_of_gpu_memory("even for a streamed model and the smallest batch", cause)
+        footprint, done = footprint and footprint.smaller(), 0
+        if footprint is None:
+            raise out_of_gpu_memory("even for a streamed model and the smallest batch", cause)
 
 
 def _first_footprint(
@@ -101,23 +100,24 @@ def _first_footprint(
 
 def _fits_in_memory(checkpoints: Sequence[Checkpoint], free_on_gpu: int | None) -> bool:
     needed = sum(4 * t.rows * t.cols for c in checkpoints for t in c.tensors.values())
-    if setting := os.environ.get(_SETTING):
-        try:
-            return needed <= TypeAdapter(ByteSize).validate_python(setting)
-        except ValidationError:
-            message = f"{_SETTING} is {setting!r}; set it to a size, such as 8GB"
-            raise WeighbridgeError(ErrorCode.INVALID_SETTING, message) from None
+    try:
+        if (limit := _MemorySettings().model_memory) is not None:
+            return needed <= limit
+    except ValidationError as error:
+        given = error.errors()[0]["input"]
+        message = f"WEIGHBRIDGE_MODEL_MEMORY is {given!r}; set it to a size, such as 8GB"
+        raise WeighbridgeError(ErrorCode.INVALID_SETTING, message) from None
     # The other half is for activations, and for the job in the next slot.
     return needed <= (_available_bytes() if free_on_gpu is None else free_on_gpu) // 2
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed memory that lies between live blocks, which would add up layer by layer."""
+    """Has glibc return the freed memory between live blocks, which adds up layer by layer."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def _available_bytes() -> int:
-    """Past a container's limit, the kernel kills the worker."""
+    """Returns the free memory within the container's limit, past which the worker is killed."""
     free = psutil.virtual_memory().available
     return int(min(free, cgroups.memory_limit() - psutil.Process().memory_info().rss))

@@ -1,10 +1,12 @@
 """Builds a runnable model from a checkpoint, with stock classes and never its own code."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.finding_codes import FindingCode
@@ -13,9 +15,12 @@ from weighbridge.families.experts import stacks_for_loading
 from weighbridge.families.roles import module_of
 from weighbridge.runner.classes import build, class_of
 from weighbridge.runner.fetching import Prefetcher
-from weighbridge.runner.kv_cache import KvHook, hooked_cache, rounding_hook
 from weighbridge.runner.lazy_weights import Loader, lazy_stack, lazy_weight, move_to
 from weighbridge.storage.parallel import Pool
+from weighbridge.torch.qdq import round_inputs
+
+KvHook = Callable[[int, str, torch.Tensor], torch.Tensor]
+"""A hook gets a layer's number, `k` or `v`, and the states, and returns those for attention."""
 
 
 @dataclass
@@ -31,11 +36,11 @@ class Model:
     def cache_options(self, keeps_states: bool) -> dict[str, Any]:
         if self.on_kv is None:
             return {"use_cache": keeps_states}
-        cache = hooked_cache(self.module.config, self.on_kv, keeps_states)
+        cache = _hooked_cache(self.module.config, self.on_kv, keeps_states)
         return {"use_cache": True, "cache" if self.takes("cache") else "past_key_values": cache}
 
     def unrounded_inputs(self) -> list[Finding]:
-        """The answer is known only once the model has run."""
+        """Returns a note on the layers whose inputs were not rounded when the model ran."""
         if not (names := sorted(self.loader.unrounded)):
             return []
         message = (
@@ -57,8 +62,8 @@ def load_model(
     The checkpoint must have passed `check_loading`: whatever it lacks would be made up here.
     """
     tensors, stacks = checkpoint.tensors, stacks_for_loading(checkpoint)
-    # Built on the CPU: given a device, transformers reserves room there for all the weights.
     pool = Pool(any(tensor.remote for tensor in tensors.values()))
+    # It is built on the CPU, as transformers would reserve room on a GPU for all the weights.
     loader = Loader(pool, torch.device("cpu"), resident)
     stacked = {part for stack in stacks.values() for expert in stack.experts for part in expert}
     state = {name: lazy_weight(t, loader) for name, t in tensors.items() if t not in stacked}
@@ -68,4 +73,29 @@ def load_model(
         move_to(module, loader, device)
     if prefetch_bytes:
         loader.prefetcher = Prefetcher(device, prefetch_bytes)
-    return Model(checkpoint, module, loader, rounding_hook(checkpoint))
+    return Model(checkpoint, module, loader, _rounding_hook(checkpoint))
+
+
+def _hooked_cache(config: Any, hook: KvHook, keeps_states: bool) -> Any:
+    """Returns a cache that shows `hook` the values and the rotated keys. One pass keeps none."""
+    cache: Any = transformers.DynamicCache(config=config)
+    keep = cache.update
+
+    def update(keys: Any, values: Any, layer_idx: int, *rest: Any, **options: Any) -> Any:
+        states = hook(layer_idx, "k", keys), hook(layer_idx, "v", values)
+        return keep(*states, layer_idx, *rest, **options) if keeps_states else states
+
+    cache.update = update
+    return cache
+
+
+def _rounding_hook(checkpoint: Checkpoint) -> KvHook | None:
+    scales = {key: float(scale.read().item()) for key, scale in checkpoint.kv_scales.items()}
+    if not scales or (rounding := checkpoint.rules.kv_rounding) is None:
+        return None
+
+    def rounded(layer: int, part: str, states: torch.Tensor) -> torch.Tensor:
+        scale = scales.get((layer, part))
+        return states if scale is None else round_inputs(states, rounding, scale)
+
+    return rounded

@@ -37,6 +37,6 @@ def _load(auto_class: Any, folder: Path, what: str) -> Any:
         with attempt(f"its {what} does not load"):
             return auto_class.from_pretrained(folder, trust_remote_code=False)
     except CannotRun as obstacle:
-        raise CannotRun(
-            str(obstacle).replace(f"{folder}/", "").replace(str(folder), "its folder")
-        ) from obstacle
+        # The folder is temporary, so its path would mean nothing to the reader.
+        clause = str(obstacle).replace(f"{folder}/", "").replace(str(folder), "its folder")
+        raise CannotRun(clause) from obstacle

@@ -1,7 +1,8 @@
-"""The texts that models are scored and calibrated on: the user's, or our own."""
+"""Reads the texts that models are scored and calibrated on, and cuts them into tokens."""
 
 import codecs
 import json
+from collections.abc import Sequence
 from importlib.resources import files
 from itertools import zip_longest
 from typing import Any
@@ -24,12 +25,15 @@ _MAX_CHARACTERS = 1 << 20
 _PASSAGE_BREAK = "\n\n\n"
 _ROLES = {"human": "user", "gpt": "assistant"}
 
+Tokens = list[int]
 Text = str | list[dict[str, str]]
-"""A text, or a conversation of `role` and `content`."""
+"""A text is plain, or a conversation whose turns have a `role` and a `content`."""
+
+WINDOW_TOKENS = 512
 
 
 def evaluation_text() -> str:
-    """Passages of each kind take turns, so that any length of it has them all."""
+    """Returns passages of each kind in turn, so that any length of the text has them all."""
     kinds = [
         _own_text(kind).split(_PASSAGE_BREAK) for kind in ("prose", "code", "chat", "languages")
     ]
@@ -37,7 +41,7 @@ def evaluation_text() -> str:
 
 
 def calibration_text() -> str:
-    """It shares no passage with the evaluation text, which would flatter the scales."""
+    """Returns a text with no passage of the evaluation text, which would flatter the scales."""
     return _own_text("calibration")
 
 
@@ -46,23 +50,21 @@ def _own_text(name: str) -> str:
 
 
 def read_texts(field: str, location: Snapshot) -> list[Text]:
-    """From the start of a plain text or JSON Lines file of any size."""
+    """Reads the start of a plain text or JSON Lines file of any size."""
     if location.named is None:
-        raise RequestError(
-            ErrorCode.INVALID_REQUEST, f"{field}: {location.uri} is a folder; name a file"
-        )
+        raise _invalid(field, f"{location.uri} is a folder; name a file")
     file = location.files[location.named]
     try:
         text, is_whole = _decode(file)
         if file.name.lower().endswith((".jsonl", ".ndjson", ".json")):
-            documents = [d for d in _parse_records(text, is_whole) if d and d != "\n\n"]
+            texts = [t for t in _parse_records(text, is_whole) if t and t != "\n\n"]
         else:
-            documents = [text[:_MAX_CHARACTERS]] if text.strip() else []
-        if not documents:
+            texts = [text[:_MAX_CHARACTERS]] if text.strip() else []
+        if not texts:
             raise ValueError("holds no text")
     except ValueError as error:
-        raise RequestError(ErrorCode.INVALID_REQUEST, f"{field}: {file.uri} {error}") from None
-    return documents
+        raise _invalid(field, f"{file.uri} {error}") from None
+    return texts
 
 
 def _decode(file: File) -> tuple[str, bool]:
@@ -81,31 +83,31 @@ def _decode(file: File) -> tuple[str, bool]:
 
 
 def _parse_records(text: str, is_whole: bool) -> list[Text]:
-    """Records one after another, or in an array, however they are broken into lines."""
+    """Parses records that follow each other or form an array, however the lines are broken."""
     decoder, position = json.JSONDecoder(), 0
-    documents: list[Text] = []
+    texts: list[Text] = []
     is_array = text.lstrip().startswith("[")
     while True:
         while position < len(text) and text[position] in (" \t\n[,]" if is_array else " \t\n"):
             position += 1
         if position == len(text):
-            return documents
+            return texts
         try:
             record, end = decoder.raw_decode(text, position)
-            documents.append(_document(record))
+            texts.append(_parse_record(record))
         except (ValueError, RecursionError) as error:
-            if documents and not is_whole and isinstance(error, json.JSONDecodeError):
-                return documents  # the part that was read ends inside a record
+            if texts and not is_whole and isinstance(error, json.JSONDecodeError):
+                return texts  # The part that was read ends inside a record.
             problem = error.msg if isinstance(error, json.JSONDecodeError) else error
             line = text.count("\n", 0, position) + 1
             raise ValueError(f"has a faulty record at line {line}: {problem}") from None
         position = end
 
 
-def _document(record: Any) -> Text:
+def _parse_record(record: Any) -> Text:
     match record:
         case str(text) | {"text": str(text)}:
-            return _valid(text.strip("\n")) + "\n\n"
+            return _without_surrogates(text.strip("\n")) + "\n\n"
         case {"messages": list(turns)} | {"conversations": list(turns)}:
             return [_turn(turn) for turn in turns]
     raise ValueError("it needs a `text`, or a list of `messages`")
@@ -117,13 +119,81 @@ def _turn(turn: Any) -> dict[str, str]:
             pass
         case {"role": str(role), "content": list(parts)}:
             text = "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
-        case {"role": str(role)} if turn.get("content") is None:  # a call of a tool
+        case {"role": str(role)} if turn.get("content") is None:  # The turn calls a tool.
             text = ""
         case _:
             raise ValueError("each message needs a `role` and a `content`")
-    return {"role": _valid(_ROLES.get(role, role)), "content": _valid(text)}
+    role = _ROLES.get(role, role)
+    return {"role": _without_surrogates(role), "content": _without_surrogates(text)}
 
 
-def _valid(text: str) -> str:
+def _without_surrogates(text: str) -> str:
     """Scraped data holds halves of surrogate pairs, on which tokenizers fail."""
     return text.encode(errors="replace").decode()
+
+
+def context_length(config: Any) -> int:
+    text = config.get_text_config()
+    lengths = (
+        getattr(text, f"max_{name}", None) for name in ("position_embeddings", "target_positions")
+    )
+    return next((length for length in lengths if isinstance(length, int) and length > 0), 1 << 20)
+
+
+def passages(tokenizer: Any, texts: Sequence[Text], count: int, length: int) -> list[Tokens]:
+    """Returns runs of tokens that all have one length, with no special tokens around them."""
+    tokens = _encode(tokenizer, texts, count, "validation.text_uri")[: max(count, 2)]
+    length = max(1, min(length, len(tokens)))
+    return [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, length)]
+
+
+def frame_of(tokenizer: Any) -> tuple[Tokens, Tokens]:
+    """Returns the special tokens that the tokenizer puts before and after a text."""
+    framed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    start = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), 0)
+    return framed[:start], framed[start + len(bare) :]
+
+
+def _encode(tokenizer: Any, texts: Sequence[Text], count: int, field: str) -> Tokens:
+    tokens: Tokens = []
+    for text in texts:
+        tokens += tokenizer.encode(_render(tokenizer, text, field), add_special_tokens=False)
+        if len(tokens) > count:
+            break
+    if len(tokens) < 2:
+        raise _invalid(field, "the text is too short; give a longer one")
+    return tokens
+
+
+def make_windows(
+    tokenizer: Any, texts: Sequence[Text], count: int, context: int, field: str
+) -> list[Tokens]:
+    """Returns windows whose tokens are input but for the last, and scored but for the first."""
+    tokens = _encode(tokenizer, texts, count, field)
+    step = min(WINDOW_TOKENS, context)
+    # Some families, Gemma among them, predict badly in a window that lacks their first token.
+    first = [tokenizer.bos_token_id]
+    if tokenizer.encode("a")[:1] == first:
+        tokens = tokens[1 : count + 1] if tokens[:1] == first else tokens[:count]
+        return [first + tokens[start : start + step] for start in range(0, len(tokens), step)]
+    tokens = tokens[: count + 1]
+    return [tokens[start : start + step + 1] for start in range(0, len(tokens) - 1, step)]
+
+
+def _render(tokenizer: Any, text: Text, field: str) -> str:
+    if isinstance(text, str):
+        return text
+    if not tokenizer.chat_template:
+        return "".join(f"{turn['role']}: {turn['content']}\n" for turn in text) + "\n"
+    try:
+        return str(tokenizer.apply_chat_template(text, tokenize=False))
+    except Exception as error:  # A template may raise anything.
+        raise _invalid(
+            field,
+            f"the model's chat template refuses a conversation ({error}); mend its "
+            "roles, or give `text` in place of `messages`",
+        ) from error
+
+
+def _invalid(field: str, problem: str) -> RequestError:
+    return RequestError(ErrorCode.INVALID_REQUEST, f"{field}: {problem}")

@@ -6,10 +6,16 @@ from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.job import StageName
 from weighbridge.contract.report import CheckName, Report
-from weighbridge.quality.checks import CHECK_NAMES, Examination, not_run, scope_of, to_check
+from weighbridge.quality.checks import (
+    CHECK_NAMES,
+    Examination,
+    not_run,
+    scope_of,
+    to_check,
+    unmeasured_gates,
+)
 from weighbridge.quality.gates import gravest_first, verdict_of
 from weighbridge.quality.moved_weights import MovedWeights
-from weighbridge.quality.unmeasured_gates import unmeasured_gates
 from weighbridge.stages import workspace
 from weighbridge.stages.calibrate import load_calibration
 from weighbridge.stages.check import Checked, gather_checks

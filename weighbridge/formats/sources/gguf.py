@@ -24,7 +24,7 @@ from weighbridge.formats.schemes.ggml import stored_tensor
 from weighbridge.storage.files import MemoryFile
 from weighbridge.storage.snapshot import Snapshot
 
-_RULES = FormatRules("none", holds_whole_model=False)
+_RULES = FormatRules("none", holds_whole_model=False, holds_all_stop_tokens=False)
 _LICENCE = re.compile(r"(?i)(licen[cs]e|notice)[^/]*(?<!\.gguf)")
 
 

@@ -1,13 +1,12 @@
-"""One probe for each kind of model: what it is given, and what is measured."""
+"""Each kind of model has a probe, which gives it inputs and measures its outputs."""
 
 from typing import Any
 
-from weighbridge.quality.probes.causal import CausalProbe
+from weighbridge.quality.probes.causal import CausalProbe, VisionLanguageProbe
 from weighbridge.quality.probes.diffusion import DiffusionProbe
 from weighbridge.quality.probes.encoder import EncoderProbe
 from weighbridge.quality.probes.encoder_decoder import EncoderDecoderProbe
 from weighbridge.quality.probes.trial import Probe
-from weighbridge.quality.probes.vision_language import VisionLanguageProbe
 from weighbridge.runner.faults import UnknownClassError
 
 # The first that suits a class is taken.

@@ -1,6 +1,7 @@
-"""Causal language models are scored on a text, and continue some prompts."""
+"""Scores causal language models on a text, and on a picture too if they take one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -9,15 +10,25 @@ import transformers
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
-from weighbridge.quality.probes.predictions import Samples, measurement_of, take_samples
-from weighbridge.quality.probes.trial import Measurement, Trial
-from weighbridge.quality.scoring import Scores, layer_drift
-from weighbridge.runner.faults import UnknownClassError
-from weighbridge.runner.forward import Hidden, Tokens, batches, log_probabilities, run_body
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import finding
+from weighbridge.quality.probes.measurements import Samples, measurement_of, take_samples
+from weighbridge.quality.probes.media import CAPTION, media_inputs
+from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of
+from weighbridge.quality.scoring import Scores, layer_drift, mean_cosine
+from weighbridge.runner.faults import CannotRun, UnknownClassError, lacks_library
+from weighbridge.runner.forward import (
+    Hidden,
+    batches,
+    continue_prompts,
+    log_probabilities,
+    progress_by_layer,
+    run_body,
+)
 from weighbridge.runner.models import Model
-from weighbridge.runner.progress import layer_by_layer
-from weighbridge.runner.sampling import continue_prompts
-from weighbridge.runner.windows import context_length, make_windows
+from weighbridge.runner.texts import Tokens, context_length, make_windows
+
+_MAX_CAPTION_TOKENS = 96
 
 
 class CausalProbe:
@@ -28,22 +39,19 @@ class CausalProbe:
         )
 
     def measure(self, trial: Trial) -> Measurement:
-        scores, samples = score_and_sample(trial)
-        return measurement_of(
-            trial, scores, samples, f"It was run on {scores.tokens} tokens of text."
-        )
+        scores, samples = _score_and_sample(trial)
+        account = f"It was run on {scores.tokens} tokens of text."
+        return measurement_of(trial, scores, samples, account)
 
 
-def score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
+def _score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
     config, validation = trial.models[0].module.config, trial.validation
-    context, vocabulary = (
-        context_length(config),
-        getattr(config.get_text_config(), "vocab_size", None),
-    )
+    context = context_length(config)
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None)
     if not vocabulary:
         raise UnknownClassError("it has no one vocabulary")
     windows = make_windows(
-        trial.tokenizer, trial.documents, validation.tokens, context, "validation.text_uri"
+        trial.tokenizer, trial.texts, validation.tokens, context, "validation.text_uri"
     )
     work = batches(windows, trial.footprint.batch_tokens)
 
@@ -59,7 +67,7 @@ def score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
                 ErrorCode.INVALID_REQUEST,
                 f"validation.prompts: a prompt fills the model's {context} positions; shorten it",
             )
-        with layer_by_layer(model, new_tokens, advance):
+        with progress_by_layer(model, new_tokens, advance):
             return continue_prompts(model, encoded, new_tokens)
 
     scores = Scores()
@@ -73,14 +81,14 @@ def _score_batch(
     trial: Trial, scores: Scores, batch: list[Tokens], chunk: int, advance: Callable[[float], None]
 ) -> None:
     def run(model: Model) -> Hidden:
-        with layer_by_layer(model, 1, advance):
+        with progress_by_layer(model, 1, advance):
             return run_body(model, [window[:-1] for window in batch])
 
     theirs, ours = trial.on_both(run)
     expected: Iterator[torch.Tensor | None] = repeat(None)
     if trial.reference and theirs:
         expected = log_probabilities(trial.reference, theirs, chunk)
-        scores.drift = scores.drift or layer_drift(ours.probes, theirs.probes)
+        scores.drift = scores.drift or layer_drift(ours.layer_samples, theirs.layer_samples)
     actual = log_probabilities(trial.candidate, ours, chunk)
     for targets in torch.tensor([window[1:] for window in batch]).flatten().split(chunk):
         with trial.running(trial.models[0]):
@@ -88,3 +96,50 @@ def _score_batch(
         with trial.running(trial.candidate):
             our_chunk = next(actual)
         scores.add(targets, our_chunk, their_chunk)
+
+
+class VisionLanguageProbe(CausalProbe):
+    def suits(self, model_class: Any) -> bool:
+        return super().suits(model_class) and "pixel_values" in arguments_of(model_class.forward)
+
+    def measure(self, trial: Trial) -> Measurement:
+        scores, samples = _score_and_sample(trial)
+        on_text = f"It was run on {scores.tokens} tokens of text"
+        caption = trial.tokenizer.encode(CAPTION, add_special_tokens=False)[:_MAX_CAPTION_TOKENS]
+        start = trial.tokenizer.encode("Picture:")[:2]
+        try:
+            theirs, ours = trial.on_both(lambda model: _run_on_picture(model, start, caption))
+        except CannotRun as obstacle:
+            reason = f"No picture went through the tower, as {obstacle}."
+            measured = measurement_of(trial, scores, samples, f"{on_text}. {reason}")
+            is_our_limit = isinstance(obstacle, UnknownClassError) or lacks_library(obstacle)
+            not_run = finding("info" if is_our_limit else "warn", FindingCode.TOWER_NOT_RUN, reason)
+            return replace(measured, findings=[*measured.findings, not_run])
+        scores.add(torch.tensor(caption[1:]), ours[1], theirs[1] if theirs else None)
+        account = f"{on_text}, and on a picture with its caption."
+        measured = measurement_of(trial, scores, samples, account)
+        # The text would drown a broken tower in the mean KL, so the tower has a gate of its own.
+        of_tower = {"min_cosine": mean_cosine(theirs[0], ours[0])} if theirs else {}
+        return replace(measured, figures={**measured.figures, **of_tower}, is_cosine_of_tower=True)
+
+
+def _run_on_picture(
+    model: Model, start: Tokens, caption: Tokens
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns what the tower makes of the picture, and the log-probabilities of its caption."""
+    module = model.module
+    holder = module if hasattr(module, "get_image_features") else module.base_model
+    mark = getattr(module.config, "image_token_id", None)
+    if not hasattr(holder, "get_image_features") or mark is None:
+        raise UnknownClassError(f"{type(module).__name__} does not put pictures among its tokens")
+    pixels = media_inputs(model, "pixel_values", seed=0)
+    taken = arguments_of(holder.get_image_features)
+    output = holder.get_image_features(**{n: v for n, v in pixels.items() if n in taken})
+    parts = getattr(output, "pooler_output", output)
+    features = torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
+    ids = torch.tensor([[*start, *[mark] * len(features), *caption]], device=features.device)
+    names = filter(model.takes, ("mm_token_type_ids", "token_type_ids"))
+    kinds = {name: (ids == mark).long() for name in names}
+    options = model.cache_options(keeps_states=False) | kinds | pixels
+    logits = module(input_ids=ids, **options).logits[0, -len(caption) : -1]
+    return features, logits.log_softmax(-1)

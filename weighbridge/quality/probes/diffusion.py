@@ -7,21 +7,19 @@ from typing import Any
 
 import torch
 
-from weighbridge.quality.probes.outputs import Cosines
-from weighbridge.quality.probes.trial import Measurement, Trial
+from weighbridge.quality.probes.measurements import Cosines
+from weighbridge.quality.probes.trial import Arguments, Measurement, Trial
 from weighbridge.runner.models import Model
 
 _NOISE_LEVELS = (0.95, 0.7, 0.4, 0.1)
 _SIDE = 16
-"""The latent's height and width, where the model leaves them free."""
+"""This is the latent's height and width, where the model leaves them free."""
 
 _PROMPT_TOKENS = 16
 
-Arguments = dict[str, Any]
-
 
 class _Step:
-    """Makes the inputs of one denoising step. The same calls give the same tensors."""
+    """A step makes the inputs of one denoising pass. The same calls give the same tensors."""
 
     def __init__(self, config: Any, level: float, device: torch.device) -> None:
         self.config, self._level, self._device = config, level, device
@@ -54,13 +52,17 @@ class _Step:
         return {"img_ids": image, "txt_ids": image.new_zeros(_PROMPT_TOKENS, axes)}
 
 
-def _flux2(step: _Step) -> Arguments:
-    return step.positions(len(step.config.axes_dims_rope)) | {
+def _patches(step: _Step, prompt_width: int, steps: int) -> Arguments:
+    return {
         "hidden_states": step.latent(step.config.in_channels, _SIDE**2).mT,
-        "encoder_hidden_states": step.prompt(step.config.joint_attention_dim),
-        "timestep": step.time(1),
-        "guidance": step.guidance(),
+        "encoder_hidden_states": step.prompt(prompt_width),
+        "timestep": step.time(steps),
     }
+
+
+def _flux2(step: _Step) -> Arguments:
+    patches = _patches(step, step.config.joint_attention_dim, 1)
+    return patches | step.positions(len(step.config.axes_dims_rope)) | {"guidance": step.guidance()}
 
 
 def _flux(step: _Step) -> Arguments:
@@ -68,12 +70,8 @@ def _flux(step: _Step) -> Arguments:
 
 
 def _qwen_image(step: _Step) -> Arguments:
-    return {
-        "hidden_states": step.latent(step.config.in_channels, _SIDE**2).mT,
-        "encoder_hidden_states": step.prompt(step.config.joint_attention_dim),
-        "timestep": step.time(1),
-        "img_shapes": [[(1, _SIDE, _SIDE)]],
-    }
+    shapes = [[(1, _SIDE, _SIDE)]]
+    return _patches(step, step.config.joint_attention_dim, 1) | {"img_shapes": shapes}
 
 
 def _image(step: _Step, prompt_width: int) -> Arguments:
@@ -146,15 +144,9 @@ def _cogvideo(step: _Step) -> Arguments:
 
 
 def _ltx_video(step: _Step) -> Arguments:
-    return {
-        "hidden_states": step.latent(step.config.in_channels, _SIDE**2).mT,
-        "encoder_hidden_states": step.prompt(step.config.caption_channels),
-        "encoder_attention_mask": step.full(1.0, _PROMPT_TOKENS),
-        "timestep": step.time(),
-        "num_frames": 1,
-        "height": _SIDE,
-        "width": _SIDE,
-    }
+    sizes = {"num_frames": 1, "height": _SIDE, "width": _SIDE}
+    mask = {"encoder_attention_mask": step.full(1.0, _PROMPT_TOKENS)}
+    return _patches(step, step.config.caption_channels, 1000) | sizes | mask
 
 
 ARGUMENTS: dict[str, Callable[[_Step], Arguments]] = {
@@ -188,7 +180,7 @@ class DiffusionProbe:
 
 
 def _denoise(config: Any, level: float, model: Model) -> list[torch.Tensor]:
-    """Both models get the inputs that the reference's config calls for."""
+    """Runs one step. Both models get the inputs that the reference's config calls for."""
     module = model.module
     arguments = ARGUMENTS[type(module).__name__](_Step(config, level, model.loader.device))
     return [module(**arguments, return_dict=False)[0][0].reshape(1, -1)]

@@ -1,4 +1,4 @@
-"""Embedders, classifiers and other encoders are compared by their outputs."""
+"""Compares embedders, classifiers and other encoders by their outputs."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -9,24 +9,24 @@ import torch
 import transformers
 
 from weighbridge.checkpoint.embedder import read_embedder
-from weighbridge.quality.probes.media import MEDIA_ARGUMENTS, Inputs, media_inputs
-from weighbridge.quality.probes.outputs import Cosines
-from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of
+from weighbridge.quality.probes.measurements import Cosines
+from weighbridge.quality.probes.media import MEDIA_ARGUMENTS, media_inputs
+from weighbridge.quality.probes.trial import Arguments, Measurement, Trial, arguments_of
 from weighbridge.runner.embedding import embed
 from weighbridge.runner.faults import UnknownClassError
-from weighbridge.runner.forward import Tokens, batches
+from weighbridge.runner.forward import batches
 from weighbridge.runner.models import Model
-from weighbridge.runner.windows import context_length, frame_of, passages
+from weighbridge.runner.texts import Tokens, context_length, frame_of, passages
 
-# As long as a query, and as a paragraph.
+# These are the lengths of a query and of a paragraph.
 _PASSAGE_TOKENS = (16, 112)
 _MEDIA_INPUTS = 4
 _BATCH_TOKENS = 1024
 # The cosine of so few logits says little more than their signs.
-_FEWEST_LOGITS = 16
+_MIN_LOGITS = 16
 _OUTPUTS = ("last_hidden_state", "text_embeds", "image_embeds", "audio_embeds", "logits")
 
-Batch = Callable[[Model], Inputs]
+Batch = Callable[[Model], Arguments]
 
 
 class EncoderProbe:
@@ -41,7 +41,8 @@ class EncoderProbe:
     def measure(self, trial: Trial) -> Measurement:
         first, cosines = trial.models[0], Cosines()
         modules = read_embedder(first.checkpoint.side_files)
-        is_embedder = modules is not None and first.module.main_input_name == "input_ids"
+        is_text = first.module.main_input_name == "input_ids"
+        is_embedder = is_text and modules is not None
         work, kind = list(_batches(trial)), "embedding"
         for batch in work:
             if is_embedder:
@@ -51,10 +52,8 @@ class EncoderProbe:
                 kind = "logits" if "logits" in ours else "hidden_states"
                 cosines.add(list(theirs.values()) if theirs else None, list(ours.values()))
             trial.advance(1 / len(work))
-        given = (
-            "texts" if first.module.main_input_name == "input_ids" else "seeded pictures or sounds"
-        )
-        how = ", with its own pooling" * is_embedder
+        given = "texts" if is_text else "seeded pictures or sounds"
+        how = ", with its own pooling" if is_embedder else ""
         return cosines.measurement(kind, f"It was run on {cosines.inputs} {given}{how}.")
 
 
@@ -73,23 +72,18 @@ def _batches(trial: Trial) -> Iterator[Batch]:
         return
     before, after = frame_of(trial.tokenizer)
     room = context_length(module.config) - len(before + after) - 2
-    texts = [
-        before + text + after
-        for length, share in zip(_PASSAGE_TOKENS, (1 / 8, 7 / 8), strict=True)
-        for text in passages(
-            trial.tokenizer,
-            trial.documents,
-            int(share * trial.validation.tokens),
-            min(length, room),
-        )
-    ]
+    texts = []
+    for length, share in zip(_PASSAGE_TOKENS, (1 / 8, 7 / 8), strict=True):
+        count = int(share * trial.validation.tokens)
+        for text in passages(trial.tokenizer, trial.texts, count, min(length, room)):
+            texts.append(before + text + after)
     # A model of two towers, such as CLIP, must be given both inputs.
     is_dual = hasattr(module, "get_text_features") and hasattr(module, "get_image_features")
     for seed, batch in enumerate(batches(texts, _BATCH_TOKENS)):
         yield partial(_text_inputs, batch, seed if is_dual else None)
 
 
-def _text_inputs(batch: list[Tokens], picture_seed: int | None, model: Model) -> Inputs:
+def _text_inputs(batch: list[Tokens], picture_seed: int | None, model: Model) -> Arguments:
     ids = torch.tensor(batch, device=model.loader.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if picture_seed is not None:
@@ -121,7 +115,7 @@ def _outputs(batch: Batch, model: Model) -> dict[str, torch.Tensor]:
         keep(None, None, model.module(**inputs, return_dict=True))
     if not found:
         raise UnknownClassError(f"Weighbridge knows no output of a {type(model.module).__name__}")
-    if "logits" in found and found["logits"].shape[-1] < _FEWEST_LOGITS:
+    if "logits" in found and found["logits"].shape[-1] < _MIN_LOGITS:
         logits = found["logits"]
         # All of a batch's logits then count as one output, and a constant keeps it from being zero.
         joined = torch.cat([logits.flatten(), logits.new_ones(logits.numel())])

@@ -1,4 +1,4 @@
-"""Encoder-decoder models read a text, a sound or a picture, and are scored on a text."""
+"""Gives encoder-decoder models a text, a sound or a picture, and scores them on a text."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,15 +8,14 @@ from typing import Any
 import torch
 import transformers
 
-from weighbridge.quality.probes.media import MEDIA_ARGUMENTS, Inputs, media_inputs
-from weighbridge.quality.probes.predictions import measurement_of, take_samples
+from weighbridge.quality.probes.measurements import measurement_of, take_samples
+from weighbridge.quality.probes.media import MEDIA_ARGUMENTS, media_inputs
 from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of
 from weighbridge.quality.scoring import Scores, mean_cosine
-from weighbridge.quality.vocabulary import GENERATION_NAME, Vocabulary
+from weighbridge.quality.vocabulary import GENERATION_NAME, read_side_file
 from weighbridge.runner.faults import CannotRun
-from weighbridge.runner.forward import Tokens
 from weighbridge.runner.models import Model
-from weighbridge.runner.windows import context_length, frame_of, passages
+from weighbridge.runner.texts import Tokens, context_length, frame_of, passages
 
 _PASSAGE_TOKENS = 64
 _PASSAGES_PER_BATCH = 8
@@ -36,7 +35,7 @@ class EncoderDecoderProbe:
         """A text model writes each passage after reading the one before it."""
         module, scores, cosines = trial.models[0].module, Scores(), []
         length = min(_PASSAGE_TOKENS, context_length(module.config) // 2)
-        texts = passages(trial.tokenizer, trial.documents, trial.validation.tokens, length)
+        texts = passages(trial.tokenizer, trial.texts, trial.validation.tokens, length)
         starts = range(0, len(texts), _PASSAGES_PER_BATCH)
         for start in starts:
             written = texts[start : start + _PASSAGES_PER_BATCH]
@@ -47,16 +46,12 @@ class EncoderDecoderProbe:
             trial.advance(1 / len(starts))
         is_text = module.main_input_name == "input_ids"
         samples = take_samples(trial, partial(_answer, trial)) if is_text else ([], [])
-        given = (
-            f"{len(texts)} passages"
-            if is_text
-            else f"{len(starts)} seeded {_MEDIA[module.main_input_name]}"
-        )
-        account = (
-            f"Its encoder was run on {given}, and its decoder on {scores.tokens} tokens of text."
-        )
+        medium = _MEDIA.get(module.main_input_name)
+        given = f"{len(texts)} passages" if is_text else f"{len(starts)} seeded {medium}"
+        scored = f"{scores.tokens} tokens of text"
+        account = f"Its encoder was run on {given}, and its decoder on {scored}."
         measured = measurement_of(trial, scores, samples, account)
-        # A decoder hardly listens to an input that has nothing to do with its text.
+        # A decoder hardly attends to an input that has nothing to do with its text.
         of_encoder = {"min_cosine": float(torch.tensor(cosines).min())} if cosines else {}
         return replace(measured, figures={**measured.figures, **of_encoder})
 
@@ -68,11 +63,9 @@ def _run(
     module, device = model.module, model.loader.device
     before, after = frame_of(trial.tokenizer)
     prefix = [_start_token(model)]
-    inputs: Inputs
     if module.main_input_name == "input_ids":
-        inputs = {
-            "input_ids": torch.tensor([before + text + after for text in read], device=device)
-        }
+        framed = [before + text + after for text in read]
+        inputs = {"input_ids": torch.tensor(framed, device=device)}
     else:
         inputs = media_inputs(model, module.main_input_name, seed)
         inputs.pop("attention_mask", None)
@@ -86,8 +79,8 @@ def _run(
 
 
 def _start_token(model: Model) -> int:
-    """`generate` goes by the generation config, where there is one."""
-    stored = Vocabulary(model.checkpoint).document(GENERATION_NAME)
+    """Returns the decoder's first token. As in `generate`, the generation config goes first."""
+    stored = read_side_file(model.checkpoint, GENERATION_NAME)
     for name in ("decoder_start_token_id", "bos_token_id"):
         for token in (stored.get(name), getattr(model.module.config, name, None)):
             if type(token) is int:

@@ -1,4 +1,4 @@
-"""Seeded pictures and sounds, and what each model's own processor makes of them."""
+"""Makes seeded pictures and sounds, and has each model's own processor prepare them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFilter
 
 from weighbridge.checkpoint.small_files import PROCESSOR_FILES, small_files_folder
-from weighbridge.quality.probes.trial import arguments_of
+from weighbridge.quality.probes.trial import Arguments, arguments_of
 from weighbridge.runner.faults import UnknownClassError
 from weighbridge.runner.models import Model
 from weighbridge.runner.processors import load_feature_extractor, load_image_processor
@@ -24,14 +24,12 @@ MEDIA_ARGUMENTS = ("pixel_values", "input_features", "input_values")
 _SIDE = 336
 _SAMPLE_RATE = 16_000
 _SOUND_SECONDS = 6
-# The first three resonances of five vowels, in hertz.
+# These are the first three resonances of five vowels, in hertz.
 _VOWELS = np.array(
     [(730, 1090, 2440), (270, 2290, 3010), (300, 870, 2240), (530, 1840, 2480), (570, 840, 2410)]
 )
 # One tile shows as much of a tower as seventeen do.
 _ONE_TILE = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
-
-Inputs = dict[str, torch.Tensor]
 
 
 def picture(seed: int) -> Image.Image:
@@ -66,15 +64,15 @@ def sound(seed: int, rate: int) -> Array:
     return wave.astype(np.float32)
 
 
-def media_inputs(model: Model, argument: str, seed: int) -> Inputs:
+def media_inputs(model: Model, argument: str, seed: int) -> Arguments:
     """Returns a batch of one picture or sound, under the names of the model's arguments."""
     has_processor = any(name in model.checkpoint.side_files for name in PROCESSOR_FILES)
     if argument == "pixel_values":
         made = _processed_picture(model, seed) if has_processor else _plain_picture(model, seed)
+    elif has_processor:
+        made = _processed_sound(model, seed)
     else:
-        made = (
-            _processed_sound(model, seed) if has_processor else _plain_sound(model, argument, seed)
-        )
+        made = _plain_sound(model, argument, seed)
     taken = arguments_of(model.module.forward) | {argument}
     inputs = {n: v for n, v in made.items() if n in taken and isinstance(v, torch.Tensor)}
     return {name: value.to(model.loader.device) for name, value in inputs.items()}
@@ -94,7 +92,7 @@ def _processed_sound(model: Model, seed: int) -> Any:
     return extractor(sound(seed, rate), sampling_rate=rate, return_tensors="pt")
 
 
-def _plain_picture(model: Model, seed: int) -> Inputs:
+def _plain_picture(model: Model, seed: int) -> Arguments:
     """Returns the picture at the size that the config names, for a model with no processor."""
     config = getattr(model.module.config, "vision_config", model.module.config)
 
@@ -104,11 +102,8 @@ def _plain_picture(model: Model, seed: int) -> Inputs:
         return torch.tensor(resized).permute(2, 0, 1)[None] / 127.5 - 1
 
     # The Qwen family takes a picture as a list of patches.
-    if (
-        model.takes("image_grid_thw")
-        and hasattr(config, "temporal_patch_size")
-        and hasattr(config, "spatial_merge_size")
-    ):
+    has_patches = hasattr(config, "temporal_patch_size") and hasattr(config, "spatial_merge_size")
+    if has_patches and model.takes("image_grid_thw"):
         patch, side = config.patch_size, 4 * config.spatial_merge_size
         patches = pixels(side * patch).view(3, side, patch, side, patch).permute(1, 3, 0, 2, 4)
         frames = patches[:, :, :, None].expand(-1, -1, -1, config.temporal_patch_size, -1, -1)
@@ -126,7 +121,7 @@ def _plain_picture(model: Model, seed: int) -> Inputs:
     return {"pixel_values": values}
 
 
-def _plain_sound(model: Model, argument: str, seed: int) -> Inputs:
+def _plain_sound(model: Model, argument: str, seed: int) -> Arguments:
     wave, config = torch.tensor(sound(seed, _SAMPLE_RATE)), model.module.config
     if argument == "input_values":
         return {argument: wave[None]}

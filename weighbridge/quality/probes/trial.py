@@ -1,4 +1,4 @@
-"""What a probe is given, and what it gives back."""
+"""Defines what a probe is given, and what it gives back."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,36 +18,37 @@ from weighbridge.runner.processors import load_tokenizer
 from weighbridge.runner.texts import Text
 
 T = TypeVar("T")
+Arguments = dict[str, Any]
 
 
 class CandidateFailsError(Exception):
-    """Says, as a clause, why the candidate does not run where its reference does."""
+    """The message is a clause on why the candidate does not run where its reference does."""
 
 
 @dataclass(frozen=True)
 class Measurement:
     account: str
-    """A sentence on what the model was run on."""
+    """This sentence says what the model was run on."""
 
     figures: Mapping[str, float] = field(default_factory=dict)
-    """By the name of the gate that judges each. There are none without a reference."""
+    """Each figure has the name of its gate. There are none without a reference."""
 
     generation: Generation | None = None
     outputs: Outputs | None = None
     findings: Sequence[Finding] = ()
     is_cosine_of_tower: bool = False
-    """Whether the cosine depends on a tower's weights alone, which are seldom quantized."""
+    """The cosine depends on a tower's weights alone, which are seldom quantized."""
 
 
 @dataclass(frozen=True)
 class Trial:
     reference: Model | None
     candidate: Model
-    documents: Sequence[Text]
+    texts: Sequence[Text]
     validation: Validation
     footprint: Footprint
     advance: Callable[[float], None]
-    """Is told of each further share of the work that is done."""
+    """A probe calls this with each further share of the work that is done."""
 
     @property
     def models(self) -> list[Model]:
@@ -55,7 +56,7 @@ class Trial:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """Both models get the same ids: the candidate's, if it has a tokenizer."""
+        """Returns the tokenizer for both models, which is the candidate's if it has one."""
         try:
             return load_tokenizer(*(model.checkpoint for model in reversed(self.models)))
         except CannotRun as obstacle:
@@ -66,7 +67,7 @@ class Trial:
 
     @contextmanager
     def running(self, model: Model) -> Iterator[None]:
-        """What fails after the reference has run is the candidate's fault."""
+        """Blames the candidate for what fails after the reference has run."""
         try:
             with attempt("it does not run"):
                 yield

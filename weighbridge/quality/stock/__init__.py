@@ -33,14 +33,14 @@ _ONLY_DESCRIBE_STORAGE = ("dtype", "torch_dtype", "transformers_version", "_name
 
 def compare_as_loaded(reference: Checkpoint, candidate: Checkpoint) -> dict[Part, list[Finding]]:
     parts = _differing_parts(reference, candidate)
-    return _ask(reference, candidate, parts) if parts else {}
+    return _compare_parts(reference, candidate, parts) if parts else {}
 
 
 def check_config_loads(checkpoint: Checkpoint) -> list[Finding]:
-    return _ask(checkpoint, checkpoint, ["config alone"])["config alone"]
+    return _compare_parts(checkpoint, checkpoint, ["config alone"])["config alone"]
 
 
-def _ask(
+def _compare_parts(
     reference: Checkpoint, candidate: Checkpoint, parts: list[Part]
 ) -> dict[Part, list[Finding]]:
     with (
@@ -75,10 +75,9 @@ def _differing_parts(reference: Checkpoint, candidate: Checkpoint) -> list[Part]
             parts.append("generation")
     have_tokenizers = has_tokenizer(reference.side_files) and has_tokenizer(candidate.side_files)
     # The config chooses the tokenizer's class, unless the tokenizer's own settings do.
-    choices = [
-        (c.setting("tokenizer_class"), c.setting("model_type")) for c in (reference, candidate)
-    ]
-    if have_tokenizers and (files_differ(is_tokenizer_file) or choices[0] != choices[1]):
+    keys = ("tokenizer_class", "model_type")
+    class_differs = any(reference.setting(key) != candidate.setting(key) for key in keys)
+    if have_tokenizers and (files_differ(is_tokenizer_file) or class_differs):
         parts.append("tokenizer")
     if files_differ(PROCESSOR_FILES.__contains__):
         parts.append("processor")

@@ -5,21 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from weighbridge.contract.findings import Finding
-from weighbridge.quality.stock import Part
-from weighbridge.quality.stock.configs import (
-    check_config,
-    compare_configs,
-    compare_generation_configs,
-)
-from weighbridge.quality.stock.processors import compare_processors
+from weighbridge.quality.stock import Part, configs
 from weighbridge.quality.stock.tokenizers import compare_tokenizers
 
 _COMPARISONS: dict[Part, Callable[[Path, Path], list[Finding]]] = {
-    "config": compare_configs,
-    "generation": compare_generation_configs,
+    "config": configs.compare_configs,
+    "generation": configs.compare_generation_configs,
     "tokenizer": compare_tokenizers,
-    "processor": compare_processors,
-    "config alone": lambda _, candidate: check_config(candidate),
+    "processor": configs.compare_processors,
+    "config alone": lambda _, candidate: configs.check_config(candidate),
 }
 
 

@@ -1,4 +1,4 @@
-"""Compares configs and generation configs by the values that take effect."""
+"""Compares configs, generation configs and processors by the values that take effect."""
 
 import inspect
 import json
@@ -9,14 +9,16 @@ from typing import Any
 import transformers
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
+from weighbridge.checkpoint.small_files import PROCESSOR_FILES
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.catalog import generates_tokens
 from weighbridge.families.class_facts import facts_of
+from weighbridge.quality.config_values import stop_tokens_differ
 from weighbridge.quality.differences import Difference, describe, differences
-from weighbridge.quality.stop_tokens import stop_tokens_differ
 from weighbridge.quality.vocabulary import GENERATION_NAME, as_ids
 from weighbridge.runner.faults import CannotRun, attempt, lacks_library
+from weighbridge.runner.processors import load_feature_extractor, load_image_processor
 
 # These are for training, for what a call returns, or about the files. Stop tokens and tied
 # heads have checks of their own.
@@ -33,6 +35,9 @@ _READ_ELSEWHERE = (
 # Besides a family's own files, these read its config.
 _SHARED_SOURCES = ("modeling_rope_utils.py", "masking_utils.py", "cache_utils.py")
 
+_PREPROCESSOR, _PROCESSOR = PROCESSOR_FILES
+_NAMES_OF_CLASSES = ("_type", "_class", "auto_map")
+
 
 def compare_configs(reference: Path, candidate: Path) -> list[Finding]:
     try:
@@ -43,14 +48,15 @@ def compare_configs(reference: Path, candidate: Path) -> list[Finding]:
     try:
         ours = _stock_config(candidate)
     except CannotRun as obstacle:
-        message = f"The reference's {CONFIG_NAME} loads, but the candidate's fails, as {obstacle}."
-        return [finding("fail", FindingCode.INVALID_CONFIG, message)]
+        return [_only_reference_loads(CONFIG_NAME, obstacle)]
     words = _words_in_source(theirs) | _words_in_source(ours)
     changed = [
         each
         for each in differences(_values(theirs), _values(ours))
         # CLIP and BART's classifier pool at the end token.
-        if not _NO_EFFECT.search(each.key) or f"config.{each.key}" in words or _is_no_chance(each)
+        if not _NO_EFFECT.search(each.key)
+        or f"config.{each.key}" in words
+        or _is_invalid_dropout(each)
     ]
     return _findings(
         [each for each in changed if _takes_effect(each, words)],
@@ -63,10 +69,14 @@ def check_config(folder: Path) -> list[Finding]:
         _stock_config(folder)
     except CannotRun as obstacle:
         if not lacks_library(obstacle):
-            return [
-                finding("fail", FindingCode.INVALID_CONFIG, f"{CONFIG_NAME} fails, as {obstacle}.")
-            ]
+            message = f"{CONFIG_NAME} fails, as {obstacle}."
+            return [finding("fail", FindingCode.INVALID_CONFIG, message)]
     return []
+
+
+def _only_reference_loads(name: str, obstacle: CannotRun) -> Finding:
+    message = f"The reference's {name} loads, but the candidate's fails, as {obstacle}."
+    return finding("fail", FindingCode.INVALID_CONFIG, message)
 
 
 def _stock_config(folder: Path) -> Any:
@@ -87,30 +97,24 @@ def _values(config: Any) -> dict[str, Any]:
     if type(width) is int and type(heads) is int and heads and not values.get("head_dim"):
         values["head_dim"] = width // heads  # Most classes that do not declare it default to this.
     if values.get("n_inner", 0) is None and type(values.get("n_embd")) is int:
-        values["n_inner"] = 4 * values["n_embd"]  # as in GPT-2 and its kin
-    parts = {
-        k: _values(v)
-        for k, v in vars(config).items()
-        if isinstance(v, transformers.PreTrainedConfig) and k in values
-    }
-    return values | parts
+        values["n_inner"] = 4 * values["n_embd"]  # This is the default of GPT-2.
+    return values | {key: _values(part) for key, part in _subconfigs(config) if key in values}
+
+
+def _subconfigs(config: Any) -> list[tuple[str, Any]]:
+    return [(k, v) for k, v in vars(config).items() if isinstance(v, transformers.PreTrainedConfig)]
 
 
 def _words_in_source(config: Any) -> set[str]:
     folder, library = Path(inspect.getfile(type(config))).parent, Path(transformers.__file__).parent
     files = [*folder.glob("modeling_*.py"), *folder.glob("configuration_*.py")]
     text = " ".join(file.read_text() for file in [*files, *map(library.joinpath, _SHARED_SOURCES)])
-    parts = [v for v in vars(config).values() if isinstance(v, transformers.PreTrainedConfig)]
-    known = {
-        *re.findall(r"\w+", text),
-        *re.findall(r"config\.eos_token_id", text),
-        *_READ_ELSEWHERE,
-    }
-    return known.union(*map(_words_in_source, parts))
+    words = {*re.findall(r"\w+", text), *re.findall(r"config\.eos_token_id", text)}
+    return words.union(_READ_ELSEWHERE, *(_words_in_source(p) for _, p in _subconfigs(config)))
 
 
-def _is_no_chance(change: Difference) -> bool:
-    """A dropout has no effect, but torch refuses one that is no probability."""
+def _is_invalid_dropout(change: Difference) -> bool:
+    """Returns whether a dropout is no probability, which torch refuses even in inference."""
     is_number = type(change.ours) in (int, float)
     return "drop" in change.key and is_number and not 0 <= change.ours <= 1
 
@@ -144,15 +148,9 @@ def compare_generation_configs(reference: Path, candidate: Path) -> list[Finding
     try:
         ours = _generation_values(candidate)
     except CannotRun as obstacle:
-        message = (
-            f"The reference's {GENERATION_NAME} loads, but the candidate's fails, as {obstacle}."
-        )
-        return [finding("fail", FindingCode.INVALID_CONFIG, message)]
-    changed = [
-        each
-        for each in differences(theirs, ours)
-        if not _NO_EFFECT.search(each.key) and each.key != "pad_token_id"
-    ]
+        return [_only_reference_loads(GENERATION_NAME, obstacle)]
+    effective = (each for each in differences(theirs, ours) if not _NO_EFFECT.search(each.key))
+    changed = [each for each in effective if each.key != "pad_token_id"]
     if not changed:
         return _compare_default_stops(reference, candidate)
     message = (
@@ -164,7 +162,7 @@ def compare_generation_configs(reference: Path, candidate: Path) -> list[Finding
 
 
 def _compare_default_stops(reference: Path, candidate: Path) -> list[Finding]:
-    """Stop tokens that are written out are compared without transformers."""
+    """Compares the stop tokens that a class supplies. Those in files have a check of their own."""
     is_written = all(_names_stop_tokens(folder) for folder in (reference, candidate))
     if is_written or not generates_tokens(_as_checkpoint(candidate)):
         return []
@@ -182,8 +180,12 @@ def _names_stop_tokens(folder: Path) -> bool:
     return (folder / GENERATION_NAME).exists() or bool(as_ids(written))
 
 
+def _json(path: Path) -> Any:
+    return json.loads(path.read_text())
+
+
 def _as_checkpoint(folder: Path) -> Checkpoint:
-    return Checkpoint("", "", json.loads((folder / CONFIG_NAME).read_text()), {}, {})
+    return Checkpoint("", "", _json(folder / CONFIG_NAME), {}, {})
 
 
 def _stops(folder: Path) -> set[int]:
@@ -200,8 +202,45 @@ def _generation_values(folder: Path) -> dict[str, Any]:
         if (folder / GENERATION_NAME).exists():
             config = stock.from_pretrained(folder)
         else:
-            config = stock.from_model_config(json.loads((folder / CONFIG_NAME).read_text()))
+            config = stock.from_model_config(_json(folder / CONFIG_NAME))
     chosen = {key: value for key, value in config.to_dict().items() if value is not None}
     if _written(folder).get("is_encoder_decoder") and config.decoder_start_token_id is None:
         chosen["the token that starts the decoder"] = config.bos_token_id
     return {**stock._get_default_generation_params(), **chosen}
+
+
+def compare_processors(reference: Path, candidate: Path) -> list[Finding]:
+    findings, has_loaded = [], False
+    for load in (load_image_processor, load_feature_extractor):
+        try:
+            theirs = load(reference).to_dict()
+        except CannotRun:
+            continue
+        has_loaded = True
+        try:
+            findings += _processor_changes(theirs, load(candidate).to_dict())
+        except CannotRun as obstacle:
+            broken = _only_reference_loads(_PREPROCESSOR, obstacle)
+            findings.append(broken if (candidate / _PREPROCESSOR).exists() else _no_processor())
+    if has_loaded or not (reference / _PREPROCESSOR).exists():
+        return findings
+    # The class needs its own code, or a library that is not installed.
+    if not (candidate / _PREPROCESSOR).exists():
+        return [] if (candidate / _PROCESSOR).exists() else [_no_processor()]
+    return _processor_changes(_json(reference / _PREPROCESSOR), _json(candidate / _PREPROCESSOR))
+
+
+def _no_processor() -> Finding:
+    message = (
+        f"{_PREPROCESSOR} is missing, so no processor loads, and the model can be given no "
+        "image or sound; copy it over, or save the processor with the model."
+    )
+    return finding("fail", FindingCode.MISSING_SIDE_FILE, message)
+
+
+def _processor_changes(theirs: dict[str, Any], ours: dict[str, Any]) -> list[Finding]:
+    changed = [d for d in differences(theirs, ours) if not d.key.endswith(_NAMES_OF_CLASSES)]
+    if not changed:
+        return []
+    message = f"The processor differs from the reference's ({describe(changed)}); is this meant?"
+    return [finding("warn", FindingCode.PROCESSOR_DIFFERS, message)]

@@ -1,16 +1,16 @@
 """Compares two tokenizers as pipelines: what goes in as text, and what comes back out."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import tokenizers
 
 from weighbridge.checkpoint.embedder import EMBEDDER_SETTINGS_NAME
 from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.findings import Finding, Severity, finding
 from weighbridge.quality.differences import describe, differences
 from weighbridge.runner.faults import CannotRun, attempt
 from weighbridge.runner.processors import load_tokenizer_from
@@ -30,7 +30,6 @@ _UNUSUAL_TEXTS = (
 _ROLES = ("bos", "unk", "sep", "cls", "mask")
 _MAX_SHOWN_CHARACTERS = 40
 
-Severity = Literal["warn", "fail"]
 Problem = tuple[Severity, str]
 
 
@@ -50,25 +49,21 @@ def compare_tokenizers(reference: Path, candidate: Path) -> list[Finding]:
             with attempt("its tokenizer fails"):
                 for tokenizer, folder in ((theirs, reference), (ours, candidate)):
                     tokenizer.model_max_length = _longest_text(tokenizer, folder)
-                problems = list(_compare_loaded(theirs, ours, _made_up(theirs, reference)))
+                problems = list(_compare_loaded(theirs, ours, _default_tokens(theirs, reference)))
                 of_settings = _compare_settings(theirs, ours)
         except CannotRun as obstacle:
             message = f"The reference's tokenizer works, but the candidate fails, as {obstacle}."
             return [finding("fail", FindingCode.DOES_NOT_RUN, message)]
         if not problems and not _is_saved_from(theirs, candidate):
             problems = list(_compare_files(reference, candidate, "warn"))
-    first_of_each = dict(reversed(problems))
-    of_texts = [
-        finding(
-            severity, FindingCode.TOKENIZER_DIFFERS, f"{problem}; copy the reference's files over."
-        )
-        for severity, problem in first_of_each.items()
-        if severity == "fail" or "fail" not in first_of_each
-    ]
-    return of_texts or of_settings
+    if not problems:
+        return of_settings
+    severity, problem = next((each for each in problems if each[0] == "fail"), problems[0])
+    message = f"{problem}; copy the reference's files over."
+    return [finding(severity, FindingCode.TOKENIZER_DIFFERS, message)]
 
 
-def _made_up(tokenizer: Any, folder: Path) -> set[str]:
+def _default_tokens(tokenizer: Any, folder: Path) -> set[str]:
     """Returns the tokens that the class has appended by default, and that stand in no file."""
     written = b"".join(file.read_bytes() for file in folder.iterdir())
     special = (token for token in tokenizer.all_special_tokens if token.isascii())
@@ -76,48 +71,41 @@ def _made_up(tokenizer: Any, folder: Path) -> set[str]:
 
 
 def _longest_text(tokenizer: Any, folder: Path) -> Any:
-    """An embedder's own limit goes before the tokenizer's."""
+    """Returns an embedder's own limit on tokens, or else the tokenizer's."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         return int(json.loads((folder / EMBEDDER_SETTINGS_NAME).read_text())["max_seq_length"])
     return tokenizer.model_max_length
 
 
-def _compare_loaded(theirs: Any, ours: Any, made_up: set[str]) -> Iterator[Problem]:
+def _compare_loaded(theirs: Any, ours: Any, defaults: set[str]) -> Iterator[Problem]:
     our_ids = ours.get_vocab()
-    made_up = made_up - our_ids.keys()
-    their_ids = {token: n for token, n in theirs.get_vocab().items() if token not in made_up}
+    defaults = defaults - our_ids.keys()
+    their_ids = {token: n for token, n in theirs.get_vocab().items() if token not in defaults}
     if lost := [token for token, number in their_ids.items() if our_ids.get(token) != number]:
         token = min(lost, key=their_ids.__getitem__)
         yield "fail", f"The tokenizer lacks the token {_shown(token)}, or gives it another id"
-    added = [
-        token.content
-        for token in theirs.added_tokens_decoder.values()
-        if token.content not in made_up
-    ]
+    added = [t.content for t in theirs.added_tokens_decoder.values() if t.content not in defaults]
     extra = [t.content for t in ours.added_tokens_decoder.values() if t.content not in their_ids]
 
-    def encoder(tokenizer: Any) -> Callable[[list[str]], Any]:
-        return lambda texts: tokenizer(texts, add_special_tokens=False)["input_ids"]
-
+    every_id = [[number] for number in sorted(their_ids.values())]
     ordinary = [*evaluation_text().split("\n\n"), *added]
     unusual = [*_UNUSUAL_TEXTS, *(f"a {token} b{token}c" for token in added), *extra]
     # Every merge makes one token, so each token's own text shows whether its merge is there.
-    unusual += theirs.batch_decode([[number] for number in sorted(their_ids.values())])
+    unusual += theirs.batch_decode(every_id)
     if type(theirs) is not type(ours) and "\u2581" in their_ids:
         # transformers' classes and SentencePiece disagree on the space before a text's first word.
         ordinary = [text.lstrip(" ") for text in ordinary]
         unusual = [t.lstrip(" ") for t in unusual if not any(token in t for token in added)]
     trials: list[tuple[Severity, list[str]]] = [("fail", ordinary), ("warn", unusual)]
     for severity, texts in trials:
-        if text := _first_difference(texts, encoder(theirs), encoder(ours)):
+        ids, found = (each(texts, add_special_tokens=False)["input_ids"] for each in (theirs, ours))
+        if text := _first_difference(texts, ids, found):
             yield severity, f"The tokenizer gives other ids than the reference's for {text}"
-        ids = encoder(theirs)(texts)
         if problem := _decoding_difference(theirs, ours, ids, skips_special=False):
             yield severity, problem
-    every_id = [[number] for number in sorted(their_ids.values())]
     if problem := _decoding_difference(theirs, ours, every_id, skips_special=True):
         yield "warn", problem
-    if changed := list(differences(_habits(theirs), _habits(ours))):
+    if changed := list(differences(_framing(theirs), _framing(ours))):
         yield "warn", f"The tokenizer differs from the reference's ({describe(changed)})"
 
 
@@ -131,7 +119,7 @@ def _decoding_difference(
     return None
 
 
-def _habits(tokenizer: Any) -> dict[str, Any]:
+def _framing(tokenizer: Any) -> dict[str, Any]:
     """Returns what the tokenizer puts around a text."""
     return {
         "eos_token_id": tokenizer.eos_token_id,
@@ -159,7 +147,7 @@ def _compare_settings(theirs: Any, ours: Any) -> list[Finding]:
 
 
 def _is_saved_from(loaded: Any, candidate: Path) -> bool:
-    """transformers saves the pipeline that its class built, which may not be the one it read."""
+    """Returns whether the file holds the pipeline that the class built, and so would save."""
     file = candidate / "tokenizer.json"
     if not file.exists() or not hasattr(loaded, "backend_tokenizer"):
         return False
@@ -171,7 +159,7 @@ def _is_saved_from(loaded: Any, candidate: Path) -> bool:
 
 
 def _compare_files(reference: Path, candidate: Path, severity: Severity) -> Iterator[Problem]:
-    """Some of transformers' classes build their own pipeline, but other runtimes read the file."""
+    """Compares tokenizer.json itself, which other runtimes read, and some classes pass over."""
     files = [folder / "tokenizer.json" for folder in (reference, candidate)]
     if not all(file.exists() for file in files):
         return
@@ -186,12 +174,9 @@ def _compare_pipelines(theirs: Any, ours: Any, severity: Severity) -> Iterator[P
         tokenizer.no_truncation()
         tokenizer.no_padding()
 
-    def round_trip(tokenizer: Any) -> Callable[[list[str]], Any]:
-        def run(texts: list[str]) -> Any:
-            ids = [each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
-            return zip(ids, tokenizer.decode_batch(ids), strict=True)
-
-        return run
+    def round_trip(tokenizer: Any) -> Iterable[Any]:
+        ids = [each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
+        return zip(ids, tokenizer.decode_batch(ids), strict=True)
 
     added = [token.content for token in theirs.get_added_tokens_decoder().values()]
     texts = [*evaluation_text().split("\n\n"), *_UNUSUAL_TEXTS, *added]
@@ -201,12 +186,10 @@ def _compare_pipelines(theirs: Any, ours: Any, severity: Severity) -> Iterator[P
         yield "warn", f"tokenizer.json adds {found} to each text, and the reference's {expected}"
 
 
-def _first_difference(
-    texts: Sequence[str], theirs: Callable[[list[str]], Any], ours: Callable[[list[str]], Any]
-) -> str | None:
-    results = zip(texts, theirs(list(texts)), ours(list(texts)), strict=True)
+def _first_difference(texts: list[str], theirs: Iterable[Any], ours: Iterable[Any]) -> str | None:
+    results = zip(texts, theirs, ours, strict=True)
     return next((_shown(text) for text, expected, found in results if expected != found), None)
 
 
 def _shown(text: str) -> str:
-    return repr(text[:_MAX_SHOWN_CHARACTERS]) + "…" * (len(text) > _MAX_SHOWN_CHARACTERS)
+    return repr(text[:_MAX_SHOWN_CHARACTERS]) + ("…" if len(text) > _MAX_SHOWN_CHARACTERS else "")

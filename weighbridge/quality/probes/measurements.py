@@ -1,19 +1,20 @@
-"""What all probes of models that predict tokens share: samples, and the figures for the gates."""
+"""Turns a probe's predictions, samples or outputs into the figures for the gates."""
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import repeat
+from itertools import repeat, zip_longest
 from typing import Any
+
+import torch
 
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
-from weighbridge.contract.report import Generation, Sample
+from weighbridge.contract.report import Generation, Outputs, Sample
 from weighbridge.quality.probes.trial import Measurement, Trial
-from weighbridge.quality.scoring import Scores
+from weighbridge.quality.scoring import Scores, mean_cosine
 from weighbridge.runner.faults import CannotRun
-from weighbridge.runner.forward import Tokens
 from weighbridge.runner.models import Model
-from weighbridge.runner.texts import DEFAULT_PROMPTS
+from weighbridge.runner.texts import DEFAULT_PROMPTS, Tokens
 
 _STEADY_TOKENS = 512
 # A model that has learned nothing has a perplexity near the size of its vocabulary.
@@ -23,7 +24,7 @@ Samples = tuple[list[Sample], list[Finding]]
 
 
 def take_samples(trial: Trial, answer: Callable[[Model, Sequence[str]], list[Tokens]]) -> Samples:
-    """The figures stand, and are held to their gates, even where no prompt can be continued."""
+    """Continues the prompts. A failure only warns, as the figures stand without samples."""
     prompts = trial.validation.prompts
     if prompts is None and not trial.footprint.resident:
         message = (
@@ -42,18 +43,13 @@ def take_samples(trial: Trial, answer: Callable[[Model, Sequence[str]], list[Tok
 
 
 def _sample(tokenizer: Any, prompt: str, expected: Tokens | None, actual: Tokens) -> Sample:
-    same = None
-    if expected is not None and expected != actual:
-        pairs = enumerate(zip(expected, actual, strict=False))
-        same = next((i for i, (a, b) in pairs if a != b), min(len(expected), len(actual)))
-    return Sample(
-        prompt=prompt,
-        reference=None
-        if expected is None
-        else tokenizer.decode(expected, skip_special_tokens=True),
-        candidate=tokenizer.decode(actual, skip_special_tokens=True),
-        first_divergence=same,
-    )
+    divergence = reference = None
+    if expected is not None:
+        reference = tokenizer.decode(expected, skip_special_tokens=True)
+        if expected != actual:
+            divergence = next(i for i, (a, b) in enumerate(zip_longest(expected, actual)) if a != b)
+    text = tokenizer.decode(actual, skip_special_tokens=True)
+    return Sample(prompt=prompt, reference=reference, candidate=text, first_divergence=divergence)
 
 
 def measurement_of(trial: Trial, scores: Scores, samples: Samples, account: str) -> Measurement:
@@ -77,15 +73,11 @@ def _caveats(generation: Generation, vocabulary: int) -> list[Finding]:
     is_alone = generation.reference_perplexity is None
     perplexity = generation.candidate_perplexity if is_alone else generation.reference_perplexity
     if is_alone and not math.isfinite(perplexity or math.nan):
-        findings.append(
-            finding("fail", FindingCode.DOES_NOT_RUN, "The model's predictions hold NaN or Inf.")
-        )
+        message = "The model's predictions hold NaN or Inf."
+        findings.append(finding("fail", FindingCode.DOES_NOT_RUN, message))
     elif (perplexity or 0) > _NEAR_CHANCE * vocabulary:
-        whose, so = (
-            ("model", "it may be broken")
-            if is_alone
-            else ("reference", "agreeing with it proves little")
-        )
+        whose = "model" if is_alone else "reference"
+        so = "it may be broken" if is_alone else "agreeing with it proves little"
         message = (
             f"The {whose}'s perplexity, {perplexity:.0f}, is near chance for {vocabulary} tokens, "
             f"so {so}."
@@ -95,3 +87,31 @@ def _caveats(generation: Generation, vocabulary: int) -> list[Finding]:
         message = f"Only {generation.tokens} tokens were scored, so the figures are rough."
         findings.append(finding("info", FindingCode.FEW_TOKENS, message))
     return findings
+
+
+class Cosines:
+    """This gathers one cosine for each input. Of an input's several outputs, the worst counts."""
+
+    def __init__(self) -> None:
+        self.inputs = 0
+        self._cosines: list[float] = []
+        self._is_finite = True
+
+    def add(self, theirs: Sequence[torch.Tensor] | None, ours: Sequence[torch.Tensor]) -> None:
+        """Takes the outputs for one batch, each with the batch as its first axis."""
+        self.inputs += len(ours[0])
+        self._is_finite &= all(bool(output.isfinite().all()) for output in ours)
+        if theirs is not None:
+            by_output = [list(map(mean_cosine, *pair)) for pair in zip(theirs, ours, strict=True)]
+            self._cosines += torch.tensor(by_output).amin(0).tolist()
+
+    def measurement(self, kind: str, account: str) -> Measurement:
+        if not self._cosines:
+            message = "The model's outputs hold NaN or Inf."
+            broken = [] if self._is_finite else [finding("fail", FindingCode.DOES_NOT_RUN, message)]
+            outputs = Outputs(kind=kind, inputs=self.inputs)
+            return Measurement(account, outputs=outputs, findings=broken)
+        cosines = torch.tensor(self._cosines, dtype=torch.float64)
+        mean, least = float(cosines.mean()), float(cosines.min())
+        outputs = Outputs(kind=kind, inputs=self.inputs, cosine_mean=mean, cosine_min=least)
+        return Measurement(account, {"min_cosine": least}, outputs=outputs)
