@@ -137,6 +137,23 @@ def test_tokens_that_were_added_past_the_embedding_are_flagged(original, copy):
     assert ("fail", "ids_past_embedding") in complaints(compared(copy, original))
 
 
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("special_tokens_map.json", "invalid_json"),
+        ("modules.json", "invalid_json"),
+        ("video_preprocessor_config.json", "invalid_json"),
+        ("tokenizer.json", "invalid_tokenizer"),
+    ],
+)
+def test_a_broken_file_fails_the_candidate_but_only_warns_in_the_reference(
+    original, copy, name, code
+):
+    (copy / name).write_text("{")
+    for severity, pair in {"fail": (copy, original), "warn": (original, copy)}.items():
+        assert {f.severity for f in compared(*pair).findings if f.code == code} == {severity}
+
+
 def test_a_template_that_does_not_parse_is_rejected(original):
     (original / "chat_template.jinja").write_text(CHAT.replace("endfor", "end"))
     assert complaints(report_of(original, "fp8")) == {("fail", "chat_template_broken")}

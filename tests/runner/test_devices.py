@@ -1,6 +1,8 @@
 """What the runner does for a GPU's sake, on the CPU: fetching ahead, and running out of memory."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,12 +29,23 @@ def predictions(model):
 @pytest.fixture
 def fetches(monkeypatch):
     """Each piece as it is started, with the bytes then held."""
-    started = []
+    started, held = [], {}
 
     class Readers(ThreadPoolExecutor):
         def submit(self, read, piece):
-            started.append((piece, read.__self__.held + piece.size))
-            return super().submit(read, piece)
+            future = super().submit(read, piece)
+            held[future] = piece.size
+            started.append((piece, sum(held.values())))
+
+            def release(method):
+                del held[future]
+                return method()
+
+            return SimpleNamespace(
+                result=partial(release, future.result),
+                cancel=partial(release, future.cancel),
+                exception=future.exception,
+            )
 
     monkeypatch.setattr(fetching, "ThreadPoolExecutor", Readers)
     monkeypatch.setattr(lazy_weights, "CHUNK_ELEMENTS", 1500)

@@ -43,6 +43,13 @@ def quantized(original, tmp_path):
     return tmp_path / "fp8"
 
 
+def test_a_limit_on_memory_that_is_no_size_is_named(original, monkeypatch):
+    monkeypatch.setenv("WEIGHBRIDGE_MODEL_MEMORY", "plenty")
+    with pytest.raises(weighbridge.WeighbridgeError, match="MODEL_MEMORY is 'plenty'") as raised:
+        weighbridge.validate(original, validation=QUICK)
+    assert raised.value.code == "invalid_setting"
+
+
 def test_streaming_gives_the_resident_figures_and_samples_on_request(
     original, quantized, monkeypatch
 ):

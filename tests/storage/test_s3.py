@@ -44,7 +44,6 @@ def root(minio, monkeypatch):
     """A client with all rights. The library has them too, until a test limits it."""
     for name, value in minio.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(s3_client, "bucket_regions", {})
     return servers.s3_client(minio)
 
 
@@ -264,8 +263,9 @@ def test_a_link_is_signed_for_the_buckets_region_and_the_readers_address(minio, 
 
 def test_a_link_to_aws_names_the_buckets_own_host(monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    s3_client.bucket_regions["far"] = "af-south-1"
-    sign = s3_client.signing_client("far", None).generate_presigned_url  # It calls nobody.
+    reply = {"parsed_response": {"Error": {"Region": "af-south-1"}}, "context": {"bucket": "far"}}
+    s3_client.client("far").meta.events.emit("response-received.s3.ListObjectsV2", **reply)
+    sign = s3_client.signing_client("far", None)[0].generate_presigned_url  # It calls nobody.
     link = sign("get_object", {"Bucket": "far", "Key": "a"})
     assert link.startswith("https://far.s3.af-south-1.amazonaws.com/a?")
 

@@ -36,7 +36,7 @@ class _EventPage(Document):
 
 
 class Client:
-    """`url` and `token` default to `WEIGHBRIDGE_URL` and `WEIGHBRIDGE_TOKEN`.
+    """A client's `url` and `token` default to `WEIGHBRIDGE_URL` and `WEIGHBRIDGE_TOKEN`.
 
     A call that the network or a busy service fails is made again for up to `retry_seconds`. Every
     error is a `WeighbridgeError` with the service's `code`.
@@ -111,7 +111,7 @@ class Client:
             query["after"] = events[-1].number
 
     def cancel(self, job_id: str) -> Job:
-        """A running job stays `running` until its work has stopped; `wait` for that."""
+        """Cancels the job, which stays `running` until its work has stopped; `wait` for that."""
         return self._connection.call(Job, "POST", job_route(job_id, "cancel"))
 
     def retry(self, job_id: str, *, idempotency_key: str | None = None) -> Job:

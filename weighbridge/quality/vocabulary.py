@@ -44,7 +44,7 @@ def read_side_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
 
 
 class Vocabulary:
-    """Any property may raise a `BrokenFileError`."""
+    """A vocabulary reads files on first use, so any property may raise a `BrokenFileError`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint

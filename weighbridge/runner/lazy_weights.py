@@ -237,7 +237,7 @@ def _is_stored(weight: Any, axes: int, or_transposed: bool = False) -> bool:
 
 
 def _batched_product(input: Any, mat2: Any) -> torch.Tensor | None:
-    """Llama 4 gives each expert all tokens, with zeros for those that were routed elsewhere."""
+    """Passes over the zeros that Llama 4 gives each expert for tokens routed elsewhere."""
     if not _is_stored(mat2, 3, or_transposed=True):
         return None
     loader = mat2.contents.loader

@@ -31,7 +31,7 @@ class Model:
     on_kv: KvHook | None
 
     def takes(self, argument: str) -> bool:
-        return argument in inspect.signature(self.module.forward).parameters
+        return argument in arguments_of(self.module.forward)
 
     def cache_options(self, keeps_states: bool) -> dict[str, Any]:
         if self.on_kv is None:
@@ -48,6 +48,10 @@ class Model:
             "on unrounded inputs: the model's class does not run them as linear layers."
         )
         return [finding("info", FindingCode.INPUTS_NOT_ROUNDED, message)]
+
+
+def arguments_of(function: Any) -> set[str]:
+    return set(inspect.signature(function).parameters)
 
 
 def load_model(

@@ -128,7 +128,7 @@ def _turn(turn: Any) -> dict[str, str]:
 
 
 def _without_surrogates(text: str) -> str:
-    """Scraped data holds halves of surrogate pairs, on which tokenizers fail."""
+    """Replaces halves of surrogate pairs, which scraped data holds and tokenizers fail on."""
     return text.encode(errors="replace").decode()
 
 

@@ -1,7 +1,7 @@
 """Measures the activations from which static scales are made."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
@@ -19,9 +19,11 @@ from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.sections import StoredSections, save_sections
 from weighbridge.stages.state import JobState
 
+Peaks = dict[str, float]
+
 
 class Calibrated(Document):
-    peaks: dict[str, float] = {}  # noqa: RUF012 - pydantic copies defaults
+    peaks: Peaks = {}  # noqa: RUF012 - pydantic copies defaults
     findings: list[Finding] = []  # noqa: RUF012
 
 
@@ -30,10 +32,8 @@ def calibrate(state: JobState, index: int, results: Results, on_progress: OnProg
     from weighbridge.runner.calibration import measure_peaks
     from weighbridge.runner.session import torch_session
 
-    def advance(share: float) -> None:
-        on_progress(int(share * source.stored_bytes))
-
-    source, wanted = state.source, _wanted(state)
+    advance = state.in_source_bytes(on_progress)
+    source, wanted = state.source, _names_to_measure(state)
     with_head = any(role_of(source.tensors[n]) is Role.HEAD for n in wanted if n in source.tensors)
     try:
         with torch_session():
@@ -63,7 +63,7 @@ def load_calibration(state: JobState, results: Results) -> Calibrated:
     return Calibrated.model_validate(workspace.load(state.job, results[StageName.CALIBRATE][0]))
 
 
-def load_peaks(state: JobState, index: int, results: Results) -> dict[str, float]:
+def load_peaks(state: JobState, index: int, results: Results) -> Peaks:
     """Returns at least those peaks that the weight file of this number needs."""
     saved = results.get(StageName.CALIBRATE, [{}])[0].get("by_file")
     if saved and (stored := StoredSections.open(state.job, workspace.load(state.job, saved), {})):
@@ -72,9 +72,7 @@ def load_peaks(state: JobState, index: int, results: Results) -> dict[str, float
     return load_calibration(state, results).peaks
 
 
-def _peaks_by_file(
-    state: JobState, peaks: Mapping[str, float]
-) -> dict[str, list[dict[str, float]]]:
+def _peaks_by_file(state: JobState, peaks: Peaks) -> dict[str, list[Peaks]]:
     """Gives each file the peaks of the layers that it holds, and those of the KV cache."""
     of_cache = {key: peak for key, peak in peaks.items() if key not in state.source.tensors}
     by_file = {}
@@ -84,7 +82,7 @@ def _peaks_by_file(
     return by_file
 
 
-def _wanted(state: JobState) -> list[str]:
+def _names_to_measure(state: JobState) -> list[str]:
     wanted = []
     if state.request.calibrates_inputs:
         wanted += [name for name, action in state.actions().items() if action is Action.QUANTIZE]
@@ -94,9 +92,7 @@ def _wanted(state: JobState) -> list[str]:
     return wanted
 
 
-def _peaks_of_peers(
-    unreached: Sequence[str], peaks: Mapping[str, float]
-) -> tuple[dict[str, float], list[Finding]]:
+def _peaks_of_peers(unreached: Sequence[str], peaks: Peaks) -> tuple[Peaks, list[Finding]]:
     """Gives each layer its peers' largest peak: a large scale costs little, a small one clips."""
     largest: dict[tuple[str | None, str], float] = {}
     for name, peak in peaks.items():

@@ -1,9 +1,9 @@
 """Plans all that a job will do from its request and its inputs' headers, or refuses the job."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.checkpoint.side_files import has_tokenizer
@@ -20,15 +20,20 @@ from weighbridge.families.class_facts import facts_of
 from weighbridge.families.language_part import is_language_part, language_part
 from weighbridge.formats.registry import design_output, edited_for, read_checkpoint
 from weighbridge.runner.texts import read_texts
-from weighbridge.stages.inputs import Inputs, pin_inputs, require_copyable
 from weighbridge.storage.files import File
+from weighbridge.storage.locations import require_text
+from weighbridge.storage.parallel import map_in_threads
+from weighbridge.storage.snapshot import Snapshot, take_snapshot
 from weighbridge.writing.blueprint import Blueprint
 
 Level = Literal["generation", "weights", "none"]
 
 CHECK_UNIT_BYTES = 1_000_000_000
 _MAX_CHECK_UNITS = 500
-_NOTHING = Blueprint(files=[], config=None, fates=[], small_files={})
+_NO_OUTPUT = Blueprint(files=[], config=None, fates=[], small_files={})
+
+Inputs = Mapping[str, Snapshot]
+"""Inputs map each of the request's fields that names a location to its snapshot."""
 
 
 class Summary(Document):
@@ -61,7 +66,7 @@ class Conversion:
     source: Checkpoint
     reference: Checkpoint | None
     blueprint: Blueprint
-    """It is empty for a job that only validates."""
+    """The blueprint is empty for a job that only validates."""
 
     level: Level
     findings: Sequence[Finding]
@@ -127,9 +132,14 @@ def plan_request(request: JobRequest, allow: Sequence[str] | None = None) -> Pla
 def pin_and_plan(
     request: JobRequest, allow: Sequence[str] | None, workspace: str | None = None
 ) -> Conversion:
-    conversion = plan_conversion(request, pin_inputs(request, allow, workspace))
+    inputs = {
+        field: take_snapshot(field, location, allow, workspace)
+        for field, location in request.locations().items()
+        if field != "destination"
+    }
+    conversion = plan_conversion(request, inputs)
     if request.target:
-        require_copyable(conversion.inputs["source"], conversion.side_files)
+        _require_copyable(inputs["source"], conversion.side_files)
     return conversion
 
 
@@ -145,10 +155,10 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
         # To a job that only validates, a checkpoint that contradicts itself is an answer.
         unread = Checkpoint(inputs["source"].uri, "unreadable", None, {}, {})
         findings = [finding_of_error(error)]
-        return Conversion(request, inputs, unread, None, _NOTHING, "weights", findings)
-    blueprint, of_reference = _NOTHING, []
+        return Conversion(request, inputs, unread, None, _NO_OUTPUT, "weights", findings)
+    blueprint, reference_notes = _NO_OUTPUT, []
     if reference and is_language_part(source, reference):
-        reference, of_reference = language_part(reference), [_lacks_towers(source)]
+        reference, reference_notes = language_part(reference), [_lacks_towers(source)]
     if request.target:
         source = edited_for(request.target, source)
         reference = edited_for(request.target, reference) if reference else source
@@ -159,7 +169,7 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
     for field in inputs:
         if field.endswith("text_uri"):
             read_texts(field, inputs[field])
-    findings = [*source.findings, *of_reference, *blueprint.findings, *notes]
+    findings = [*source.findings, *reference_notes, *blueprint.findings, *notes]
     return Conversion(request, inputs, source, reference, blueprint, level, findings)
 
 
@@ -222,3 +232,25 @@ def skip_generation(request: JobRequest, obstacle: str) -> Finding:
             f"validation.level: the model cannot be run, as {obstacle}; use `weights` or `auto`",
         )
     return finding("info", FindingCode.GENERATION_SKIPPED, f"The model was not run, as {obstacle}.")
+
+
+def _require_copyable(source: Snapshot, side_files: Mapping[str, File]) -> None:
+    """Raises now for a file that would otherwise stop the job as it publishes."""
+    # The manifest lists all of a folder's files, or else those that were taken.
+    for file in [*side_files.values(), *(() if source.named else source.files.values())]:
+        require_text("source", file.uri)
+    remote = any(file.remote for file in side_files.values())
+    map_in_threads(lambda file: file.require_readable(), side_files.values(), remote)
+
+
+def pinned_files(inputs: Inputs) -> dict[str, File]:
+    """Returns every file of the inputs, under a key that is the same in all processes."""
+    return {
+        f"{field}/{name}": file
+        for field, snapshot in inputs.items()
+        for name, file in snapshot.files.items()
+    }
+
+
+def inputs_to_json(inputs: Inputs) -> dict[str, Any]:
+    return {field: snapshot.to_json() for field, snapshot in inputs.items()}

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
@@ -11,10 +10,10 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError, WeighbridgeError
 from weighbridge.contract.job import StageName
 from weighbridge.stages import receipts, workspace
-from weighbridge.stages.calibrate import load_peaks
+from weighbridge.stages.calibrate import Peaks, load_peaks
 from weighbridge.stages.claims import staged_name
+from weighbridge.stages.conversion import inputs_to_json
 from weighbridge.stages.destination import Destination
-from weighbridge.stages.inputs import inputs_to_json
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.shares import save_shares
 from weighbridge.stages.state import JobState
@@ -38,7 +37,7 @@ def convert(state: JobState, index: int, results: Results, on_progress: OnProgre
     return workspace.save(job, written)
 
 
-def _recipe(state: JobState, peaks: Mapping[str, float]) -> str:
+def _recipe(state: JobState, peaks: Peaks) -> str:
     """Hashes all that decides a shard's bytes: the pinned inputs, the plan, and any calibration."""
     planned = {"inputs": inputs_to_json(state.inputs), "fingerprint": state.fingerprint}
     earlier = {StageName.PLAN: [planned], **({StageName.CALIBRATE: peaks} if peaks else {})}
@@ -61,9 +60,7 @@ def _take_over(state: JobState, index: int, recipe: str) -> dict[str, Any] | Non
     return None
 
 
-def _write(
-    state: JobState, index: int, peaks: Mapping[str, float], on_progress: OnProgress
-) -> dict[str, Any]:
+def _write(state: JobState, index: int, peaks: Peaks, on_progress: OnProgress) -> dict[str, Any]:
     summary, segments = state.summary, state.segments(index)
     file = summary.files[index]
     remote = any(stored.remote for stored in state.inputs["source"].files.values())

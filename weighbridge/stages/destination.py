@@ -169,9 +169,9 @@ class Destination:
         """Clears the destination of a job that has not published, and frees it for another."""
         held = current_claim(self.folder)
         if held and held.claim.job_id == self._job.id:
-            self._give_up(held)
-        elif held is None and (spare := open_folder(self._job.workspace).file(_CLAIM_COPY)):
-            claim = Claim.model_validate_json(spare.read_all())
+            self._clear_and_free(held)
+        elif held is None and (copy := open_folder(self._job.workspace).file(_CLAIM_COPY)):
+            claim = Claim.model_validate_json(copy.read_all())
             if not self.folder.file(claim.last_file):
                 self._clear(claim)
         # A job leaves these even if it never got the destination, and perhaps never could.
@@ -182,7 +182,7 @@ class Destination:
             self.folder.purge(self._test_file)
             self.folder.abort_uploads({self._test_file})
 
-    def _give_up(self, held: NumberedClaim) -> None:
+    def _clear_and_free(self, held: NumberedClaim) -> None:
         try:
             finished = receipts.shard_names(self._job) if self._job.keeps_shards else set()
             # Its retry has the same mark, and may have published.

@@ -1,6 +1,5 @@
 """Runs the stored model beside the reference. torch is imported only once it is sure to be used."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from weighbridge.checkpoint import Checkpoint
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from weighbridge.quality.probes.trial import Measurement
 
 _ALREADY_FAILED = "The model was not run, as it had already failed."
-_OF_SETTINGS = (
+_SETTINGS_CODES = (
     FindingCode.CONFIG_DIFFERS,
     FindingCode.PROCESSOR_DIFFERS,
     FindingCode.GENERATION_CONFIG_DIFFERS,
@@ -58,32 +57,27 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
     }
     if failures and (request.validation.enforce or FindingCode.UNREADABLE_OUTPUT in failures):
         skipped = finding("info", FindingCode.GENERATION_SKIPPED, _ALREADY_FAILED)
-        return _gathered(
-            [not_run("loading", _ALREADY_FAILED), not_run("model", _ALREADY_FAILED, [skipped])]
-        )
+        model = not_run("model", _ALREADY_FAILED, [skipped])
+        return _result_of(not_run("loading", _ALREADY_FAILED), model)
 
     from weighbridge.quality.model_run import run_model
 
     candidate = state.candidate(results, state.weight_files())
-    run = run_model(
-        state.reference,
-        candidate,
-        state.texts("validation.text_uri"),
-        request,
-        any(each.code in _OF_SETTINGS and each.severity == "warn" for each in earlier),
-        lambda share: on_progress(int(share * state.summary.source_bytes)),
-    )
+    settings_differ = any(e.code in _SETTINGS_CODES and e.severity == "warn" for e in earlier)
+    texts = state.texts("validation.text_uri")
+    advance = state.in_source_bytes(on_progress)
+    run = run_model(state.reference, candidate, texts, request, settings_differ, advance)
     if run.measurement is None:
-        return _gathered([run.loading, _unmeasured(run, request)])
+        return _result_of(run.loading, _unmeasured(run, request))
     gates = _judge(run.measurement, state, candidate)
     findings = [*run.findings, *filter(None, (finding_of([gate]) for gate in gates))]
     alone = "" if state.reference else " There is no reference to compare it with."
     model = Examination(name="model", account=run.measurement.account + alone, findings=findings)
     figures = {"generation": run.measurement.generation, "outputs": run.measurement.outputs}
-    return _gathered([run.loading, model]).model_copy(update={"gates": gates, **figures})
+    return _result_of(run.loading, model).model_copy(update={"gates": gates, **figures})
 
 
-def _gathered(examinations: Sequence[Examination]) -> Generated:
+def _result_of(*examinations: Examination) -> Generated:
     findings = [each for examination in examinations for each in examination.findings]
     return Generated(findings=findings, examinations=list(examinations))
 

@@ -93,7 +93,7 @@ def _write_all(
     report_file: OutputFile,
     on_progress: OnProgress,
 ) -> bytes:
-    """Returns the manifest."""
+    """Writes all that is left, the file that completes it last, and returns the manifest."""
     summary, destination = state.summary, Destination(state.job)
     folder, small_files = destination.folder, state.small_files(results)
     config = small_files.pop(CONFIG_NAME, None)
@@ -107,14 +107,14 @@ def _write_all(
         folder.move(state.stored_name(name), name, on_progress)
 
     with Pool(remote=not is_local(folder.uri)) as pool:
-        [*pool.map(partial(destination.require_intact, on_progress=on_progress), files)]
+        list(pool.map(partial(destination.require_intact, on_progress=on_progress), files))
         files += pool.map(partial(_copy, destination, on_progress), state.side_files.items())
         files += [_put(destination, name, content) for name, content in small_files.items()]
         files += [report_file, *([] if config is None else [output_file(CONFIG_NAME, config)])]
         if summary.is_staged:
             if foreign := folder.file(summary.last_file) or folder.file(MANIFEST_NAME):
                 raise taken(foreign.uri)  # Found later, it would leave loadable weights behind.
-            [*pool.map(move, [file.name for file in summary.files])]
+            list(pool.map(move, [file.name for file in summary.files]))
     manifest = _make_manifest(state, report.verdict, files).model_dump_json(indent=1).encode()
     destination.require_held()  # The weights may have been deleted meanwhile, with the folder.
     destination.write(MANIFEST_NAME, manifest)

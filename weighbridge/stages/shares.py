@@ -10,7 +10,7 @@ from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.job import StageName
 from weighbridge.quality.pairing import Pair
 from weighbridge.stages import workspace
-from weighbridge.stages.inputs import pinned_files
+from weighbridge.stages.conversion import pinned_files
 from weighbridge.stages.protocol import Results, UnitResult
 from weighbridge.stages.sections import StoredSections, save_sections
 from weighbridge.stages.state import JobState

@@ -16,9 +16,15 @@ from weighbridge.quality.pairing import Pair, pair_tensors
 from weighbridge.runner.texts import Text, calibration_text, evaluation_text, read_texts
 from weighbridge.stages import workspace
 from weighbridge.stages.claims import staged_name
-from weighbridge.stages.conversion import Conversion, Summary, plan_conversion
-from weighbridge.stages.inputs import Inputs, inputs_to_json, pinned_files
-from weighbridge.stages.protocol import JobContext, Results, UnitResult
+from weighbridge.stages.conversion import (
+    Conversion,
+    Inputs,
+    Summary,
+    inputs_to_json,
+    pinned_files,
+    plan_conversion,
+)
+from weighbridge.stages.protocol import JobContext, OnProgress, Results, UnitResult
 from weighbridge.stages.sections import StoredSections, save_sections
 from weighbridge.storage.files import PRIVATE_FOLDER, File, MemoryFile
 from weighbridge.storage.locations import is_local, open_folder
@@ -38,7 +44,7 @@ class JobState:
     summary: Summary
     _sections: Mapping[str, Iterable[Any]]
     _cache: ReadCache | None = None
-    """The inputs and the output share it, so that its limit holds for the whole unit."""
+    """The inputs and the output share this cache, so that its limit holds for the whole unit."""
 
     def __post_init__(self) -> None:
         self.request = self.job.request
@@ -143,11 +149,15 @@ class JobState:
             return read_texts(field, self.inputs[field])
         return [evaluation_text() if field == "validation.text_uri" else calibration_text()]
 
+    def in_source_bytes(self, on_progress: OnProgress) -> Callable[[float], None]:
+        """Returns a function that reports each share of a unit's work as bytes of the source."""
+        return lambda share: on_progress(int(share * self.summary.source_bytes))
+
     def stored_name(self, name: str) -> str:
         return staged_name(name) if self.summary.is_staged else name
 
     def weight_files(self) -> dict[str, File]:
-        """Returns those that are in the destination now, by their final names."""
+        """Returns the weight files that are in the destination now, by their final names."""
         if not self.summary.files:
             return {}
         listing = self.folder.list(PRIVATE_FOLDER if self.summary.is_staged else "")

@@ -45,7 +45,7 @@ def require_allowed(field: str, location: str, allow: Sequence[str] | None) -> N
 
 
 def _is_cached_blob(location: str, allow: Sequence[str]) -> bool:
-    """In the Hub's cache, `<cache>/<repo>/snapshots/<commit>/<name>` links to a blob beside it."""
+    """Allows the link from `<cache>/<repo>/snapshots/<commit>/<name>` to a blob of that cache."""
     folder = _real(str(Path(absolute(location)).parent))
     if not any(contains(root, str(folder)) for root in allow):
         return False

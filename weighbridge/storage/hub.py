@@ -14,7 +14,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError, StorageError
 from weighbridge.storage.files import Entry, File, Listing, ReadableFolder
-from weighbridge.storage.hub_errors import TIMEOUT_SECONDS, explained, not_cached
+from weighbridge.storage.hub_errors import TIMEOUT_SECONDS, not_cached, storage_errors
 from weighbridge.storage.hub_file import HubFile
 from weighbridge.storage.local import LocalFolder
 from weighbridge.storage.read_cache import ReadCache
@@ -40,7 +40,7 @@ class HubFolder(ReadableFolder):
             return revision
         if not constants.is_offline_mode():
             # `resolve_revision` would point the cache at a commit that it lacks.
-            with explained(uri):
+            with storage_errors(uri):
                 info = HfApi().repo_info(
                     repo.id, repo_type=repo.type, revision=revision, timeout=TIMEOUT_SECONDS
                 )
@@ -67,7 +67,7 @@ class HubFolder(ReadableFolder):
         path = quote(f"{self._prefix}{subfolder}".rstrip("/"), safe="")
         repo = f"{constants.ENDPOINT}/api/{self._repo.type}s/{self._repo.id}"
         url, items = f"{repo}/tree/{self._commit}/{path}".rstrip("/"), []
-        with explained(self.uri), suppress(RemoteEntryNotFoundError):
+        with storage_errors(self.uri), suppress(RemoteEntryNotFoundError):
             while url:
                 page = get_session().get(url, headers=build_hf_headers(), timeout=TIMEOUT_SECONDS)
                 hf_raise_for_status(page)

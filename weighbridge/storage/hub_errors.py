@@ -22,7 +22,7 @@ _MAX_REASON_LENGTH = 500
 
 
 @contextmanager
-def explained(uri: str) -> Iterator[None]:
+def storage_errors(uri: str) -> Iterator[None]:
     try:
         yield
     except HfHubHTTPError as error:

@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError
 from weighbridge.storage.files import Entry, File, RemoteFile
-from weighbridge.storage.hub_errors import TIMEOUT_SECONDS, explained, not_cached, unavailable
+from weighbridge.storage.hub_errors import TIMEOUT_SECONDS, not_cached, storage_errors, unavailable
 from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.retries import asked_wait, with_retries
 from weighbridge.storage.shared_answers import shared_answer
@@ -80,7 +80,7 @@ class HubFile(RemoteFile):
     def _resolve(self) -> bytes:
         # A `Range` would bind the link to that range. With the library's own `Accept`, the Hub
         # describes a file in place of linking to it.
-        with explained(self.uri):
+        with storage_errors(self.uri):
             found = get_hf_file_metadata(
                 self._url, timeout=TIMEOUT_SECONDS, headers={"Accept": "*/*"}
             )
@@ -96,7 +96,7 @@ class HubFile(RemoteFile):
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         with (
             _unlogged(),
-            explained(self.uri),
+            storage_errors(self.uri),
             get_session().stream("GET", link, headers=headers, timeout=TIMEOUT_SECONDS) as response,
         ):
             if response.is_error:

@@ -37,7 +37,7 @@ _CODES = {
 
 
 @contextmanager
-def _explained(action: str, path: Path | str) -> Iterator[None]:
+def _storage_errors(action: str, path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -93,7 +93,7 @@ def _sync(path: Path | str) -> None:
 
 class LocalFile(File):
     def _read(self, start: int, stop: int) -> bytes:
-        with _explained("read", self.uri), _opened(self.uri) as descriptor:
+        with _storage_errors("read", self.uri), _opened(self.uri) as descriptor:
             data = os.pread(descriptor, stop - start, start)
             if _entry(self.name, os.fstat(descriptor)) != self.entry:
                 raise self._changed()
@@ -103,28 +103,28 @@ class LocalFile(File):
         self._read(0, 1)  # Even an empty file may refuse to be opened.
 
     def flush(self) -> None:
-        with _explained("write", self.uri):
+        with _storage_errors("write", self.uri):
             _sync(self.uri)
 
 
 class LocalUpload(Upload):
     def __init__(self, path: Path) -> None:
         self._path = path
-        with _explained("write", path):
+        with _storage_errors("write", path):
             self._file = _new_file(path)
         self._writeback = Writeback(self._file.fileno())
 
     def write(self, data: bytes | memoryview) -> None:
-        with _explained("write", self._path):
+        with _storage_errors("write", self._path):
             self._writeback.note(self._file.write(data))
 
     def flush(self) -> None:
-        with _explained("write", self._path):
+        with _storage_errors("write", self._path):
             self._file.flush()
             os.fsync(self._file.fileno())
 
     def finish(self) -> str:
-        with _explained("write", self._path):
+        with _storage_errors("write", self._path):
             self._file.close()
         self._writeback.close()
         return self._path.name
@@ -144,7 +144,7 @@ class LocalFolder(Folder):
     def list(self, subfolder: str = "") -> Listing:
         listing = Listing([], [])
         path = self._root / subfolder
-        with _explained("list", path), suppress(FileNotFoundError):
+        with _storage_errors("list", path), suppress(FileNotFoundError):
             for child in sorted(path.iterdir()) if path.is_dir() else ():
                 name = child.relative_to(self._root).as_posix()
                 if child.is_dir():
@@ -157,7 +157,7 @@ class LocalFolder(Folder):
         return LocalFile(str(self._root / entry.name), entry)
 
     def file(self, name: str) -> File | None:
-        with _explained("read", self._root / name):
+        with _storage_errors("read", self._root / name):
             try:
                 status = (self._root / name).stat()
             except (FileNotFoundError, NotADirectoryError):
@@ -177,7 +177,7 @@ class LocalFolder(Folder):
         path = self._inside(name)
         beside = path.with_name(f".{secrets.token_hex(8)}.part")
         draft = self._inside(new_draft_name(name, self.writer, "draft")) if self.writer else beside
-        with _explained("write", path):
+        with _storage_errors("write", path):
             try:
                 with _new_file(draft) as file:
                     file.write(data)
@@ -227,7 +227,7 @@ class LocalFolder(Folder):
 
     def move(self, name: str, new_name: str, on_progress: Callable[[int], None]) -> None:
         old, new = self._inside(name), self._inside(new_name)
-        with _explained("write", new):
+        with _storage_errors("write", new):
             if new.exists() and not old.exists():
                 return
             if not self._place(old, new_name):
@@ -236,7 +236,7 @@ class LocalFolder(Folder):
 
     def delete(self, name: str) -> None:
         path = self._inside(name)
-        with _explained("delete", path):
+        with _storage_errors("delete", path):
             path.unlink(missing_ok=True)
         # As in an object store, a subfolder lasts as long as it holds a file.
         with suppress(OSError):
@@ -244,11 +244,11 @@ class LocalFolder(Folder):
                 path.rmdir()
 
     def remove_all(self, subfolder: str = "") -> None:
-        with _explained("delete", self._root / subfolder), suppress(FileNotFoundError):
+        with _storage_errors("delete", self._root / subfolder), suppress(FileNotFoundError):
             shutil.rmtree(self._root / subfolder)  # It does not follow links.
 
     def flush(self) -> None:
-        with _explained("write", self._root):
+        with _storage_errors("write", self._root):
             try:
                 _sync(self._root)
             except OSError as error:

@@ -52,7 +52,7 @@ def _serve(queue: _Queue) -> None:
 
 
 class Pool:
-    """For local files, whoever waits for a result is one of the threads, and works meanwhile.
+    """In a pool for local files, whoever waits for a result is a thread too, and works meanwhile.
 
     With an executor, it would sleep and be woken for each band, which takes as long as a band does.
     """

@@ -16,7 +16,7 @@ class ReadCache:
         self._reads: OrderedDict[Hashable, tuple[int, Future[bytes]]] = OrderedDict()
 
     def get(self, key: Hashable, size: int, fetch: Callable[[], bytes]) -> bytes:
-        """Threads that want the same bytes at once share one request."""
+        """Returns the bytes. Threads that want the same ones at once share one request."""
         with self._lock:
             is_new = key not in self._reads
             _, read = self._reads.setdefault(key, (size, Future()))

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Collection
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import boto3
 from botocore import UNSIGNED, exceptions
@@ -13,16 +13,13 @@ from botocore.credentials import Credentials
 from botocore.model import OperationModel
 
 from weighbridge.storage.retries import with_retries
-from weighbridge.storage.s3_errors import explained, status_of
+from weighbridge.storage.s3_errors import status_of, storage_errors
 from weighbridge.storage.settings import StorageSettings
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 T = TypeVar("T")
-
-bucket_regions: dict[str, str] = {}
-"""This holds the region of each bucket whose server has named one, as in a redirect."""
 
 _CONFIG = Config(
     signature_version="s3v4",
@@ -37,7 +34,7 @@ _CONFIG = Config(
     read_timeout=60,
     max_pool_connections=64,
 )
-_making = threading.RLock()  # A boto3 session is not thread-safe, though its clients are.
+_session_lock = threading.RLock()  # A boto3 session is not thread-safe, though its clients are.
 
 
 def bucket_and_key(uri: str) -> tuple[str, str]:
@@ -54,7 +51,7 @@ def call(action: str, uri: str, request: "Callable[[S3Client], T]") -> T:
     """Makes a request that is safe to repeat. `action` and `uri` word its failure."""
 
     def attempt() -> T:
-        with explained(action, uri):
+        with storage_errors(action, uri):
             return request(client(bucket_and_key(uri)[0]))
 
     return with_retries(attempt)
@@ -77,20 +74,31 @@ def call_unless(
     return call(action, uri, tolerant)
 
 
+class _Connection(NamedTuple):
+    client: "S3Client"
+    regions: dict[str, str]
+    """This holds the region of each bucket whose server has named one, as in a redirect."""
+
+
 def client(bucket: str) -> "S3Client":
+    return _connection_to(bucket).client
+
+
+def _connection_to(bucket: str) -> _Connection:
     settings = StorageSettings.read()
     is_unsigned = bucket in settings.s3_unsigned_buckets
     is_paid = bucket in settings.s3_requester_pays_buckets
-    with _making:
-        return _client(_current_session(is_unsigned), settings, is_unsigned, is_paid)
+    with _session_lock:
+        return _connect(_current_session(is_unsigned), settings, is_unsigned, is_paid)
 
 
 def signing_client(bucket: str, endpoint: str | None) -> "tuple[S3Client, Credentials | None]":
     """Returns a client for the bucket's own region, as signing a link follows no redirect."""
-    with _making:
-        is_aws = endpoint is None and ".amazonaws.com" in client(bucket).meta.endpoint_url
+    with _session_lock:
+        s3, regions = _connection_to(bucket)
+        is_aws = endpoint is None and ".amazonaws.com" in s3.meta.endpoint_url
         session = _current_session(bucket in StorageSettings.read().s3_unsigned_buckets)
-        signer = _signing_client(session, bucket_regions.get(bucket), endpoint, is_aws)
+        signer = _signing_client(session, regions.get(bucket), endpoint, is_aws)
         return signer, session.get_credentials()
 
 
@@ -109,9 +117,9 @@ def _session(variables: tuple[tuple[str, str], ...], is_unsigned: bool) -> boto3
 
 
 @cache
-def _client(
+def _connect(
     session: boto3.Session, settings: StorageSettings, is_unsigned: bool, is_paid: bool
-) -> "S3Client":
+) -> _Connection:
     config = _CONFIG.merge(Config(signature_version=UNSIGNED)) if is_unsigned else _CONFIG
     made = session.client("s3", config=config)
     options = {
@@ -121,8 +129,9 @@ def _client(
     }
     made.meta.events.register("provide-client-params.s3", partial(_add_options, options))
     made.meta.events.register("before-call.s3.UploadPart", _declare_binary)
-    made.meta.events.register("response-received.s3", _note_region)
-    return made
+    regions: dict[str, str] = {}
+    made.meta.events.register("response-received.s3", partial(_note_region, regions))
+    return _Connection(made, regions)
 
 
 @cache
@@ -153,11 +162,16 @@ def _declare_binary(params: dict[str, Any], **_: Any) -> None:
     params["headers"]["Content-Type"] = "binary/octet-stream"
 
 
-def _note_region(parsed_response: dict[str, Any] | None, context: dict[str, Any], **_: Any) -> None:
+def _note_region(
+    regions: dict[str, str],
+    parsed_response: dict[str, Any] | None,
+    context: dict[str, Any],
+    **_: Any,
+) -> None:
     reply = parsed_response or {}
     headers = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {})
     if region := headers.get("x-amz-bucket-region") or reply.get("Error", {}).get("Region"):
-        bucket_regions[context["bucket"]] = region
+        regions[context["bucket"]] = region
 
 
 def _move_payer_to_query(request: Any, **_: Any) -> None:

@@ -73,7 +73,7 @@ def status_of(error: exceptions.ClientError) -> int:
 
 
 @contextmanager
-def explained(action: str, uri: str) -> Iterator[None]:
+def storage_errors(action: str, uri: str) -> Iterator[None]:
     failure = f"cannot {action} {uri}"
     try:
         yield

@@ -8,7 +8,7 @@ from botocore.credentials import Credentials, RefreshableCredentials
 
 from weighbridge.storage.s3 import S3Folder
 from weighbridge.storage.s3_client import bucket_and_key, signing_client
-from weighbridge.storage.s3_errors import explained
+from weighbridge.storage.s3_errors import storage_errors
 from weighbridge.storage.settings import StorageSettings
 
 
@@ -23,7 +23,7 @@ def sign_links(
     bucket, prefix = bucket_and_key(f"{folder.rstrip('/')}/")
     is_paid = bucket in StorageSettings.read().s3_requester_pays_buckets
     place = {"Bucket": bucket, **({"RequestPayer": "requester"} if is_paid else {})}
-    with explained("sign a link to", folder):
+    with storage_errors("sign a link to", folder):
         signer, credentials = signing_client(bucket, endpoint)
         sign, now = signer.generate_presigned_url, int(time.time())
         seconds = _within_life_of(credentials, seconds)

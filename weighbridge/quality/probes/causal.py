@@ -14,7 +14,7 @@ from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import finding
 from weighbridge.quality.probes.measurements import Samples, measurement_of, take_samples
 from weighbridge.quality.probes.media import CAPTION, media_inputs
-from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of
+from weighbridge.quality.probes.trial import Measurement, Trial
 from weighbridge.quality.scoring import Scores, layer_drift, mean_cosine
 from weighbridge.runner.faults import CannotRun, UnknownClassError, lacks_library
 from weighbridge.runner.forward import (
@@ -25,7 +25,7 @@ from weighbridge.runner.forward import (
     progress_by_layer,
     run_body,
 )
-from weighbridge.runner.models import Model
+from weighbridge.runner.models import Model, arguments_of
 from weighbridge.runner.texts import Tokens, context_length, make_windows
 
 _MAX_CAPTION_TOKENS = 96

@@ -1,4 +1,4 @@
-"""Diffusion models denoise a seeded latent at several timesteps, under a seeded prompt."""
+"""Has diffusion models denoise a seeded latent at several timesteps, under a seeded prompt."""
 
 import math
 from collections.abc import Callable

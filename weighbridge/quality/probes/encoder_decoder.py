@@ -10,11 +10,11 @@ import transformers
 
 from weighbridge.quality.probes.measurements import measurement_of, take_samples
 from weighbridge.quality.probes.media import MEDIA_ARGUMENTS, media_inputs
-from weighbridge.quality.probes.trial import Measurement, Trial, arguments_of
+from weighbridge.quality.probes.trial import Measurement, Trial
 from weighbridge.quality.scoring import Scores, mean_cosine
 from weighbridge.quality.vocabulary import GENERATION_NAME, read_side_file
 from weighbridge.runner.faults import CannotRun
-from weighbridge.runner.models import Model
+from weighbridge.runner.models import Model, arguments_of
 from weighbridge.runner.texts import Tokens, context_length, frame_of, passages
 
 _PASSAGE_TOKENS = 64
@@ -32,7 +32,7 @@ class EncoderDecoderProbe:
         )
 
     def measure(self, trial: Trial) -> Measurement:
-        """A text model writes each passage after reading the one before it."""
+        """Scores the passages. A text model writes each after reading the one before it."""
         module, scores, cosines = trial.models[0].module, Scores(), []
         length = min(_PASSAGE_TOKENS, context_length(module.config) // 2)
         texts = passages(trial.tokenizer, trial.texts, trial.validation.tokens, length)

@@ -8,9 +8,9 @@ import torch
 from PIL import Image, ImageDraw, ImageFilter
 
 from weighbridge.checkpoint.small_files import PROCESSOR_FILES, small_files_folder
-from weighbridge.quality.probes.trial import Arguments, arguments_of
+from weighbridge.quality.probes.trial import Arguments
 from weighbridge.runner.faults import UnknownClassError
-from weighbridge.runner.models import Model
+from weighbridge.runner.models import Model, arguments_of
 from weighbridge.runner.processors import load_feature_extractor, load_image_processor
 from weighbridge_kernels.dtypes import Array
 

@@ -1,6 +1,5 @@
 """Defines what a probe is given, and what it gives back."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -90,7 +89,3 @@ class Probe(Protocol):
 
     def measure(self, trial: Trial) -> Measurement:
         """Raises `CannotRun` if the reference cannot be run, or a candidate that has none."""
-
-
-def arguments_of(function: Any) -> set[str]:
-    return set(inspect.signature(function).parameters)

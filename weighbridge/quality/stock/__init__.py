@@ -8,7 +8,7 @@ unless torch is loaded already they run in a process that cannot.
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -25,7 +25,7 @@ Part = Literal["config", "generation", "tokenizer", "processor", "config alone"]
 _WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = None
-from weighbridge.quality.stock.comparison import main
+from weighbridge.quality.stock import main
 main(*sys.argv[1:])
 """
 _ONLY_DESCRIBE_STORAGE = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
@@ -49,11 +49,23 @@ def _compare_parts(
     ):
         if "torch" not in sys.modules:
             return _compare_without_torch(theirs, ours, parts)
-        from weighbridge.quality.stock.comparison import compare
         from weighbridge.runner.session import torch_session
 
         with torch_session():
-            return compare(theirs, ours, parts)
+            return _compare(theirs, ours, parts)
+
+
+def _compare(theirs: Path, ours: Path, parts: Sequence[Part]) -> dict[Part, list[Finding]]:
+    from weighbridge.quality.stock import configs, tokenizers  # They load transformers.
+
+    comparisons: dict[Part, Callable[[Path, Path], list[Finding]]] = {
+        "config": configs.compare_configs,
+        "generation": configs.compare_generation_configs,
+        "tokenizer": tokenizers.compare_tokenizers,
+        "processor": configs.compare_processors,
+        "config alone": lambda _, folder: configs.check_config(folder),
+    }
+    return {part: comparisons[part](theirs, ours) for part in parts}
 
 
 def _differing_parts(reference: Checkpoint, candidate: Checkpoint) -> list[Part]:
@@ -101,3 +113,9 @@ def _compare_without_torch(
         raise RunError(f"comparing the small files failed ({cause})")
     found = json.loads(answer.read_text())
     return {part: [Finding.model_validate(each) for each in found[part]] for part in parts}
+
+
+def main(theirs: str, ours: str, answer: str, *parts: Part) -> None:
+    """Runs in the process without torch, and writes the findings to the file `answer`."""
+    found = _compare(Path(theirs), Path(ours), parts)
+    Path(answer).write_text(json.dumps({p: [f.model_dump() for f in found[p]] for p in parts}))
