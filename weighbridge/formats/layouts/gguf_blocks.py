@@ -1,4 +1,4 @@
-"""ggml blocks inside a state dict, as vLLM loads them: `X.qweight` and `X.qweight_type`."""
+"""Stores ggml blocks in a state dict as vLLM loads them: `X.qweight` and `X.qweight_type`."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -17,12 +17,11 @@ from weighbridge.storage.parallel import Pool
 from weighbridge.storage.storable import storable
 from weighbridge.writing.engine import Stream
 from weighbridge.writing.stored import StoredTensor, read_finite
-from weighbridge_kernels.dtypes import BF16, Array, DType
+from weighbridge_kernels.dtypes import BF16, U8, Array, DType
 
 # transformers and diffusers would fill the model with random weights. They refuse a
 # `quantization_config` that has no `quant_method`.
 QUANTIZATION_CONFIG = {"layout": "gguf-blocks"}
-_BYTES = np.dtype(np.uint8)
 
 
 def stays_packed(tensor: Tensor) -> TypeGuard[GgmlTensor]:
@@ -66,11 +65,11 @@ def store_packed(tensor: GgmlTensor) -> tuple[StoredTensor, StoredTensor]:
 
 class _Bytes(View):
     def __init__(self, whole: Tensor) -> None:
-        super().__init__(whole, (*whole.shape[:-1], whole.cols * whole.dtype.itemsize), _BYTES)
+        super().__init__(whole, (*whole.shape[:-1], whole.cols * whole.dtype.itemsize), U8)
         self.stored_bytes = whole.stored_bytes
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        return self.whole.read(start, stop).view(_BYTES)
+        return self.whole.read(start, stop).view(U8)
 
 
 class GgufBlocks(Layout):
@@ -98,7 +97,7 @@ def _unpack(stored: Checkpoint, data: Tensor) -> Tensor:
     if kind is None or not kind.is_weight_type:
         raise inconsistent(stored, f"has the unknown ggml type {type_id}", data)
     count, rest = divmod(blocks.cols, kind.block_bytes)
-    if rest or data.dtype not in (_BYTES, kind.plain_dtype or _BYTES):
+    if rest or data.dtype not in (U8, kind.plain_dtype or U8):
         raise inconsistent(stored, f"does not hold rows of {kind.name} blocks", data)
     name = data.name.removesuffix("qweight") + "weight"
     if name in stored.tensors:

@@ -1,4 +1,4 @@
-"""A tensor as ggml stores it: rows of blocks. Whatever moves whole rows keeps it packed."""
+"""ggml stores a tensor as rows of blocks, so whatever moves whole rows keeps it packed."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ from weighbridge.formats.containers.gguf.header import Header, TensorInfo
 from weighbridge.formats.containers.gguf.types import GgmlType
 from weighbridge.formats.schemes.ggml_gates import encoding_of
 from weighbridge_kernels import ggml
-from weighbridge_kernels.dtypes import F32, Array, DType
+from weighbridge_kernels.dtypes import F32, U8, Array, DType
 
 Shape = tuple[int, ...]
 
@@ -40,35 +40,34 @@ class GgmlTensor(Tensor):
         return values if row_scales is None else values.astype(F32) * row_scales
 
 
-class Scaled(Tensor):
-    """A weight with a sibling tensor of scales: one, or one for each expert."""
+class ScaledWeight(Tensor):
+    """This weight has a sibling tensor of scales: one, or one for each expert."""
 
     def __init__(self, weight: GgmlTensor, scales: Tensor) -> None:
         size = weight.stored_bytes + scales.stored_bytes
         super().__init__(weight.name, weight.shape, F32, weight.encoding, size, weight.remote)
         self._weight = weight
         self._scales = scales
-        self._values: Array | None = None
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        if self._values is None:
-            self._values = self._scales.read(dtype=F32).reshape(-1, 1)
-        owners = np.arange(start, stop) // (self.rows // len(self._values))
-        return self._weight.decode(start, stop, dtype, self._values[owners])
+        scales = self._scales.read(dtype=F32).reshape(-1, 1)
+        experts = np.arange(start, stop) // (self.rows // len(scales))
+        return self._weight.decode(start, stop, dtype, scales[experts])
 
 
-def stored_tensor(part: Header, info: TensorInfo) -> GgmlTensor:
+def stored_tensor(header: Header, info: TensorInfo) -> GgmlTensor:
     kind = info.type
     if kind is None or not kind.is_weight_type:
         raise CheckpointError(
             ErrorCode.UNSUPPORTED_DTYPE,
-            f"{part.file.uri}: {info.name} has the ggml type {kind.name if kind else info.type_id}"
-            ", which is no known type of weight; use another quantization of the model",
+            f"{header.file.uri}: {info.name} has the ggml type "
+            f"{kind.name if kind else info.type_id}, which is no known type of weight; use another "
+            "quantization of the model",
         )
     shape = (*info.shape[:-1], kind.size_of(info.shape[-1] if info.shape else 1))
-    start = part.data_start + info.offset
-    blocks: Tensor = PlainTensor(info.name, shape, np.dtype(np.uint8), part.file, start)
-    if part.big_endian:
+    start = header.data_start + info.offset
+    blocks: Tensor = PlainTensor(info.name, shape, U8, header.file, start)
+    if header.big_endian:
         blocks = ByteSwapped(blocks, kind)
     return GgmlTensor(info.name, info.shape, kind, blocks)
 
@@ -80,7 +79,7 @@ def reshape(tensor: Tensor, shape: Shape, name: str | None = None) -> Tensor:
     return Reshaped(name, shape, tensor)
 
 
-def stack(name: str, matrices: Sequence[Tensor]) -> Tensor:
+def stack_matrices(name: str, matrices: Sequence[Tensor]) -> Tensor:
     shape = (len(matrices), *matrices[0].shape)
     packed = [matrix for matrix in matrices if isinstance(matrix, GgmlTensor)]
     if len(packed) == len(matrices) and len({matrix.type for matrix in packed}) == 1:

@@ -1,4 +1,4 @@
-"""What each ggml type should cost in quality, and so its default gates."""
+"""Gives each ggml type its default gates, from what it should cost in quality."""
 
 import math
 from functools import cache

@@ -1,4 +1,4 @@
-"""SGLang's rank files, which the `amx` target writes."""
+"""Reads SGLang's rank files, which the `amx` target writes."""
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.side_files import with_config_from

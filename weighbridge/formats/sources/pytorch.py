@@ -1,4 +1,4 @@
-"""`pytorch_model.bin`, single or sharded, and `.pt` state dicts."""
+"""Reads `pytorch_model.bin`, single or sharded, and `.pt` state dicts."""
 
 import re
 
@@ -6,13 +6,8 @@ from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.checkpoint.side_files import read_config, select_side_files, with_config_from
 from weighbridge.checkpoint.tensor import PlainTensor
 from weighbridge.formats.containers.pytorch.archive import read_archive
-from weighbridge.formats.containers.safetensors.shards import (
-    INDEX_SUFFIX,
-    ambiguous,
-    merge_shards,
-    read_index,
-    shard_file,
-)
+from weighbridge.formats.containers.safetensors import shards
+from weighbridge.formats.containers.safetensors.shards import INDEX_SUFFIX, shard_file
 from weighbridge.formats.layouts.detection import decode_layout
 from weighbridge.storage.snapshot import Snapshot
 
@@ -21,7 +16,7 @@ _USUAL_NAMES = [
     for stem in ("pytorch_model", "diffusion_pytorch_model", "adapter_model")
     for index in ("", INDEX_SUFFIX)
 ]
-_PART = re.compile(r"(.*)-\d+-of-\d+\.bin")
+_SHARD = re.compile(r"(.*)-\d+-of-\d+\.bin")
 
 
 def _candidates(snapshot: Snapshot) -> list[str]:
@@ -30,8 +25,8 @@ def _candidates(snapshot: Snapshot) -> list[str]:
         return [snapshot.named] if is_ours else []
     names = [name for name in snapshot.files if "/" not in name]
     usual = [name for name in _USUAL_NAMES if name in names]
-    parts = [name for name in names if _PART.fullmatch(name)]
-    return usual or parts[:1] or [name for name in names if name.endswith((".pt", ".pth"))]
+    numbered = [name for name in names if _SHARD.fullmatch(name)]
+    return usual or numbered[:1] or [name for name in names if name.endswith((".pt", ".pth"))]
 
 
 def recognizes(snapshot: Snapshot) -> bool:
@@ -41,20 +36,16 @@ def recognizes(snapshot: Snapshot) -> bool:
 def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -> Checkpoint:
     name, *others = _candidates(snapshot)
     if others:
-        raise ambiguous(snapshot, [name, *others])
-    if part := _PART.fullmatch(name):
-        name = shard_file(snapshot, f"{part[1]}.bin{INDEX_SUFFIX}", name).name
-    homes = read_index(snapshot, name) if name.endswith(INDEX_SUFFIX) else {}
-    files = [shard_file(snapshot, shard, name) for shard in sorted(set(homes.values())) or [name]]
-    tensors = merge_shards(snapshot, [t for file in files for t in read_archive(file)], homes)
-    config = read_config(snapshot)
-    stored = Checkpoint(
-        uri=snapshot.uri,
-        format="pytorch",
-        config=config,
-        tensors=_without_tied_head(tensors, config),
-        side_files=select_side_files(snapshot),
-    )
+        raise shards.ambiguous(snapshot, [name, *others])
+    if shard := _SHARD.fullmatch(name):
+        name = shard_file(snapshot, f"{shard[1]}.bin{INDEX_SUFFIX}", name).name
+    weight_map = shards.read_index(snapshot, name) if name.endswith(INDEX_SUFFIX) else {}
+    names = sorted(set(weight_map.values())) or [name]
+    files = [shard_file(snapshot, each, name) for each in names]
+    found = [tensor for file in files for tensor in read_archive(file)]
+    tensors, config = shards.merge_shards(snapshot, found, weight_map), read_config(snapshot)
+    tensors = _without_tied_head(tensors, config)
+    stored = Checkpoint(snapshot.uri, "pytorch", config, tensors, select_side_files(snapshot))
     return with_config_from(decode_layout(stored, snapshot.files), config_from)
 
 

@@ -1,4 +1,4 @@
-"""The `torch` target: any checkpoint as plain floating-point weights, or a GGUF's packed."""
+"""The `torch` target writes plain floating-point weights, or keeps a GGUF's blocks packed."""
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.config import FLOAT_DTYPES, with_dtype
@@ -44,8 +44,8 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
     if target.container == "pt":
         file = pt_file("model.pt", [tensor for group in groups for tensor in group])
         return Blueprint([file], config, fates, {}, loads_without_config=True)
-    files, documents = shard_checkpoint(source, groups, target.max_shard_size)
-    return Blueprint(files, config, fates, documents, loads_without_config=target.packed)
+    files, index = shard_checkpoint(source, groups, target.max_shard_size)
+    return Blueprint(files, config, fates, index, loads_without_config=target.packed)
 
 
 def _check_source(source: Checkpoint, target: TorchTarget) -> None:

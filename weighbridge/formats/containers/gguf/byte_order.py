@@ -1,4 +1,4 @@
-"""Big-endian files, and files whose data is not in the byte order that their header declares."""
+"""Reads big-endian files, and refuses data that is not in its header's byte order."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _FEWEST_DISTINCT = 16
 
 
 class ByteSwapped(View):
-    """Rows of big-endian blocks, read as little-endian ones."""
+    """This view reads rows of big-endian blocks as little-endian ones."""
 
     def __init__(self, blocks: Tensor, kind: GgmlType) -> None:
         super().__init__(blocks, blocks.shape)
@@ -37,16 +37,16 @@ class ByteSwapped(View):
         return swapped.reshape(stop - start, self.cols)
 
 
-def check_byte_order(parts: list[Header]) -> None:
+def check_byte_order(headers: list[Header]) -> None:
     """llama.cpp's `--bigendian` swaps some types only, so the largest matrix of each is sampled."""
-    matrices = [(part, info) for part in parts for info in part.tensors if len(info.shape) > 1]
+    matrices = [(h, info) for h in headers for info in h.tensors if len(info.shape) > 1]
     matrices.sort(key=lambda matrix: matrix[1].size or 0)
-    largest = {(part.big_endian, info.type_id): (part, info) for part, info in matrices}
-    with Pool(parts[0].file.remote) as pool:
+    largest = {(header.big_endian, info.type_id): (header, info) for header, info in matrices}
+    with Pool(headers[0].file.remote) as pool:
         list(pool.map(lambda matrix: _check_sample(*matrix), largest.values()))
 
 
-def _check_sample(part: Header, info: TensorInfo) -> None:
+def _check_sample(header: Header, info: TensorInfo) -> None:
     kind = info.type
     if kind is None or not kind.wide_fields:
         return
@@ -55,25 +55,26 @@ def _check_sample(part: Header, info: TensorInfo) -> None:
     count = min(blocks, _SAMPLE_BLOCKS)
     if dtype not in FLOATS or not count:
         return
-    start = part.data_start + info.offset + (blocks - count) // 2 * kind.block_bytes
-    sample = np.frombuffer(part.file.read(start, start + count * kind.block_bytes), np.uint8)
+    start = header.data_start + info.offset + (blocks - count) // 2 * kind.block_bytes
+    sample = np.frombuffer(header.file.read(start, start + count * kind.block_bytes), np.uint8)
     offset, size = kind.wide_fields[0]
     little = sample.reshape(count, -1)[:, offset : offset + size]
-    declared, other = (little[:, ::-1], little) if part.big_endian else (little, little[:, ::-1])
+    big = little[:, ::-1]
     if len(set(map(bytes, little))) < _FEWEST_DISTINCT:
         return
-    if _plausible_share(declared, dtype) < 0.9 and _plausible_share(other, dtype) > 0.98:
-        claimed, actual = ("big", "little") if part.big_endian else ("little", "big")
+    shares = {"little": _plausible_share(little, dtype), "big": _plausible_share(big, dtype)}
+    claimed, actual = ("big", "little") if header.big_endian else ("little", "big")
+    if shares[claimed] < 0.9 and shares[actual] > 0.98:
         raise CheckpointError(
             ErrorCode.WRONG_BYTE_ORDER,
-            f"{part.file.uri} declares the {claimed}-endian byte order, but {info.name} holds "
+            f"{header.file.uri} declares the {claimed}-endian byte order, but {info.name} holds "
             f"{actual}-endian {kind.name}; convert the model again without `--bigendian`, and "
             "swap the result with gguf-convert-endian if you need to",
         )
 
 
 def _plausible_share(numbers: Array, dtype: DType) -> float:
-    """Of values that a weight or a scale might have. Reversed bytes give a random exponent."""
+    """Returns the share that could be weights or scales. Swapped bytes give random exponents."""
     with np.errstate(invalid="ignore"):
         sizes = np.abs(np.ascontiguousarray(numbers).view(dtype).astype(np.float64))
     return float(((sizes == 0) | ((sizes > 2.0**-40) & (sizes < 32))).mean())

@@ -1,4 +1,4 @@
-"""A GGUF file's header, parsed as it is read. No count is believed before its bytes are there."""
+"""Parses a GGUF file's header as it is read. No count is believed before its bytes are there."""
 
 import math
 import struct
@@ -30,11 +30,11 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 class TensorInfo:
     name: str
     shape: tuple[int, ...]
-    """In torch's order."""
+    """The axes are in torch's order."""
 
     type_id: int
     offset: int
-    """From the start of the data."""
+    """The offset counts from the start of the data."""
 
     @property
     def type(self) -> GgmlType | None:
@@ -50,7 +50,7 @@ class Header:
     file: File
     big_endian: bool
     metadata: dict[str, Any]
-    """Python scalars, lists of strings, and numpy arrays of numbers."""
+    """The values are Python scalars, lists of strings, and numpy arrays of numbers."""
 
     tensors: list[TensorInfo]
     data_start: int
@@ -94,11 +94,8 @@ class _Cursor:
             # Reads grow with the header, so that a large one takes few requests.
             stop = max(start + size, held + min(3 * held, _LARGEST_READ_BYTES))
             more = self.file.read(held, min(stop, self.file.size))
-            self._buffer, self._buffer_start, self._used = (
-                self._buffer[self._used :] + more,
-                start,
-                0,
-            )
+            self._buffer = self._buffer[self._used :] + more
+            self._buffer_start, self._used = start, 0
         self._used += size
         return self._buffer[self._used - size : self._used]
 
@@ -145,7 +142,7 @@ class _Cursor:
         return texts
 
     def _held_texts(self, most: int) -> list[str]:
-        """Those that lie wholly in the buffer. A vocabulary has too many for a call each."""
+        """Returns the strings that lie wholly in the buffer, as a call for each is too slow."""
         size_at = struct.Struct("<Q" if self.order == "little" else ">Q").unpack_from
         buffer, used, held, texts = self._buffer, self._used, len(self._buffer), []
         for _ in range(most):
@@ -159,7 +156,7 @@ class _Cursor:
 
 
 def read_header(file: File) -> Header:
-    """The whole header is checked. A tensor's type may be unknown; all else about it is sound."""
+    """Checks the whole header. A tensor's type may be unknown; all else about it is sound."""
     cursor = _Cursor(file)
     if cursor.take(4) != MAGIC:
         raise damaged(file, "it does not start as a GGUF file does")
@@ -186,7 +183,7 @@ def read_header(file: File) -> Header:
         raise damaged(file, "general.alignment is not a positive integer")
     data_start = cursor.position + -cursor.position % alignment
     header = Header(file, cursor.order == "big", metadata, tensors, data_start)
-    _check_layout(header, alignment)
+    _check_offsets(header, alignment)
     return header
 
 
@@ -205,7 +202,7 @@ def _tensor_info(cursor: _Cursor, index: int) -> TensorInfo:
     return info
 
 
-def _check_layout(header: Header, alignment: int) -> None:
+def _check_offsets(header: Header, alignment: int) -> None:
     """A gap is refused, as llama.cpp refuses it: a fork may give a type's id another size."""
     file, end, is_known = header.file, 0, True
     for info in sorted(header.tensors, key=lambda info: (info.offset, info.size or 0)):

@@ -1,4 +1,4 @@
-"""A GGUF's keys, read with their types checked."""
+"""Reads a GGUF's keys, and checks their types."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -13,14 +13,19 @@ _REQUIRED: Any = object()
 
 
 def short_float(value: float) -> float:
-    """The shortest decimal that is the same float32: 1e-05, not 9.99999975e-06."""
+    """Returns the shortest decimal that is the same float32: 1e-05, not 9.99999975e-06."""
     with np.errstate(over="ignore"):
         narrow = np.float32(value)
     return float(str(narrow)) if float(narrow) == value else value
 
 
+class InvalidKeyError(CheckpointError):
+    problem: str
+    """This is the message without its cure."""
+
+
 class Metadata:
-    """The keys under one prefix. It remembers which were asked for."""
+    """This holds the keys under one prefix, and remembers which were asked for."""
 
     def __init__(self, uri: str, values: Mapping[str, Any], prefix: str) -> None:
         self.uri = uri
@@ -68,12 +73,12 @@ class Metadata:
         found = self._get(key, default, accepts, f"a list of {length or 'some'} numbers")
         return found.tolist() if key in self else found
 
-    def invalid(self, key: str, problem: str) -> CheckpointError:
-        return CheckpointError(
-            ErrorCode.INVALID_METADATA,
-            f"{self.uri}: {self.prefix}{key} {problem}; convert the model again, or set `names` "
-            "to `stored` to get the tensors as they are",
-        )
+    def invalid(self, key: str, problem: str) -> InvalidKeyError:
+        problem = f"{self.uri}: {self.prefix}{key} {problem}"
+        cure = "convert the model again, or set `names` to `stored` to get the tensors as they are"
+        error = InvalidKeyError(ErrorCode.INVALID_METADATA, f"{problem}; {cure}")
+        error.problem = problem
+        return error
 
     def _scalar(self, key: str, default: Any, accepts: Callable[[Any], bool], kind: str) -> Any:
         value = self._values.get(key)

@@ -1,4 +1,4 @@
-"""ggml's tensor types: their sizes, and which of their bytes depend on the byte order."""
+"""Lists ggml's tensor types: their sizes, and which of their bytes depend on the byte order."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from weighbridge.storage.storable import storable
 from weighbridge_kernels.dtypes import BF16, F16, F32, DType
 
 Field = tuple[int, int]
-"""The offset and size of a number inside a block."""
+"""A field is the offset and size of a number inside a block."""
 
 
 @storable
@@ -22,7 +22,7 @@ class GgmlType:
 
     @property
     def plain_dtype(self) -> DType | None:
-        """None for a quantized type."""
+        """A quantized type has no plain dtype."""
         return _PLAIN.get(self.name)
 
     @property
@@ -31,7 +31,7 @@ class GgmlType:
 
     @property
     def wide_fields(self) -> tuple[Field, ...] | None:
-        """A float comes first. None where llama.cpp defines no big-endian form."""
+        """Returns the fields to swap, a float first, or None if there is no big-endian form."""
         return ((0, self.block_bytes),) if self.name in _PLAIN else _WIDE_FIELDS.get(self.name)
 
     def size_of(self, elements: int) -> int:
@@ -58,7 +58,8 @@ _WIDE_FIELDS: dict[str, tuple[Field, ...]] = {
     "TQ2_0": ((64, 2),),
 }
 
-# Name, id, elements and bytes of a block. Importing `gguf` for these takes longer than planning.
+# A type has a name, an id, and its block's elements and bytes.
+# The `gguf` package lacks some of them, and takes longer to import than planning does.
 _BLOCKS = """
     F32 0 1 4          F16 1 1 2          Q4_0 2 32 18       Q4_1 3 32 20       Q5_0 6 32 22
     Q5_1 7 32 24       Q8_0 8 32 34       Q8_1 9 32 36       Q2_K 10 256 84     Q3_K 11 256 110

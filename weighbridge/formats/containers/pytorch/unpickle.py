@@ -9,7 +9,7 @@ from typing import IO, Any
 @dataclass(frozen=True)
 class Global:
     name: str
-    """With its module."""
+    """The name includes its module."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -20,7 +20,7 @@ class Call:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Persistent:
-    """How torch refers to a storage."""
+    """torch refers to a storage by such a reference."""
 
     reference: Any
 

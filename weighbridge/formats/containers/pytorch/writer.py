@@ -1,4 +1,4 @@
-"""A state dict as `torch.save` would write it, but streamed: one ZIP64 archive of known size."""
+"""Streams a state dict as `torch.save` would write it: one ZIP64 archive of known size."""
 
 import math
 import pickle
@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from weighbridge.formats.containers.pytorch.dtypes import BY_STORAGE, UNTYPED_STORAGE
+from weighbridge.formats.containers.pytorch.state_dict import TYPED_STORAGES, UNTYPED_STORAGE
 from weighbridge.storage.storable import storable
 from weighbridge.writing.engine import Segment, Stream, WeightFile
 from weighbridge.writing.stored import PlannedTensor
 
-_STORAGE_CLASSES = {dtype: name for name, dtype in BY_STORAGE.items()}
+_STORAGE_CLASSES = {dtype: name for name, dtype in TYPED_STORAGES.items()}
 _ALIGNMENT = 64  # as torch's own, for `mmap=True`
 _SEE_ZIP64 = 0xFFFFFFFF
 # Version 4.5 (ZIP64); sizes and CRC follow the data; stored; midnight on 1 January 1980.
@@ -71,14 +71,14 @@ def _segments(tensors: Sequence[PlannedTensor]) -> Iterator[Segment]:
     members, position = [], 0
     for path, content in _contents(tensors):
         member = _Member(f"archive/{path}".encode(), position, content.size)
-        parts = [
+        segments = [
             Segment.of(member.header()),
             Segment(content.tensor, content.size, content.write, member.observe),
             Segment(None, len(member.descriptor(0)), member.write_descriptor),
         ]
         members.append(member)
-        position += sum(part.size for part in parts)
-        yield from parts
+        position += sum(segment.size for segment in segments)
+        yield from segments
 
     def write_directory(stream: Stream) -> None:
         stream.then(partial(_directory, members, position, stream.memory(_Checksums)))
@@ -105,13 +105,8 @@ def _pickle(tensors: Sequence[PlannedTensor]) -> bytes:
 def _tensor(key: str, tensor: PlannedTensor) -> bytes:
     storage_class = _STORAGE_CLASSES.get(tensor.dtype)
     count = math.prod(tensor.shape) if storage_class else tensor.size
-    storage = _tuple(
-        _text("storage"),
-        _global(storage_class or UNTYPED_STORAGE),
-        _text(key),
-        _text("cpu"),
-        _number(count),
-    )
+    kind = _global(storage_class or UNTYPED_STORAGE)
+    storage = _tuple(_text("storage"), kind, _text(key), _text("cpu"), _number(count))
     strides = (math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
     arguments = _tuple(
         storage + pickle.BINPERSID,

@@ -1,4 +1,4 @@
-"""A safetensors file's header: 8 bytes of length, then JSON that places each tensor."""
+"""Reads and writes a safetensors header: 8 bytes of length, then JSON that places each tensor."""
 
 import json
 import math
@@ -46,7 +46,7 @@ def _truncated(file: File, needed: int) -> CheckpointError:
 
 
 def read_header(file: File) -> tuple[list[PlainTensor], dict[str, Any]]:
-    """The tensors in the order of their bytes, and the metadata. The whole header is checked."""
+    """Checks the whole header. Returns the tensors in their bytes' order, and the metadata."""
     if file.size < 8:
         raise _truncated(file, 8)
     beginning = file.read(0, min(file.size, _FIRST_READ_BYTES))
@@ -131,7 +131,7 @@ def _check_contiguous(file: File, tensors: list[PlainTensor], position: int) -> 
 def header_bytes(
     tensors: Iterable[tuple[str, DType, tuple[int, ...]]], metadata: Mapping[str, str]
 ) -> bytes:
-    """For tensors that will be written in this order. Their data starts at a multiple of 8."""
+    """Returns the header for tensors in this order. Their data starts at a multiple of 8."""
     # Entry by entry, as one document of all entries would take five times the memory.
     text = bytearray(
         json.dumps({"__metadata__": dict(metadata)}, separators=(",", ":"))[:-1].encode()

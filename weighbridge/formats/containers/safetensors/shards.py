@@ -17,16 +17,16 @@ from weighbridge.storage.snapshot import Snapshot
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".index.json"
 _USUAL_STEMS = ("model", "diffusion_pytorch_model")
-_PART = re.compile(r"(?P<stem>.*)-(?P<part>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
 
 
 def read_shards(snapshot: Snapshot) -> tuple[dict[str, PlainTensor], list[dict[str, Any]]]:
-    """The model's tensors, and each file's metadata."""
+    """Returns the model's tensors, and each file's metadata."""
     name = _choose(snapshot)
-    homes = read_index(snapshot, name) if name.endswith(INDEX_SUFFIX) else {}
-    names = sorted(set(homes.values())) if homes else _all_parts(snapshot, name)
-    if homes:
-        refuse_stale_index(snapshot, name, names)
+    weight_map = read_index(snapshot, name) if name.endswith(INDEX_SUFFIX) else {}
+    names = sorted(set(weight_map.values())) if weight_map else _all_shards(snapshot, name)
+    if weight_map:
+        _refuse_stale_index(snapshot, name, names)
     files = [shard_file(snapshot, shard, name) for shard in names]
     found, metadata = [], []
     with Pool(files[0].remote) as pool:
@@ -34,15 +34,15 @@ def read_shards(snapshot: Snapshot) -> tuple[dict[str, PlainTensor], list[dict[s
             found += tensors
             metadata.append(of_file)
             limit_tensors(snapshot.uri, len(found))
-    return merge_shards(snapshot, found, homes), metadata
+    return merge_shards(snapshot, found, weight_map), metadata
 
 
 def _choose(snapshot: Snapshot) -> str:
-    """The index of the model, or else one of its files."""
+    """Returns the name of the model's index, or else of one of its files."""
     files = [name for name in snapshot.files if "/" not in name]
     if snapshot.named:
-        part = _PART.fullmatch(snapshot.named)
-        index = f"{part['stem']}{SUFFIX}{INDEX_SUFFIX}" if part else None
+        shard = _SHARD.fullmatch(snapshot.named)
+        index = f"{shard['stem']}{SUFFIX}{INDEX_SUFFIX}" if shard else None
         return index if index in files else snapshot.named
     for stem in _USUAL_STEMS:
         single, index = stem + SUFFIX, stem + SUFFIX + INDEX_SUFFIX
@@ -55,10 +55,10 @@ def _choose(snapshot: Snapshot) -> str:
         if single in files or index in files:
             return single if single in files else index
     indexes = [name for name in files if name.endswith(SUFFIX + INDEX_SUFFIX)]
-    first_parts = {
-        _PART.sub(r"\g<stem>/\g<count>", name): name for name in files if name.endswith(SUFFIX)
+    one_of_each_set = {
+        _SHARD.sub(r"\g<stem>/\g<count>", name): name for name in files if name.endswith(SUFFIX)
     }
-    choices = indexes or list(first_parts.values())
+    choices = indexes or list(one_of_each_set.values())
     if len(choices) > 1:
         raise ambiguous(snapshot, choices)
     return choices[0]
@@ -72,29 +72,33 @@ def ambiguous(snapshot: Snapshot, choices: list[str]) -> CheckpointError:
     )
 
 
-def _all_parts(snapshot: Snapshot, name: str) -> list[str]:
-    part = _PART.fullmatch(name)
-    if not part:
+def _all_shards(snapshot: Snapshot, name: str) -> list[str]:
+    shard = _SHARD.fullmatch(name)
+    if not shard:
         return [name]
 
-    def part_name(number: int) -> str:
-        return f"{part['stem']}-{number:0{len(part['part'])}}-of-{part['count']}{SUFFIX}"
+    def shard_name(number: int) -> str:
+        return f"{shard['stem']}-{number:0{len(shard['number'])}}-of-{shard['count']}{SUFFIX}"
 
-    first = 0 if part_name(0) in snapshot.files else 1
-    return sorted({name, *map(part_name, range(first, first + int(part["count"])))})
+    first = 0 if shard_name(0) in snapshot.files else 1
+    return sorted({name, *map(shard_name, range(first, first + int(shard["count"])))})
 
 
 def read_index(snapshot: Snapshot, name: str) -> dict[str, str]:
-    """Each tensor's file."""
+    """Returns the name of each tensor's file."""
     file = snapshot.files[name]
     index = read_json_object(file)
-    homes = index.get("weight_map", index)  # some scripts write the bare map
-    if not (homes and isinstance(homes, dict) and all(type(v) is str for v in homes.values())):
+    weight_map = index.get("weight_map", index)  # some scripts write the bare map
+    if not (
+        weight_map
+        and isinstance(weight_map, dict)
+        and all(type(v) is str for v in weight_map.values())
+    ):
         raise CheckpointError(
             ErrorCode.INVALID_INDEX,
             f"{file.uri} needs a `weight_map` from tensor names to file names",
         )
-    plain = {shard: shard.removeprefix("./") for shard in set(homes.values())}
+    plain = {shard: shard.removeprefix("./") for shard in set(weight_map.values())}
     for shard in plain:
         if shard.startswith("/") or ".." in shard.split("/") or "://" in shard:
             raise CheckpointError(
@@ -102,16 +106,16 @@ def read_index(snapshot: Snapshot, name: str) -> dict[str, str]:
                 f"{file.uri} names {shard!r}, which is outside its folder; put every shard "
                 "beside the index",
             )
-    return {tensor: plain[shard] for tensor, shard in homes.items()}
+    return {tensor: plain[shard] for tensor, shard in weight_map.items()}
 
 
-def refuse_stale_index(snapshot: Snapshot, index: str, shards: Collection[str]) -> None:
+def _refuse_stale_index(snapshot: Snapshot, index: str, shards: Collection[str]) -> None:
     """An index is stale if none of its shards is there, and a whole set of others is."""
     if any(shard in snapshot.files for shard in shards):
         return
-    firsts = {(p["stem"], p["count"]): n for n in snapshot.files if (p := _PART.fullmatch(n))}
+    firsts = {(p["stem"], p["count"]): n for n in snapshot.files if (p := _SHARD.fullmatch(n))}
     for name in firsts.values():
-        if all(part in snapshot.files for part in _all_parts(snapshot, name)):
+        if all(shard in snapshot.files for shard in _all_shards(snapshot, name)):
             raise CheckpointError(
                 ErrorCode.INVALID_INDEX,
                 f"{snapshot.files[index].uri} is stale: it names {min(shards)}, and the folder "
@@ -130,12 +134,12 @@ def shard_file(snapshot: Snapshot, shard: str, named_by: str) -> File:
 
 
 def merge_shards(
-    snapshot: Snapshot, found: list[PlainTensor], homes: Mapping[str, str]
+    snapshot: Snapshot, found: list[PlainTensor], weight_map: Mapping[str, str]
 ) -> dict[str, PlainTensor]:
     tensors: dict[str, PlainTensor] = {}
     for tensor in found:
         # Not by the file's own name, which differs while it waits for the verdict.
-        if tensor.name in homes and snapshot.files[homes[tensor.name]] is not tensor.file:
+        if tensor.name in weight_map and snapshot.files[weight_map[tensor.name]] is not tensor.file:
             continue
         if tensor.name in tensors:
             raise CheckpointError(
@@ -144,7 +148,7 @@ def merge_shards(
                 f"{tensor.file.name}, and no index says which counts; save the model again",
             )
         tensors[tensor.name] = tensor
-    for name, shard in homes.items():
+    for name, shard in weight_map.items():
         if name not in tensors:
             raise CheckpointError(
                 ErrorCode.MISSING_TENSOR,

@@ -24,7 +24,7 @@ _MAX_SHARDS = 2000
 _METADATA = {"format": "pt"}
 
 Group = Sequence[PlannedTensor]
-"""Tensors that must share a file."""
+"""A group's tensors must share a file."""
 
 
 def safetensors_file(
@@ -43,13 +43,13 @@ def _segments(tensors: Sequence[PlannedTensor], metadata: Mapping[str, str]) -> 
 
 
 def small_safetensors(arrays: Mapping[str, Array]) -> bytes:
-    """A whole file in memory, for arrays of one dtype."""
+    """Returns a whole file's bytes, for arrays of one dtype."""
     header = header_bytes(((n, a.dtype, a.shape) for n, a in arrays.items()), _METADATA)
     return header + b"".join(array.tobytes() for array in arrays.values())
 
 
 def fill_shards(groups: Sequence[Group], max_shard_size: int | None) -> list[list[PlannedTensor]]:
-    """In order. A group that is larger than the limit gets a shard of its own."""
+    """Fills shards in order. A group that is larger than the limit gets a shard of its own."""
     sizes = [sum(tensor.size for tensor in group) for group in groups]
     limit = max_shard_size or max(DEFAULT_SHARD_BYTES, sum(sizes) // _USUAL_MAX_SHARDS)
     shards: list[list[PlannedTensor]] = [[]]
@@ -75,22 +75,19 @@ def shard_checkpoint(
     max_shard_size: int | None,
     metadata: Callable[[Group], Mapping[str, str]] = lambda shard: _METADATA,
 ) -> tuple[list[WeightFile], SmallFiles]:
-    """The weight files and the index, under the names that the model's library looks for."""
+    """Returns the weight files and the index, named as the model's library expects."""
     stem = "diffusion_pytorch_model" if is_diffusers(source) else "model"
     shards = fill_shards(groups, max_shard_size)
-    count = len(shards)
-    names = [f"{stem}-{n + 1:05}-of-{count:05}{SUFFIX}" for n in range(count)]
-    names = names if count > 1 else [stem + SUFFIX]
-    contents = {name: [t.name for t in shard] for name, shard in zip(names, shards, strict=True)}
+    names = [f"{stem}-{n + 1:05}-of-{len(shards):05}{SUFFIX}" for n in range(len(shards))]
+    named = dict(zip(names if len(names) > 1 else [stem + SUFFIX], shards, strict=True))
+    files = [safetensors_file(name, shard, metadata(shard)) for name, shard in named.items()]
+    contents = {name: [tensor.name for tensor in shard] for name, shard in named.items()}
     index = partial(_index, contents, sum(tensor.size for shard in shards for tensor in shard))
-    files = [
-        safetensors_file(n, shard, metadata(shard)) for n, shard in zip(names, shards, strict=True)
-    ]
     # Written for a single file too: loaders that glob `*.safetensors` filter by it.
     return files, {stem + SUFFIX + INDEX_SUFFIX: index}
 
 
 @storable
 def _index(contents: Mapping[str, Sequence[str]], total: int, notes: Mapping[str, Any]) -> bytes:
-    homes = {tensor: file for file, tensors in contents.items() for tensor in tensors}
-    return json_bytes({"metadata": {"total_size": total}, "weight_map": homes})
+    weight_map = {tensor: file for file, tensors in contents.items() for tensor in tensors}
+    return json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -28,6 +28,7 @@ from weighbridge.formats.layouts.amx.rank_files import RANK_FILE, RankRecord
 from weighbridge.formats.layouts.amx.unpacking import (
     METADATA_KEY,
     RULES,
+    SGLANG_FORMAT,
     Narrowed,
     StoredWeights,
     damaged,
@@ -49,7 +50,7 @@ def read(snapshot: Snapshot) -> Checkpoint:
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
     codes = _CODES_BY_METHOD.get(str(method))
     stored = Checkpoint(
-        snapshot.uri, "amx-sglang", config, ranks[0].left, select_side_files(snapshot)
+        snapshot.uri, SGLANG_FORMAT, config, ranks[0].left, select_side_files(snapshot)
     )
     model = architecture_of(stored)
     copies: dict[str, list[Tensor]] = {}

@@ -13,6 +13,7 @@ from weighbridge.formats.layouts.amx.latent_attention import KV_B_PROJ, derived_
 from weighbridge.formats.layouts.amx.unpacking import (
     METADATA_KEY,
     RULES,
+    TENSORS_FORMAT,
     Narrowed,
     StoredWeights,
     damaged,
@@ -74,7 +75,7 @@ def decode(stored: Checkpoint, headers: Sequence[Mapping[str, Any]]) -> Checkpoi
         k: v for k, v in stored.config.items() if k != "quantization_config"
     }
     tensors = {name: restored[name] for name in stored.tensors if name in restored}
-    return replace(stored, format="amx-tensors", config=config, tensors=tensors, rules=RULES)
+    return replace(stored, format=TENSORS_FORMAT, config=config, tensors=tensors, rules=RULES)
 
 
 def _checked_against(kv_b_proj: Tensor, halves: list[list[Tensor]]) -> Tensor:

@@ -21,6 +21,7 @@ from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, I8, Array, DType
 METADATA_KEY = "weighbridge_amx"
 """Nothing in a packed tensor shows that it is packed, so each file's header says so."""
 
+SGLANG_FORMAT, TENSORS_FORMAT = "amx-sglang", "amx-tensors"
 RULES = FormatRules("none")
 
 

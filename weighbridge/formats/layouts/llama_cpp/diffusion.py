@@ -1,13 +1,14 @@
-"""A diffusion transformer, as ComfyUI's tools store it, under diffusers' names."""
+"""Restores diffusers' names and config for a transformer that ComfyUI's tools stored."""
 
 import math
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-from weighbridge.checkpoint import Config, Tensor
+from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.findings import finding
 from weighbridge.formats.containers.gguf.metadata import Metadata
 from weighbridge.formats.layouts.llama_cpp.facts import Facts, require_same_model
 from weighbridge.formats.layouts.llama_cpp.families.flux import FLUX1, FLUX2
@@ -22,7 +23,7 @@ _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.", "net.", "")
 
 
 def diffusion_family(names: Collection[str]) -> tuple[DiffusionFamily, str] | None:
-    """With the prefix of its tensors' names."""
+    """Returns the family that has these tensors, and the prefix of their names."""
     for prefix in _PREFIXES:
         for family in FAMILIES:
             if all(prefix + mark in names for mark in family.marks):
@@ -30,50 +31,48 @@ def diffusion_family(names: Collection[str]) -> tuple[DiffusionFamily, str] | No
     return None
 
 
-def restore_transformer(
-    uri: str,
+def restore(
+    stored: Checkpoint,
     family: DiffusionFamily,
     prefix: str,
     values: Mapping[str, Any],
-    stored: Mapping[str, Tensor],
     given: Config | None,
-) -> tuple[dict[str, Tensor], Config | None, list[Finding]]:
-    """`given` is the config of `config_from`."""
-    shapes = Metadata(uri, values, "comfy.gguf.orig_shape.")
+) -> Checkpoint:
+    """`values` is the file's metadata, and `given` the config of `config_from`."""
+    shapes = Metadata(stored.uri, values, "comfy.gguf.orig_shape.")
     own = {
-        _plain_name(name, prefix, stored): _in_original_shape(tensor, shapes)
-        for name, tensor in stored.items()
+        _plain_name(name, prefix, stored.tensors): _in_original_shape(tensor, shapes)
+        for name, tensor in stored.tensors.items()
         if name.startswith(prefix)
     }
-    renamer = Renamer(uri, family.class_name, own)
+    renamer = Renamer(stored.uri, family.class_name, own)
     for name in family.ignored:
         renamer.flags[name] = renamer.unclaimed.pop(name, None) is not None
     renamer.apply(family.outside)
-    for stack in family.stacks:
-        pattern = re.compile(rf"{stack.stored}\.([0-9]{{1,6}})\.")
+    for name, rules in family.blocks.items():
+        pattern = re.compile(rf"{name}\.([0-9]{{1,6}})\.")
         count = 1 + max((int(found[1]) for found in map(pattern.match, own) if found), default=0)
-        renamer.sizes[stack.stored] = count
+        renamer.sizes[name] = count
         for index in range(count):
-            renamer.apply(stack.rules, f"{stack.stored}.{index}.", f"{stack.name}.{index}.")
-    tensors = renamer.finish()
+            renamer.apply(rules, f"{name}.{index}.", f"{family.renamed.get(name, name)}.{index}.")
+    model = replace(stored, tensors=renamer.finish(), is_diffusers=True)
 
     notes = []
-    if others := [name for name in stored if not name.startswith(prefix)]:
+    if others := [name for name in stored.tensors if not name.startswith(prefix)]:
         message = f"{len(others)} tensors outside {prefix}, such as {others[0]}, are left out."
         notes.append(finding("info", FindingCode.TENSORS_SET_ASIDE, message))
     facts = Facts(shapes, renamer.sizes, renamer.flags)
     config = {"_class_name": family.class_name, **family.config(facts)}
     if given is not None:
-        require_same_model(uri, config, given)
-        return tensors, given, notes
-    if facts.unsettled:
-        message = (
-            f"No config.json is written, as {facts.unsettled[0]}. `config_from` is needed to load "
-            f"the weights as a {family.class_name}."
-        )
-        notes.append(finding("warn", FindingCode.MISSING_CONFIG, message))
-        return tensors, None, notes
-    return tensors, config, notes + facts.findings
+        require_same_model(stored.uri, config, given)
+        return replace(model, config=given, findings=notes)
+    if not facts.unsettled:
+        return replace(model, config=config, findings=notes + facts.findings)
+    message = (
+        f"No config.json is written, as {facts.unsettled[0]}. `config_from` is needed to load "
+        f"the weights as a {family.class_name}."
+    )
+    return replace(model, findings=[*notes, finding("warn", FindingCode.MISSING_CONFIG, message)])
 
 
 def _plain_name(name: str, prefix: str, names: Collection[str]) -> str:

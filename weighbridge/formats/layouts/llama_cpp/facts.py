@@ -1,4 +1,4 @@
-"""What a family's config is made from, and a record of each value that the file does not give."""
+"""Holds what a family's config is made from, and notes each value that the file does not give."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from weighbridge.formats.containers.gguf.metadata import Metadata
 
 T = TypeVar("T")
 
-USUAL = "the file does not store it, and the family's published models have this value"
+_USUAL = "the file does not store it, and the family's published models have this value"
 
 # Another value of one of these would not fit the tensors.
 _STRUCTURAL = """
@@ -38,14 +38,14 @@ class Facts:
     sizes: Mapping[str, int]
     flags: Mapping[str, bool]
     tables: dict[str, Tensor] = field(default_factory=dict)
-    """Tensors that belong in the config. Whoever uses one removes it."""
+    """These tensors belong in the config. Whoever uses one removes it."""
 
     sparse_layers: list[int] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     unsettled: list[str] = field(default_factory=list)
-    """Why no config can be written, as clauses."""
+    """Each of these clauses says why no config can be written."""
 
-    def infer(self, key: str, value: T, why: str = USUAL) -> T:
+    def infer(self, key: str, value: T, why: str = _USUAL) -> T:
         self.findings.append(inferred(key, value, why))
         return value
 

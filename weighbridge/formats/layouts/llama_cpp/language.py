@@ -1,27 +1,24 @@
-"""A language model of llama.cpp, under transformers' names and with its config."""
+"""Restores transformers' names, config and tokenizer for a language model of llama.cpp."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-from weighbridge.checkpoint import Config, Tensor
+from weighbridge.checkpoint import Checkpoint, Config
+from weighbridge.checkpoint.side_files import has_tokenizer
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.formats.containers.gguf.metadata import Metadata
 from weighbridge.formats.layouts.llama_cpp import rope, unfusing
-from weighbridge.formats.layouts.llama_cpp.facts import Facts, require_same_model
-from weighbridge.formats.layouts.llama_cpp.families import (
-    deepseek,
-    gemma,
-    gpt2,
-    llama,
-    mamba,
-    phi3,
-    qwen,
-)
+from weighbridge.formats.layouts.llama_cpp.facts import Facts, inferred, require_same_model
+from weighbridge.formats.layouts.llama_cpp.families import deepseek, gemma, gpt2, llama, mamba, qwen
 from weighbridge.formats.layouts.llama_cpp.families.decoder import LanguageFamily
+from weighbridge.formats.layouts.llama_cpp.families.phi3 import PHI3
+from weighbridge.formats.layouts.llama_cpp.precision import prevailing_dtype
 from weighbridge.formats.layouts.llama_cpp.rules import Renamer
+from weighbridge.formats.layouts.llama_cpp.tokenizer_files import TokenizerMetadata
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -34,7 +31,7 @@ FAMILIES = {
     "gemma": gemma.GEMMA,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
-    "phi3": phi3.PHI3,
+    "phi3": PHI3,
     "gpt2": gpt2.GPT2,
     "deepseek2": deepseek.DEEPSEEK_V2,
     "mamba": mamba.MAMBA,
@@ -46,16 +43,10 @@ _VARIANTS = {
     "deepseek2": (deepseek.ROUTER_BIAS, deepseek.DEEPSEEK_V3),
 }
 # Shapes give these, or they change nothing unless the family asks for them.
-_REDUNDANT_KEYS = (
-    "expert_used_count",
-    "rope.scaling.original_context_length",
-    "tensor_data_layout",
-    "use_parallel_residual",
-    "vocab_size",
-    "feed_forward_length",
-    "expert_feed_forward_length",
-    "expert_shared_feed_forward_length",
-)
+_REDUNDANT_KEYS = """
+    expert_used_count rope.scaling.original_context_length tensor_data_layout use_parallel_residual
+    vocab_size feed_forward_length expert_feed_forward_length expert_shared_feed_forward_length
+"""
 
 
 def language_family(architecture: str, names: Collection[str]) -> LanguageFamily | None:
@@ -66,18 +57,14 @@ def language_family(architecture: str, names: Collection[str]) -> LanguageFamily
     return FAMILIES.get(architecture)
 
 
-def restore_language_model(
-    uri: str,
-    family: LanguageFamily,
-    values: Mapping[str, Any],
-    stored: Mapping[str, Tensor],
-    given: Config | None,
-) -> tuple[dict[str, Tensor], Config, list[Finding]]:
-    """`given` is the config of `config_from`."""
-    metadata = Metadata(uri, values, f"{values['general.architecture']}.")
-    renamer = Renamer(uri, family.model_type, stored)
+def restore(
+    stored: Checkpoint, family: LanguageFamily, values: Mapping[str, Any], given: Config | None
+) -> Checkpoint:
+    """`values` is the file's metadata, and `given` the config of `config_from`."""
+    metadata = Metadata(stored.uri, values, f"{values['general.architecture']}.")
+    renamer = Renamer(stored.uri, family.model_type, stored.tensors)
     facts = Facts(metadata, renamer.sizes, renamer.flags)
-    notes = _rename(family, renamer, facts)
+    findings = _rename(family, renamer, facts)
     config = {
         "architectures": [family.class_name],
         "model_type": family.model_type,
@@ -87,25 +74,41 @@ def restore_language_model(
     }
     renamer.unclaimed |= facts.tables
     tensors = renamer.finish()
+    tokenizer = TokenizerMetadata(stored.uri, values, facts.sizes["vocab"])
     if given is not None:
-        require_same_model(uri, config, given)
-        return tensors, given, notes
+        require_same_model(stored.uri, config, given)
+        config = given
+    else:
+        if values.get(f"{metadata.prefix}attention.causal") is True:
+            metadata.ignore("attention.causal")
+        findings += _judge_config(facts)
+        dtype = prevailing_dtype(stored.tensors.values()).name
+        config |= tokenizer.token_ids() | {"dtype": dtype}
+        if any(tensor.encoding.quantized for tensor in tensors.values()):
+            why = "quantized weights do not show the original's"
+            findings.append(inferred("dtype", dtype, why))
+    rebuilt = {} if has_tokenizer(stored.side_files) else tokenizer.files()
+    files = {**rebuilt, **stored.side_files}
+    findings += tokenizer.findings
+    return replace(stored, tensors=tensors, config=config, side_files=files, findings=findings)
+
+
+def _judge_config(facts: Facts) -> list[Finding]:
+    """Returns what the rebuilt config leaves out or infers, and raises if it is unusable."""
     if facts.unsettled:
         raise CheckpointError(
             ErrorCode.MISSING_CONFIG,
-            f"no config can be rebuilt from {uri}, as {facts.unsettled[0]}; set `config_from` to "
-            "the model that it was made from",
+            f"no config can be rebuilt from {facts.metadata.uri}, as {facts.unsettled[0]}; set "
+            "`config_from` to the model that it was made from",
         )
-    metadata.ignore(*_REDUNDANT_KEYS)
-    if values.get(f"{metadata.prefix}attention.causal") is True:
-        metadata.ignore("attention.causal")
-    if unread := metadata.unread_keys():
-        message = (
-            f"config.json has no counterpart of {', '.join(unread[:10])}, so the model may behave "
-            "differently; `config_from` gives it the original's."
-        )
-        notes.append(finding("warn", FindingCode.UNUSED_METADATA, message))
-    return tensors, config, notes + facts.findings
+    facts.metadata.ignore(*_REDUNDANT_KEYS.split())
+    if not (unread := facts.metadata.unread_keys()):
+        return facts.findings
+    message = (
+        f"config.json has no counterpart of {', '.join(unread[:10])}, so the model may behave "
+        "differently; `config_from` gives it the original's."
+    )
+    return [finding("warn", FindingCode.UNUSED_METADATA, message), *facts.findings]
 
 
 def _rename(family: LanguageFamily, renamer: Renamer, facts: Facts) -> list[Finding]:
@@ -119,7 +122,9 @@ def _rename(family: LanguageFamily, renamer: Renamer, facts: Facts) -> list[Find
         "hidden": metadata.count("embedding_length"),
         "experts": metadata.count("expert_count", 0, least=0),
     }
-    input_scales = unfusing.fold_scales(renamer)
+    unfusing.fold_scales(renamer)
+    input_scales = [name for name in stored if name.endswith(".input_scale")]
+    findings = _set_aside(renamer, input_scales, "scale a layer's input, not its weight")
     facts.tables = {name: stored.pop(name) for name in rope.TABLES if name in stored}
     renamer.apply(family.outside)
     for layer in range(layers):
@@ -136,17 +141,13 @@ def _rename(family: LanguageFamily, renamer: Renamer, facts: Facts) -> list[Find
         renamer.apply([*family.layer, *feed_forward], prefix, f"{family.layers_name}.{layer}.")
     drafts = tuple(f"blk.{n}." for n in range(layers, min(blocks, layers + len(stored))))
     draft_tensors = [name for name in stored if name.startswith(drafts)]
-    for name in draft_tensors:
-        del stored[name]
-    return [
-        finding(
-            "info",
-            FindingCode.TENSORS_SET_ASIDE,
-            f"{len(names)} tensors, such as {names[0]}, are left out: they {purpose}.",
-        )
-        for names, purpose in (
-            (input_scales, "scale a layer's input, not its weight"),
-            (draft_tensors, "serve only speculative decoding"),
-        )
-        if names
-    ]
+    return findings + _set_aside(renamer, draft_tensors, "serve only speculative decoding")
+
+
+def _set_aside(renamer: Renamer, names: list[str], purpose: str) -> list[Finding]:
+    if not names:
+        return []
+    for name in names:
+        del renamer.unclaimed[name]
+    message = f"{len(names)} tensors, such as {names[0]}, are left out: they {purpose}."
+    return [finding("info", FindingCode.TENSORS_SET_ASIDE, message)]

@@ -1,4 +1,4 @@
-"""The dtype that a model had before it became a GGUF, which holds all small tensors as float32."""
+"""Finds the dtype that a model had before it became a GGUF, which widens all small tensors."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -13,7 +13,7 @@ _SAMPLE_ELEMENTS = 1 << 14
 
 
 def prevailing_dtype(tensors: Collection[Tensor]) -> DType:
-    """That of most weights. Quantized ones count as bfloat16."""
+    """Returns the dtype of most weights. Quantized ones count as bfloat16."""
     elements: Counter[DType] = Counter()
     for tensor in tensors:
         if tensor.is_float:
@@ -23,7 +23,7 @@ def prevailing_dtype(tensors: Collection[Tensor]) -> DType:
 
 
 def original_dtypes(tensors: Mapping[str, Tensor], dtype: DType) -> dict[str, DType]:
-    """`dtype` for each float32 tensor whose first rows show that it was widened from that."""
+    """Returns `dtype` for each float32 tensor whose first rows show that it was widened from it."""
 
     def was_widened(tensor: Tensor) -> bool:
         # A transpose that is only begun would go on holding its whole matrix.
@@ -32,7 +32,9 @@ def original_dtypes(tensors: Mapping[str, Tensor], dtype: DType) -> dict[str, DT
         values = tensor.read(0, min(tensor.rows, -(-_SAMPLE_ELEMENTS // tensor.cols)))
         return floats.cast(floats.cast(values, dtype), F32).tobytes() == values.tobytes()
 
-    wide = [t for t in tensors.values() if t.dtype == F32 != dtype and not t.encoding.quantized]
+    if dtype == F32:
+        return {}
+    wide = [t for t in tensors.values() if t.dtype == F32 and not t.encoding.quantized]
     with Pool(any(tensor.remote for tensor in wide)) as pool:
         answers = pool.map(was_widened, wide)
         return {t.name: dtype for t, widened in zip(wide, answers, strict=True) if widened}

@@ -1,4 +1,4 @@
-"""Rotary settings, as `rope_theta` and `rope_scaling`: the form that every runtime reads."""
+"""Rebuilds rotary settings as `rope_theta` and `rope_scaling`, which every runtime reads."""
 
 import math
 
@@ -64,10 +64,6 @@ def _table(facts: Facts, name: str, rotated: int) -> Array | None:
     return None
 
 
-def _listed(values: Array) -> list[float]:
-    return [short_float(value) for value in values.tolist()]
-
-
 def _yarn(facts: Facts, factor: float) -> Config:
     metadata = facts.metadata
     scaling = {
@@ -92,8 +88,8 @@ def _longrope(facts: Facts, long: Array, short: Array) -> Config:
     original = original_context(facts)
     scaling = {
         "rope_type": "longrope",
-        "long_factor": _listed(long),
-        "short_factor": _listed(short),
+        "long_factor": [short_float(value) for value in long.tolist()],
+        "short_factor": [short_float(value) for value in short.tolist()],
         "original_max_position_embeddings": original,
     }
     stretch = max(facts.metadata.count("context_length") / original, 1)
@@ -137,10 +133,6 @@ def _llama3(facts: Facts, divisors: Array, theta: float) -> Config | None:
 
 
 def _any_divisors(facts: Facts, divisors: Array) -> Config:
-    facts.infer(
-        "rope_scaling.rope_type",
-        "longrope",
-        "no Llama 3 settings reproduce the tensor rope_freqs, and this kind lists it as it is",
-    )
-    scaling = _longrope(facts, divisors, divisors)
-    return scaling | {"factor": 1.0, "attention_factor": 1.0}
+    why = "no Llama 3 settings reproduce the tensor rope_freqs, and this kind lists it as it is"
+    facts.infer("rope_scaling.rope_type", "longrope", why)
+    return _longrope(facts, divisors, divisors) | {"factor": 1.0, "attention_factor": 1.0}

@@ -1,4 +1,4 @@
-"""A family's table, applied: every rule must find its tensor, and every tensor its rule."""
+"""Applies a family's rules: every rule must find its tensor, and every tensor its rule."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -7,31 +7,36 @@ from dataclasses import dataclass
 from weighbridge.checkpoint import Tensor
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
-from weighbridge.formats.layouts.llama_cpp.transforms import Transform, take_rows
+from weighbridge.formats.layouts.llama_cpp.transforms import Transform, split_rows, take_rows
 from weighbridge.formats.schemes.ggml import reshape
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One layer: its `weight`, and perhaps its `bias`."""
+    """A rule renames one layer: its `weight`, and perhaps its `bias`."""
 
     stored: str
     name: str | Mapping[str, str]
     """`{expert}` unstacks the first axis. A mapping cuts it into layers, and gives their rows."""
 
     shape: str
-    """As stored: axes such as `heads*head` or `rank+rope`. The tensor gives a new size."""
+    """The stored axes are such as `heads*head` or `rank+rope`. The tensor gives a new size."""
 
     undo: Transform | None = None
     bias: bool | str = False
-    """A flag's name, if only some models have it. The first layer to ask sets a flag for all."""
+    """A string names a flag, which the first layer to ask sets for all the others."""
 
     when: str | None = None
-    """The flag that says whether the layer exists."""
+    """This flag says whether the layer exists."""
 
     unless: str | None = None
     bare: bool = False
-    """Whether the names are those of a tensor, not of a layer."""
+    """A bare rule's names are those of a tensor, not of a layer."""
+
+
+def same_names(shape: str, *names: str, bias: bool = False) -> list[Rule]:
+    """Returns the rules for layers of one shape that keep their stored names."""
+    return [Rule(name, name, shape, bias=bias) for name in names]
 
 
 class Renamer:
@@ -105,7 +110,7 @@ class Renamer:
         return int(factor) if factor.isdigit() else self.sizes.get(factor, 0)
 
     def _size(self, axis: str) -> int:
-        """Zero if it is not known yet."""
+        """Returns the axis's size, or zero if that is not known yet."""
         terms = [math.prod(map(self._factor, term.split("*"))) for term in axis.split("+")]
         return sum(terms) if all(terms) else 0
 
@@ -119,18 +124,14 @@ class Renamer:
     def _place(self, rule: Rule, tensor: Tensor, prefix: str, suffix: str) -> None:
         if rule.undo:
             tensor = rule.undo(tensor, self.sizes)
-        pieces: dict[str, Tensor] = {}
         if not isinstance(rule.name, str):
-            first = 0
-            for name, rows in rule.name.items():
-                pieces[name] = take_rows(tensor, (self._size(rows), *tensor.shape[1:]), first)
-                first += self._size(rows)
+            pieces = split_rows(tensor, {n: self._size(rows) for n, rows in rule.name.items()})
         elif "{expert}" in rule.name:
-            for expert in range(tensor.shape[0]):
-                piece = take_rows(tensor, tensor.shape[1:], expert * tensor.shape[1])
-                pieces[rule.name.format(expert=expert)] = piece
+            count, rows, cols = tensor.shape
+            names = ((n, rule.name.format(expert=n)) for n in range(count))
+            pieces = {name: take_rows(tensor, (rows, cols), n * rows) for n, name in names}
         else:
-            pieces[rule.name] = tensor
+            pieces = {rule.name: tensor}
         for name, piece in pieces.items():
             full_name = prefix + name + suffix
             self._tensors[full_name] = reshape(piece, piece.shape, full_name)

@@ -1,4 +1,4 @@
-"""How byte-level tokenizers cut text into words. A GGUF stores only a name for each way."""
+"""Lists how byte-level tokenizers cut text into words. A GGUF stores only each way's name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Splitting:
     patterns: Sequence[str]
-    """Applied one after another."""
+    """The patterns are applied one after another."""
 
     composes: bool = False
-    """Whether text is brought to Unicode's form NFC first."""
+    """Text is brought to Unicode's form NFC first."""
 
     whole_words: bool = False
-    """Whether a word that is a token is taken as it is, whatever the merges would give."""
+    """A word that is a token is taken as it is, whatever the merges would give."""
 
     adds_bos: bool = False
     tokenizer_class: str = "PreTrainedTokenizerFast"
@@ -85,4 +85,4 @@ _BY_NAMES = {
     "deepseek-v3": Splitting(_DEEPSEEK_V3),
 }
 SPLITTINGS = {name: way for names, way in _BY_NAMES.items() for name in names.split()}
-"""By `tokenizer.ggml.pre`."""
+"""The keys are the values of `tokenizer.ggml.pre`."""

@@ -1,4 +1,4 @@
-"""A GGUF's vocabulary as `tokenizer.json`: byte-level BPE, or SentencePiece's BPE."""
+"""Makes `tokenizer.json` from a GGUF's vocabulary: byte-level BPE, or SentencePiece's BPE."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Vocabulary:
 
     @classmethod
     def read(cls, keys: Metadata) -> "Vocabulary":
-        """Less the filler with which the converter pads it to the embedding's rows."""
+        """Reads the tokens, less the filler that pads them to the embedding's rows."""
         tokens = keys.texts("tokens")
         types = keys.numbers("token_type", len(tokens), [_NORMAL] * len(tokens))
         size = len(tokens)
@@ -37,7 +37,7 @@ class Vocabulary:
         return cls(tokens[:size], types[:size])
 
     def ids(self) -> dict[str, int]:
-        """Of two equal tokens, the first counts."""
+        """Returns each token's id. Of two equal tokens, the first counts."""
         ids = dict(zip(self.tokens, count()))
         if len(ids) < len(self.tokens):
             ids.update(reversed(list(zip(self.tokens, count()))))
@@ -77,18 +77,18 @@ def sentencepiece(keys: Metadata, vocabulary: Vocabulary, adds_space: bool) -> J
     ids = vocabulary.ids()
     scores = keys.numbers("scores", len(keys.texts("tokens")))
     unknown = (token for token in ids if vocabulary.types[ids[token]] == _UNKNOWN)
-    escape = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
-    prepend = {"type": "Prepend", "prepend": _SPACE}
+    normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     decoders: list[JsonObject] = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
     if adds_space:
+        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "added_tokens": _added_tokens(vocabulary, ids, normalized=not adds_space),
-        "normalizer": {"type": "Sequence", "normalizers": [prepend] * adds_space + [escape]},
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": None,
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {
@@ -108,21 +108,18 @@ def _merges_by_score(
     """SentencePiece joins whichever neighbours make the piece of the highest score."""
     pieces = {token for token, index in ids.items() if vocabulary.types[index] == _NORMAL}
     lengths = {len(piece) for piece in pieces}
-    merges = []
-    for piece in sorted(pieces, key=lambda piece: (-scores[ids[piece]], ids[piece])):
-        halves = [
-            (piece[:cut], piece[cut:])
-            for cut in range(len(piece) - 1, 0, -1)
-            if cut in lengths and piece[:cut] in pieces and piece[cut:] in pieces
-        ]
-        merges += halves
-    return merges
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: (-scores[ids[piece]], ids[piece]))
+        for cut in range(len(piece) - 1, 0, -1)
+        if cut in lengths and piece[:cut] in pieces and piece[cut:] in pieces
+    ]
 
 
 def _added_tokens(
     vocabulary: Vocabulary, ids: dict[str, int], normalized: bool
 ) -> list[JsonObject]:
-    """`normalized`: whether user-defined tokens are looked for after the normalizer has run."""
+    """With `normalized`, user-defined tokens are looked for after the normalizer has run."""
     return [
         {
             "id": index,
@@ -138,9 +135,8 @@ def _added_tokens(
     ]
 
 
-def framing(document: JsonObject, first: str | None, last: str | None) -> JsonObject:
-    """The post-processor that puts these tokens around each text."""
-    ids = document["model"]["vocab"]
+def post_processor(ids: dict[str, int], first: str | None, last: str | None) -> JsonObject:
+    """Returns the post-processor that puts these tokens around each text."""
 
     def framed(text: str, type_id: int) -> list[JsonObject]:
         before, after = (

@@ -1,4 +1,4 @@
-"""The tokenizer's files, its chat templates and the tokens that end a text, from metadata."""
+"""Rebuilds the tokenizer's files, its chat templates and its end tokens from a GGUF's keys."""
 
 import json
 from collections.abc import Mapping
@@ -6,19 +6,14 @@ from typing import Any
 
 from weighbridge.checkpoint import Config
 from weighbridge.checkpoint.json_files import json_bytes
-from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
-from weighbridge.formats.containers.gguf.metadata import Metadata
+from weighbridge.formats.containers.gguf.metadata import InvalidKeyError, Metadata
+from weighbridge.formats.layouts.llama_cpp import tokenizer
 from weighbridge.formats.layouts.llama_cpp.facts import inferred
 from weighbridge.formats.layouts.llama_cpp.splitting import SPLITTINGS, Splitting
-from weighbridge.formats.layouts.llama_cpp.tokenizer import (
-    JsonObject,
-    Vocabulary,
-    byte_level,
-    framing,
-    sentencepiece,
-)
+from weighbridge.formats.layouts.llama_cpp.tokenizer import JsonObject, Vocabulary
+from weighbridge.storage.files import MemoryFile
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp knows these by their text, so files need not mark them.
@@ -26,31 +21,31 @@ _ENDS_OF_TURNS = ("<end_of_turn>", "<|eot_id|>", "<|im_end|>", "<|end|>")
 
 
 class _NoTokenizer(Exception):
-    """Says why none can be rebuilt, as a clause."""
+    """The message is a clause that says why no tokenizer can be rebuilt."""
 
 
 class TokenizerMetadata:
     def __init__(self, uri: str, values: Mapping[str, Any], vocab_size: int) -> None:
         self._keys = Metadata(uri, values, "tokenizer.ggml.")
-        self._templates = Metadata(uri, values, "tokenizer.chat_template")
+        self._templates = Metadata(uri, values, "tokenizer.")
         self._vocab_size = vocab_size
         self._architecture = values.get("general.architecture")
         self.findings: list[Finding] = []
 
     def token_ids(self) -> Config:
-        """Null too is written out, since some families have defaults of their own."""
+        """Returns the special ids, null ones too, as some families have defaults of their own."""
         return {f"{role}_token_id": self._id(_ROLES[role]) for role in ("bos", "eos", "pad")}
 
-    def files(self) -> dict[str, bytes]:
-        """None, with a warning, where a tokenizer would have to be guessed."""
+    def files(self) -> dict[str, MemoryFile]:
+        """Returns no files, and adds a warning, where a tokenizer would have to be guessed."""
         try:
-            return self._files()
+            return {name: MemoryFile(name, content) for name, content in self._files().items()}
         except _NoTokenizer as obstacle:
             cause = str(obstacle)
         except UnicodeEncodeError:
             cause = "its vocabulary is not UTF-8"
-        except CheckpointError as error:
-            cause = error.message.rpartition("; ")[0]
+        except InvalidKeyError as error:
+            cause = error.problem
         message = f"No tokenizer is written, as {cause}; `config_from` gives the original's."
         self.findings = [finding("warn", FindingCode.MISSING_TOKENIZER, message)]
         return {}
@@ -69,10 +64,10 @@ class TokenizerMetadata:
         model = self._keys.text("model")
         if model == "llama":
             adds_space = self._flag("add_space_prefix", True)
-            document = sentencepiece(self._keys, vocabulary, adds_space)
-            if self._architecture == "phi3" and "<|assistant|>" in document["model"]["vocab"]:
-                self._strip_after_markers(document)
-            return document, Splitting([], adds_bos=True)
+            pipeline = tokenizer.sentencepiece(self._keys, vocabulary, adds_space)
+            if self._architecture == "phi3" and "<|assistant|>" in pipeline["model"]["vocab"]:
+                self._strip_after_markers(pipeline)
+            return pipeline, Splitting([], adds_bos=True)
         if model != "gpt2":
             raise _NoTokenizer(f"those of the kind {model[:80]!r} cannot be rebuilt")
         name = self._keys.text("pre", "gpt-2" if self._architecture == "gpt2" else "default")
@@ -80,25 +75,26 @@ class TokenizerMetadata:
             raise _NoTokenizer(f"the way in which {name[:80]!r} splits text is unknown")
         why = "the file stores only this name, not the patterns that split text into words"
         self.findings.append(inferred("The pre-tokenizer", name, why))
-        return byte_level(self._keys, vocabulary, SPLITTINGS[name]), SPLITTINGS[name]
+        return tokenizer.byte_level(self._keys, vocabulary, SPLITTINGS[name]), SPLITTINGS[name]
 
-    def _strip_after_markers(self, document: JsonObject) -> None:
+    def _strip_after_markers(self, pipeline: JsonObject) -> None:
         why = "it is not stored, and Phi-3's chat markers swallow the white space that follows"
         self.findings.append(inferred("rstrip", True, why))
-        for token in document["added_tokens"]:
+        for token in pipeline["added_tokens"]:
             token["rstrip"] = token["content"] not in ("<unk>", "<s>", "<|endoftext|>")
 
     def _files(self) -> dict[str, bytes]:
         if "tokens" not in self._keys:
             raise _NoTokenizer("the file has no vocabulary")
         vocabulary = Vocabulary.read(self._keys)
-        document, splitting = self._model(vocabulary)
-        ids = document["model"]["vocab"]
+        pipeline, splitting = self._model(vocabulary)
+        ids = pipeline["model"]["vocab"]
         tokens = {index: token for token, index in ids.items()}
         special = {role: tokens.get(self._id(key)) for role, key in _ROLES.items()}
         first = special["bos"] if self._flag("add_bos_token", splitting.adds_bos) else None
         last = special["eos"] if self._keys.flag("add_eos_token", False) else None
-        document = {"version": "1.0", "post_processor": framing(document, first, last), **document}
+        post_processor = tokenizer.post_processor(ids, first, last)
+        pipeline = {"version": "1.0", "post_processor": post_processor, **pipeline}
         templates = self._chat_templates()
         settings: JsonObject = {
             "tokenizer_class": splitting.tokenizer_class,
@@ -108,20 +104,20 @@ class TokenizerMetadata:
             "add_eos_token": bool(last),
             **{f"{role}_token": token for role, token in special.items()},
         }
-        if templates:
-            named = [{"name": name, "template": text} for name, text in templates.items()]
-            settings["chat_template"] = (
-                templates["default"] if [*templates] == ["default"] else named
-            )
+        if list(templates) == ["default"]:
+            settings["chat_template"] = templates["default"]
+        elif templates:
+            settings["chat_template"] = [{"name": n, "template": t} for n, t in templates.items()]
         generation = self.token_ids() | self._stops(ids, templates.get("default", ""))
         return {
-            "tokenizer.json": json.dumps(document, ensure_ascii=False).encode(),
+            "tokenizer.json": json.dumps(pipeline, ensure_ascii=False).encode(),
             "tokenizer_config.json": json_bytes(settings),
             "generation_config.json": json_bytes(generation),
         }
 
     def _chat_templates(self) -> dict[str, str]:
-        keys = {"default": ""} | {name: f".{name}" for name in self._templates.texts("s", [])}
+        names = self._templates.texts("chat_templates", [])
+        keys = {"default": "chat_template"} | {name: f"chat_template.{name}" for name in names}
         return {name: self._templates.text(k) for name, k in keys.items() if k in self._templates}
 
     def _stops(self, ids: Mapping[str, int], template: str) -> Config:

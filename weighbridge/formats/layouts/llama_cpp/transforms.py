@@ -1,4 +1,4 @@
-"""What converters do to a tensor, undone. Families name these in their tables."""
+"""Undoes what converters do to a tensor. Families name these functions in their rules."""
 
 from collections.abc import Callable, Mapping
 
@@ -6,14 +6,7 @@ import numpy as np
 
 from weighbridge.checkpoint import Tensor
 from weighbridge.checkpoint.tensor import plain_encoding
-from weighbridge.checkpoint.views import (
-    Concatenated,
-    PickedRows,
-    RowRange,
-    Transposed,
-    View,
-    coarsest_encoding,
-)
+from weighbridge.checkpoint.views import Concatenated, PickedRows, RowRange, Transposed, View
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.formats.schemes.ggml import move_rows
@@ -22,12 +15,21 @@ from weighbridge_kernels import floats
 from weighbridge_kernels.dtypes import BF16, F32, Array, DType
 
 Transform = Callable[[Tensor, Mapping[str, int]], Tensor]
-"""Takes a weight or a bias, and the model's sizes."""
+"""A transform takes a weight or a bias, and the model's sizes."""
 
 
 def take_rows(tensor: Tensor, shape: tuple[int, ...], first: int) -> Tensor:
     count = int(np.prod(shape[:-1])) if len(shape) > 1 else shape[0]
     return move_rows(tensor, shape, lambda rows: _range(rows, first, count))
+
+
+def split_rows(tensor: Tensor, counts: Mapping[str, int]) -> dict[str, Tensor]:
+    """Cuts a fused weight or bias into layers that have so many rows each."""
+    layers, first = {}, 0
+    for name, count in counts.items():
+        layers[name] = take_rows(tensor, (count, *tensor.shape[1:]), first)
+        first += count
+    return layers
 
 
 def _range(rows: Tensor, first: int, count: int) -> Tensor:
@@ -47,7 +49,7 @@ def unpermute(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
 
 
 def swap_halves(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
-    """From [shift; scale] to diffusers' [scale; shift]."""
+    """Turns [shift; scale] into diffusers' [scale; shift]."""
     half = tensor.shape[0] // 2
 
     def swapped(rows: Tensor) -> Tensor:
@@ -92,32 +94,3 @@ def _log_of_negative(values: Array) -> Array:
 def transpose(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
     """GPT-2's Conv1D layers hold [in, out]."""
     return Transposed(tensor) if len(tensor.shape) == 2 else tensor
-
-
-class JoinedKeysAndValues(Tensor):
-    """DeepSeek's kv_b_proj, from keys [heads, rank, nope] and values [heads, value, rank]."""
-
-    def __init__(self, name: str, keys: Tensor, values: Tensor) -> None:
-        heads, rank, nope = keys.shape
-        self._head_rows = nope + values.shape[1]
-        super().__init__(
-            name,
-            (heads * self._head_rows, rank),
-            keys.dtype if keys.dtype == values.dtype else F32,
-            coarsest_encoding([keys, values]),
-            keys.stored_bytes + values.stored_bytes,
-            keys.remote,
-        )
-        self._parts = keys, values
-
-    def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        first, last = start // self._head_rows, -(-stop // self._head_rows)
-        keys, values = (
-            part.read(first * part.shape[1], last * part.shape[1], dtype).reshape(
-                last - first, *part.shape[1:]
-            )
-            for part in self._parts
-        )
-        rows = np.concatenate([keys.transpose(0, 2, 1), values], axis=1).reshape(-1, self.cols)
-        skipped = first * self._head_rows
-        return np.ascontiguousarray(rows[start - skipped : stop - skipped])

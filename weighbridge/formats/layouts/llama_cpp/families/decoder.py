@@ -1,9 +1,10 @@
-"""What a family of language models declares, and the rules and settings that most of them share."""
+"""Defines a family of language models, and the rules and settings that most of them share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from weighbridge.checkpoint import Config
+from weighbridge.families.experts import EXPERT_NAMES, ExpertNames
 from weighbridge.formats.containers.gguf.metadata import Metadata
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
 from weighbridge.formats.layouts.llama_cpp.rope import rope_config
@@ -54,20 +55,18 @@ def mlp(
     ]
 
 
-def experts(
-    module: str = "mlp", names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
-) -> list[Rule]:
-    gate, up, down = (f"{module}.experts.{{expert}}.{name}" for name in names)
+def experts(module: str = "mlp", names: ExpertNames = EXPERT_NAMES["usual"]) -> list[Rule]:
+    expert = f"{module}.experts.{{expert}}"
     return [
         Rule("ffn_gate_inp", f"{module}.gate", "experts hidden"),
-        Rule("ffn_gate_exps", gate, "experts expert_ffn hidden"),
-        Rule("ffn_up_exps", up, "experts expert_ffn hidden"),
-        Rule("ffn_down_exps", down, "experts hidden expert_ffn"),
+        Rule("ffn_gate_exps", f"{expert}.{names.gate}", "experts expert_ffn hidden"),
+        Rule("ffn_up_exps", f"{expert}.{names.up}", "experts expert_ffn hidden"),
+        Rule("ffn_down_exps", f"{expert}.{names.down}", "experts hidden expert_ffn"),
     ]
 
 
 def attention_sizes(metadata: Metadata) -> dict[str, int]:
-    """Zero for a size that the tensors must give."""
+    """Returns zero for a size that the tensors must give."""
     heads = metadata.count("attention.head_count")
     metadata.ignore("attention.value_length")
     return {
@@ -85,14 +84,14 @@ class LanguageFamily:
     layer: Sequence[Rule]
     dense: Sequence[Rule] = ()
     sparse: Sequence[Rule] = ()
-    """For the layers that have a router, in place of `dense`."""
+    """These rules take the place of `dense` in the layers that have a router."""
 
     outside: Sequence[Rule] = tuple(ends())
     layers_name: str = "model.layers"
     sizes: Callable[[Metadata], dict[str, int]] = attention_sizes
 
 
-def decoder_config(facts: Facts) -> Config:
+def base_config(facts: Facts) -> Config:
     metadata, sizes = facts.metadata, facts.sizes
     return {
         "hidden_size": sizes["hidden"],
@@ -109,7 +108,7 @@ def decoder_config(facts: Facts) -> Config:
 def llama_config(facts: Facts) -> Config:
     head = facts.sizes["head"]
     return {
-        **decoder_config(facts),
+        **base_config(facts),
         "head_dim": head,
         **facts.usual(hidden_act="silu"),
         **rope_config(facts, head),

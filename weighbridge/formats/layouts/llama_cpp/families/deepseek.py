@@ -1,18 +1,12 @@
-"""DeepSeek V2 and V3, which share an architecture name. Only V3's routers have a bias."""
+"""DeepSeek V2 and V3 share an architecture name. Only V3's routers have a bias."""
 
 from dataclasses import replace
 
 from weighbridge.checkpoint import Config
 from weighbridge.formats.containers.gguf.metadata import Metadata
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
-from weighbridge.formats.layouts.llama_cpp.families.decoder import (
-    NORMS,
-    LanguageFamily,
-    decoder_config,
-    experts,
-    mlp,
-    routing_config,
-)
+from weighbridge.formats.layouts.llama_cpp.families import decoder
+from weighbridge.formats.layouts.llama_cpp.families.decoder import NORMS, LanguageFamily, mlp
 from weighbridge.formats.layouts.llama_cpp.rope import rope_config
 from weighbridge.formats.layouts.llama_cpp.rules import Rule
 
@@ -40,7 +34,7 @@ def _sizes(metadata: Metadata) -> dict[str, int]:
 
 def _routing(facts: Facts, gating: int) -> Config:
     metadata, sizes = facts.metadata, facts.sizes
-    config = routing_config(facts, "n_routed_experts")
+    config = decoder.routing_config(facts, "n_routed_experts")
     if metadata.count("expert_gating_func", gating) != gating:
         facts.unsettled.append("its routers score experts as neither V2 nor V3 does")
     if facts.sparse_layers != list(range(facts.sparse_layers[0], sizes["layers"])):
@@ -48,9 +42,7 @@ def _routing(facts: Facts, gating: int) -> Config:
     groups, used = _PUBLISHED_GROUPS.get(sizes["experts"], (1, 1))
     groups = metadata.count("expert_group_count", 0, least=0) or facts.infer("n_group", groups)
     used = metadata.count("expert_group_used_count", 0, least=0) or facts.infer("topk_group", used)
-    method = (
-        "noaux_tc" if gating == _SIGMOID else "group_limited_greedy" if groups > 1 else "greedy"
-    )
+    greedy = "group_limited_greedy" if groups > 1 else "greedy"
     return config | {
         "moe_intermediate_size": sizes["expert_ffn"],
         "n_shared_experts": sizes["shared"],
@@ -60,7 +52,7 @@ def _routing(facts: Facts, gating: int) -> Config:
         "scoring_func": "sigmoid" if gating == _SIGMOID else "softmax",
         "n_group": groups,
         "topk_group": used,
-        **facts.usual(topk_method=method),
+        **facts.usual(topk_method="noaux_tc" if gating == _SIGMOID else greedy),
     }
 
 
@@ -69,7 +61,7 @@ def _config(facts: Facts, gating: int) -> Config:
     facts.metadata.ignore("leading_dense_block_count", "expert_shared_count")
     is_dense = not facts.sparse_layers
     return {
-        **decoder_config(facts),
+        **decoder.base_config(facts),
         "q_lora_rank": sizes["q_rank"] if facts.flags["q_lora"] else None,
         "kv_lora_rank": sizes["kv_rank"],
         "qk_nope_head_dim": sizes["nope"],
@@ -82,10 +74,10 @@ def _config(facts: Facts, gating: int) -> Config:
 
 
 def _v3_config(facts: Facts) -> Config:
-    return _config(facts, _SIGMOID) | facts.usual(rope_interleave=True) | _NO_DRAFT_LAYERS
+    config = _config(facts, _SIGMOID) | facts.usual(rope_interleave=True)
+    return config | {"num_nextn_predict_layers": 0}
 
 
-_NO_DRAFT_LAYERS = {"num_nextn_predict_layers": 0}
 _QUERIES = "heads*nope+heads*rope"
 _BIAS = "attention_bias"
 
@@ -105,7 +97,7 @@ DEEPSEEK_V2 = LanguageFamily(
         Rule("attn_output", "self_attn.o_proj", "hidden heads*value", bias=_BIAS),
     ],
     dense=mlp(),
-    sparse=[*experts(), *mlp("_shexp", "mlp.shared_experts", "shared*expert_ffn")],
+    sparse=[*decoder.experts(), *mlp("_shexp", "mlp.shared_experts", "shared*expert_ffn")],
     sizes=_sizes,
 )
 DEEPSEEK_V3 = replace(

@@ -1,33 +1,25 @@
-"""Flux.1 and Flux.2, from Black Forest Labs' names to diffusers'."""
+"""Flux.1 and Flux.2 are stored under Black Forest Labs' names."""
 
 from weighbridge.checkpoint import Config
+from weighbridge.families.fusion import FUSIONS
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
-from weighbridge.formats.layouts.llama_cpp.families.transformer import (
-    DiffusionFamily,
-    Stack,
-    equal_parts,
-    head_count,
-    rope_axes,
-)
+from weighbridge.formats.layouts.llama_cpp.families import transformer
+from weighbridge.formats.layouts.llama_cpp.families.transformer import DiffusionFamily, head_count
 from weighbridge.formats.layouts.llama_cpp.rules import Rule
 from weighbridge.formats.layouts.llama_cpp.transforms import swap_halves
 
-_QKV = equal_parts("attn.to_q", "attn.to_k", "attn.to_v")
-_TEXT_QKV = equal_parts("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj")
+_QKV = {f"attn.{layer}": "hidden" for layer in FUSIONS["to_qkv"]}
+_TEXT_QKV = {f"attn.{layer}": "hidden" for layer in FUSIONS["add_kv_proj"]}
+_BLOCKS = {"double_blocks": "transformer_blocks", "single_blocks": "single_transformer_blocks"}
 _STREAMS = {"img": "ff", "txt": "ff_context"}
 
 
 def _ends(bias: bool) -> list[Rule]:
+    modulation = "final_layer.adaLN_modulation.1"
     return [
         Rule("img_in", "x_embedder", "hidden inputs", bias=bias),
         Rule("txt_in", "context_embedder", "hidden text", bias=bias),
-        Rule(
-            "final_layer.adaLN_modulation.1",
-            "norm_out.linear",
-            "2*hidden hidden",
-            swap_halves,
-            bias,
-        ),
+        Rule(modulation, "norm_out.linear", "2*hidden hidden", swap_halves, bias),
         Rule("final_layer.linear", "proj_out", "outputs hidden", bias=bias),
     ]
 
@@ -41,8 +33,12 @@ def _embedder(
     ]
 
 
+def _modulation(name: str, shape: str) -> Rule:
+    return Rule(f"{name}.lin", f"{name}.linear", shape)
+
+
 def _head_norms(stored: str, name: str) -> list[Rule]:
-    return [Rule(f"{stored}.{part}_norm", f"{name}_{part[0]}", "head") for part in ("query", "key")]
+    return [Rule(f"{stored}.{side}_norm", f"{name}_{side[0]}", "head") for side in ("query", "key")]
 
 
 def _joint_attention(bias: bool) -> list[Rule]:
@@ -85,7 +81,7 @@ def _flux1_config(facts: Facts) -> Config:
     return {
         **_shared_config(facts),
         "pooled_projection_dim": facts.sizes["pooled"],
-        **rope_axes(facts, "axes_dims_rope", [16, 56, 56]),
+        **transformer.rope_axes(facts, "axes_dims_rope", [16, 56, 56]),
     }
 
 
@@ -112,28 +108,21 @@ FLUX1 = DiffusionFamily(
         *_embedder("guidance_in", "time_text_embed.guidance_embedder", "256", True, "guided"),
         *_embedder("vector_in", "time_text_embed.text_embedder", "pooled", True),
     ],
-    stacks=[
-        Stack(
-            "double_blocks",
-            "transformer_blocks",
-            [
-                Rule("img_mod.lin", "norm1.linear", "6*hidden hidden", bias=True),
-                Rule("txt_mod.lin", "norm1_context.linear", "6*hidden hidden", bias=True),
-                *_joint_attention(bias=True),
-                *_mlps("net.0.proj", "net.2", "ffn", bias=True),
-            ],
-        ),
-        Stack(
-            "single_blocks",
-            "single_transformer_blocks",
-            [
-                Rule("modulation.lin", "norm.linear", "3*hidden hidden", bias=True),
-                Rule("linear1", _QKV | {"proj_mlp": "ffn"}, "3*hidden+ffn hidden", bias=True),
-                Rule("linear2", "proj_out", "hidden hidden+ffn", bias=True),
-                *_head_norms("norm", "attn.norm"),
-            ],
-        ),
-    ],
+    blocks={
+        "double_blocks": [
+            Rule("img_mod.lin", "norm1.linear", "6*hidden hidden", bias=True),
+            Rule("txt_mod.lin", "norm1_context.linear", "6*hidden hidden", bias=True),
+            *_joint_attention(bias=True),
+            *_mlps("net.0.proj", "net.2", "ffn", bias=True),
+        ],
+        "single_blocks": [
+            Rule("modulation.lin", "norm.linear", "3*hidden hidden", bias=True),
+            Rule("linear1", _QKV | {"proj_mlp": "ffn"}, "3*hidden+ffn hidden", bias=True),
+            Rule("linear2", "proj_out", "hidden hidden+ffn", bias=True),
+            *_head_norms("norm", "attn.norm"),
+        ],
+    },
+    renamed=_BLOCKS,
     config=_flux1_config,
 )
 
@@ -144,30 +133,21 @@ FLUX2 = DiffusionFamily(
         *_ends(bias=False),
         *_embedder("time_in", "time_guidance_embed.timestep_embedder", "time", False),
         *_embedder("guidance_in", "time_guidance_embed.guidance_embedder", "time", False, "guided"),
-        *(
-            Rule(f"{name}.lin", f"{name}.linear", f"{count}*hidden hidden")
-            for name, count in (
-                ("double_stream_modulation_img", 6),
-                ("double_stream_modulation_txt", 6),
-                ("single_stream_modulation", 3),
-            )
-        ),
+        _modulation("double_stream_modulation_img", "6*hidden hidden"),
+        _modulation("double_stream_modulation_txt", "6*hidden hidden"),
+        _modulation("single_stream_modulation", "3*hidden hidden"),
     ],
-    stacks=[
-        Stack(
-            "double_blocks",
-            "transformer_blocks",
-            [*_joint_attention(bias=False), *_mlps("linear_in", "linear_out", "2*ffn", bias=False)],
-        ),
-        Stack(
-            "single_blocks",
-            "single_transformer_blocks",
-            [
-                Rule("linear1", "attn.to_qkv_mlp_proj", "3*hidden+2*ffn hidden"),
-                Rule("linear2", "attn.to_out", "hidden hidden+ffn"),
-                *_head_norms("norm", "attn.norm"),
-            ],
-        ),
-    ],
+    blocks={
+        "double_blocks": [
+            *_joint_attention(bias=False),
+            *_mlps("linear_in", "linear_out", "2*ffn", bias=False),
+        ],
+        "single_blocks": [
+            Rule("linear1", "attn.to_qkv_mlp_proj", "3*hidden+2*ffn hidden"),
+            Rule("linear2", "attn.to_out", "hidden hidden+ffn"),
+            *_head_norms("norm", "attn.norm"),
+        ],
+    },
+    renamed=_BLOCKS,
     config=_flux2_config,
 )

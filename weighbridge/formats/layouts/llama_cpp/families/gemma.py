@@ -1,20 +1,14 @@
-"""Gemma 1, 2 and 3. Every norm is stored with one added."""
+"""Gemma 1, 2 and 3 are stored with one added to every norm."""
 
 from weighbridge.checkpoint import Config
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
-from weighbridge.formats.layouts.llama_cpp.families.decoder import (
-    LanguageFamily,
-    attention,
-    decoder_config,
-    ends,
-    head_norms,
-    mlp,
-)
+from weighbridge.formats.layouts.llama_cpp.families import decoder
+from weighbridge.formats.layouts.llama_cpp.families.decoder import LanguageFamily, attention, mlp
 from weighbridge.formats.layouts.llama_cpp.rope import rope_config
 from weighbridge.formats.layouts.llama_cpp.rules import Rule
 from weighbridge.formats.layouts.llama_cpp.transforms import subtract_one
 
-_ENDS = ends(subtract_one)
+_ENDS = decoder.ends(subtract_one)
 _ACTIVATION = "gelu_pytorch_tanh"
 
 
@@ -22,17 +16,19 @@ def _layer(**norms: str) -> list[Rule]:
     return [*(Rule(*names, "hidden", subtract_one) for names in norms.items()), *attention()]
 
 
+_TWO_NORMS = _layer(attn_norm="input_layernorm", ffn_norm="post_attention_layernorm")
 _FOUR_NORMS = _layer(
     attn_norm="input_layernorm",
     post_attention_norm="post_attention_layernorm",
     ffn_norm="pre_feedforward_layernorm",
     post_ffw_norm="post_feedforward_layernorm",
 )
+_SIX_NORMS = [*_FOUR_NORMS, *decoder.head_norms(subtract_one)]
 
 
 def _shared(facts: Facts, theta: float = 10000.0) -> Config:
     head = facts.sizes["head"]
-    return {**decoder_config(facts), "head_dim": head, **rope_config(facts, head, theta)}
+    return {**decoder.base_config(facts), "head_dim": head, **rope_config(facts, head, theta)}
 
 
 def _gemma(facts: Facts) -> Config:
@@ -74,20 +70,8 @@ def _gemma3(facts: Facts) -> Config:
     }
 
 
-GEMMA = LanguageFamily(
-    "gemma",
-    "GemmaForCausalLM",
-    _gemma,
-    _layer(attn_norm="input_layernorm", ffn_norm="post_attention_layernorm"),
-    mlp(),
-    outside=_ENDS,
-)
+GEMMA = LanguageFamily("gemma", "GemmaForCausalLM", _gemma, _TWO_NORMS, mlp(), outside=_ENDS)
 GEMMA2 = LanguageFamily("gemma2", "Gemma2ForCausalLM", _gemma2, _FOUR_NORMS, mlp(), outside=_ENDS)
 GEMMA3 = LanguageFamily(
-    "gemma3_text",
-    "Gemma3ForCausalLM",
-    _gemma3,
-    [*_FOUR_NORMS, *head_norms(subtract_one)],
-    mlp(),
-    outside=_ENDS,
+    "gemma3_text", "Gemma3ForCausalLM", _gemma3, _SIX_NORMS, mlp(), outside=_ENDS
 )

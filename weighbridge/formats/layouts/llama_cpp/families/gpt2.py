@@ -1,4 +1,4 @@
-"""GPT-2."""
+"""GPT-2's matrices are stored as linear layers' are, and go back to Conv1D's [in, out]."""
 
 from weighbridge.checkpoint import Config
 from weighbridge.formats.layouts.llama_cpp.facts import Facts

@@ -1,32 +1,26 @@
-"""Llama, and the families whose converters derive from its. Mistral is stored as a Llama."""
+"""These families' converters derive from Llama's. Mistral is stored as a Llama."""
 
 from weighbridge.checkpoint import Config
+from weighbridge.families.experts import EXPERT_NAMES
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
-from weighbridge.formats.layouts.llama_cpp.families.decoder import (
-    NORMS,
-    LanguageFamily,
-    attention,
-    experts,
-    llama_config,
-    mlp,
-    routing_config,
-)
+from weighbridge.formats.layouts.llama_cpp.families import decoder
+from weighbridge.formats.layouts.llama_cpp.families.decoder import NORMS, LanguageFamily
 from weighbridge.formats.layouts.llama_cpp.transforms import unpermute
 
-_LAYER = [*NORMS, *attention(unpermute)]
-_MLP = mlp(bias="mlp_bias")
+_LAYER = [*NORMS, *decoder.attention(unpermute)]
+_MLP = decoder.mlp(bias="mlp_bias")
 _NO_WINDOW = "the converter does not store Mistral's, and only the first Mistral 7B has one"
 
 
 def _llama(facts: Facts) -> Config:
     facts.infer("sliding_window", None, _NO_WINDOW)
-    return llama_config(facts)
+    return decoder.llama_config(facts)
 
 
 def _mixtral(facts: Facts) -> Config:
     return {
-        **llama_config(facts),
-        **routing_config(facts, "num_local_experts"),
+        **decoder.llama_config(facts),
+        **decoder.routing_config(facts, "num_local_experts"),
         "intermediate_size": facts.sizes["expert_ffn"],
         **facts.usual(sliding_window=None),
     }
@@ -36,7 +30,7 @@ def _granite(facts: Facts) -> Config:
     number = facts.metadata.number
     if not facts.metadata.flag("rope.scaling.finetuned", True):
         facts.unsettled.append("it is a Granite without rotary embeddings")
-    return llama_config(facts) | {
+    return decoder.llama_config(facts) | {
         "attention_multiplier": number("attention.scale", facts.sizes["head"] ** -0.5),
         "embedding_multiplier": number("embedding_scale", 1.0),
         "residual_multiplier": number("residual_scale", 1.0),
@@ -49,7 +43,7 @@ def _smollm3(facts: Facts) -> Config:
     rotates = facts.metadata.numbers("attention.rope_pattern", layers, None)
     if rotates is None:
         rotates = facts.infer("no_rope_layers", [int(n % 4 != 3) for n in range(layers)])
-    return llama_config(facts) | {"no_rope_layers": [int(bool(flag)) for flag in rotates]}
+    return decoder.llama_config(facts) | {"no_rope_layers": [int(bool(flag)) for flag in rotates]}
 
 
 LLAMA = LanguageFamily("llama", "LlamaForCausalLM", _llama, _LAYER, _MLP)
@@ -59,6 +53,6 @@ MIXTRAL = LanguageFamily(
     "mixtral",
     "MixtralForCausalLM",
     _mixtral,
-    layer=[*NORMS, *attention(unpermute, bias=False, output_bias=False)],
-    sparse=experts("block_sparse_moe", ("w1", "w3", "w2")),
+    layer=[*NORMS, *decoder.attention(unpermute, bias=False, output_bias=False)],
+    sparse=decoder.experts("block_sparse_moe", EXPERT_NAMES["mixtral"]),
 )

@@ -1,4 +1,4 @@
-"""Mamba."""
+"""Mamba has a state-space mixer in each layer, and no attention."""
 
 from weighbridge.checkpoint import Config
 from weighbridge.formats.containers.gguf.metadata import Metadata

@@ -1,11 +1,11 @@
-"""Phi-3 and Phi-4, whose projections are fused in transformers too."""
+"""Phi-3 and Phi-4 have projections that are fused in transformers too."""
 
 from weighbridge.checkpoint import Config
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
 from weighbridge.formats.layouts.llama_cpp.families.decoder import (
     NORMS,
     LanguageFamily,
-    decoder_config,
+    base_config,
 )
 from weighbridge.formats.layouts.llama_cpp.rope import original_context, rope_config
 from weighbridge.formats.layouts.llama_cpp.rules import Rule
@@ -15,7 +15,7 @@ def _config(facts: Facts) -> Config:
     head = facts.sizes["head"]
     rotated = min(facts.metadata.count("rope.dimension_count", head), head)
     config = {
-        **decoder_config(facts),
+        **base_config(facts),
         **facts.usual(hidden_act="silu"),
         **rope_config(facts, rotated),
         "partial_rotary_factor": rotated / head,

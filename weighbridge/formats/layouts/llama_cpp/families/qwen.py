@@ -1,26 +1,19 @@
-"""Qwen 2 and 3, dense or with experts. Their heads are stored as transformers has them."""
+"""Qwen 2 and 3, dense or with experts, store their heads as transformers has them."""
 
 from functools import partial
 
 from weighbridge.checkpoint import Config
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
-from weighbridge.formats.layouts.llama_cpp.families.decoder import (
-    NORMS,
-    LanguageFamily,
-    attention,
-    experts,
-    head_norms,
-    llama_config,
-    mlp,
-    routing_config,
-)
+from weighbridge.formats.layouts.llama_cpp.families import decoder
+from weighbridge.formats.layouts.llama_cpp.families.decoder import NORMS, LanguageFamily, mlp
 from weighbridge.formats.layouts.llama_cpp.rules import Rule
 
-_QWEN3_LAYER = [*NORMS, *attention(), *head_norms()]
+_QWEN2_LAYER = [*NORMS, *decoder.attention(bias=True, output_bias=False)]
+_QWEN3_LAYER = [*NORMS, *decoder.attention(), *decoder.head_norms()]
 
 
 def _dense(facts: Facts) -> Config:
-    return llama_config(facts) | facts.usual(use_sliding_window=False)
+    return decoder.llama_config(facts) | facts.usual(use_sliding_window=False)
 
 
 def _sparse(facts: Facts, normalizes: bool) -> Config:
@@ -28,24 +21,22 @@ def _sparse(facts: Facts, normalizes: bool) -> Config:
     shared = sizes.get("shared_ffn")
     return {
         **_dense(facts),
-        **routing_config(facts, "num_experts"),
+        **decoder.routing_config(facts, "num_experts"),
         "moe_intermediate_size": sizes["expert_ffn"],
         **({"shared_expert_intermediate_size": shared} if shared else {}),
         **facts.usual(norm_topk_prob=normalizes),
     }
 
 
-QWEN2 = LanguageFamily(
-    "qwen2", "Qwen2ForCausalLM", _dense, [*NORMS, *attention(bias=True, output_bias=False)], mlp()
-)
+QWEN2 = LanguageFamily("qwen2", "Qwen2ForCausalLM", _dense, _QWEN2_LAYER, mlp())
 QWEN3 = LanguageFamily("qwen3", "Qwen3ForCausalLM", _dense, _QWEN3_LAYER, mlp())
 QWEN2_MOE = LanguageFamily(
     "qwen2_moe",
     "Qwen2MoeForCausalLM",
     partial(_sparse, normalizes=False),
-    layer=[*NORMS, *attention(bias="qkv_bias", output_bias=False)],
+    layer=[*NORMS, *decoder.attention(bias="qkv_bias", output_bias=False)],
     sparse=[
-        *experts(),
+        *decoder.experts(),
         *mlp("_shexp", "mlp.shared_expert", "shared_ffn"),
         Rule("ffn_gate_inp_shexp", "mlp.shared_expert_gate", "1 hidden"),
     ],
@@ -55,5 +46,5 @@ QWEN3_MOE = LanguageFamily(
     "Qwen3MoeForCausalLM",
     partial(_sparse, normalizes=True),
     _QWEN3_LAYER,
-    sparse=experts(),
+    sparse=decoder.experts(),
 )

@@ -1,7 +1,7 @@
-"""What a family of diffusion transformers declares, and what their configs share."""
+"""Defines a family of diffusion transformers, and the settings that their configs share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from weighbridge.checkpoint import Config
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
@@ -11,29 +11,18 @@ _PUBLISHED_HEAD = 128
 
 
 @dataclass(frozen=True)
-class Stack:
-    """Numbered blocks. Their count becomes the size of this `stored` name."""
-
-    stored: str
-    name: str
-    rules: Sequence[Rule]
-
-
-@dataclass(frozen=True)
 class DiffusionFamily:
     class_name: str
     marks: Sequence[str]
-    """Tensors that tell it from other families: the architecture's name does not."""
-
+    """These tensors tell the family from others, which the architecture's name does not."""
     outside: Sequence[Rule]
-    stacks: Sequence[Stack]
+    blocks: Mapping[str, Sequence[Rule]]
+    """Each list of numbered blocks has its rules. Its length becomes a size of the same name."""
     config: Callable[[Facts], Config]
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """diffusers has other names for these lists of blocks."""
     ignored: Sequence[str] = ()
-    """Tensors that diffusers' model has no use for."""
-
-
-def equal_parts(*names: str) -> dict[str, str]:
-    return dict.fromkeys(names, "hidden")
+    """diffusers' model has no use for these tensors."""
 
 
 def head_count(facts: Facts) -> int:
