@@ -3,12 +3,12 @@
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.side_files import with_config_from
 from weighbridge.formats.layouts.amx import sglang_reader
-from weighbridge.formats.layouts.amx.rank_files import RANK_FILE
 from weighbridge.storage.snapshot import Snapshot
 
 
 def recognizes(snapshot: Snapshot) -> bool:
-    return any(map(RANK_FILE.fullmatch, [snapshot.named] if snapshot.named else snapshot.files))
+    names = [snapshot.named] if snapshot.named else snapshot.files
+    return any(map(sglang_reader.RANK_FILE.fullmatch, names))
 
 
 def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -> Checkpoint:

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 import weighbridge
 from tests.formats.layouts.amx.saved import WHOLE_BLOCKS, edit, edit_config, pack, save_model
 from tests.models import write_llama
-from weighbridge.formats.layouts.amx import kept_blocks
+from weighbridge.formats.layouts.amx import packing
 from weighbridge_kernels import amx
 
 RANK_1 = "model-rank-1-part-0.safetensors"
@@ -124,9 +124,7 @@ def test_a_faulty_packer_is_caught_before_publishing(tmp_path, monkeypatch, quan
 def test_kept_codes_must_be_equal_and_not_merely_close(tmp_path, monkeypatch):
     source = save_model(tmp_path / "in", "llama", **WHOLE_BLOCKS, num_hidden_layers=1)
     weighbridge.convert(source, {"format": "fp8", "layout": "deepseek"}, tmp_path / "fp8")
-    real = kept_blocks.KeptScales._read
-    monkeypatch.setattr(
-        kept_blocks.KeptScales, "_read", lambda *arguments: real(*arguments) * 1.0001
-    )
+    real = packing.KeptScales.read
+    monkeypatch.setattr(packing.KeptScales, "read", lambda *arguments: real(*arguments) * 1.0001)
     with pytest.raises(weighbridge.RejectedError, match="should hold the reference's values"):
         pack(tmp_path / "fp8", tmp_path / "out")

@@ -1,4 +1,4 @@
-"""DeepSeek's `w_kc` and `w_vc`: the two halves of `kv_b_proj`, head by head, for batched GEMMs."""
+"""Cuts DeepSeek's `kv_b_proj` into `w_kc` and `w_vc`, which have a matrix for each head."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def derived_names(kv_b_proj: str) -> list[str]:
 
 
 def derive(source: Checkpoint, kv_b_proj: Tensor) -> list[list[Tensor]]:
-    """Each head's matrix of `w_kc`, [rank, key size], and of `w_vc`, [value size, rank]."""
+    """Returns the matrices of `w_kc`, [rank, key size], and of `w_vc`, [value size, rank]."""
     match [source.setting(key) for key in _SIZE_KEYS]:
         case [int(heads), int(keys), int(values)] if (
             min(heads, keys, values) > 0 and heads * (keys + values) == kv_b_proj.rows
@@ -39,6 +39,6 @@ def derive(source: Checkpoint, kv_b_proj: Tensor) -> list[list[Tensor]]:
 
 
 def rebuild(kv_b_proj: Tensor, w_kc: Sequence[Tensor], w_vc: Sequence[Tensor]) -> Tensor:
-    """Raises ValueError if they do not make its shape."""
+    """Raises ValueError if `w_kc` and `w_vc` do not make the shape of `kv_b_proj`."""
     heads = [part for k, v in zip(w_kc, w_vc, strict=True) for part in (Transposed(k), v)]
     return stacked(kv_b_proj.name, kv_b_proj.shape, heads)

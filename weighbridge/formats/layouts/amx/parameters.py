@@ -1,20 +1,27 @@
-"""What each rank of SGLang holds: which tensors it fuses, how it splits them, and their padding."""
+"""Lists what each rank of SGLang holds, and finds the numbers of ranks that fit a model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.families.experts import DOWN, GATE_UP
+from weighbridge.families.fusion import FUSIONS
 from weighbridge.formats.layouts.amx.architecture import Architecture
 from weighbridge.formats.layouts.amx.views import Size
 from weighbridge.formats.schemes.fp8 import BLOCK
 from weighbridge.storage.storable import storable
 from weighbridge_kernels import amx
-from weighbridge_kernels.dtypes import BF16
+from weighbridge_kernels.dtypes import BF16, E4M3, DType
 
 SGLANG_VERSION = "0.5.23"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EXPERT_PARAMETERS = {GATE_UP: "w13_weight", DOWN: "w2_weight"}
+"""SGLang has these names for transformers' stacks of experts."""
+
 _VOCABULARY_MULTIPLE = 64
 
 
@@ -22,10 +29,10 @@ _VOCABULARY_MULTIPLE = 64
 class Kind(Enum):
     LINEAR = auto()
     UNQUANTIZED = auto()
-    """Packed like a linear layer, but never quantized: routers and the head."""
+    """Routers and the head are packed like linear layers, but never quantized."""
 
     BIAS = auto()
-    """Of a packed layer, and so float32."""
+    """The bias of a packed layer is stored as float32."""
 
     PLAIN = auto()
 
@@ -33,31 +40,36 @@ class Kind(Enum):
 @storable
 @dataclass(frozen=True)
 class Member:
-    """A tensor of the model as transformers has it. A vector counts as one row."""
+    """A member is a tensor of the model as transformers has it. A vector counts as one row."""
 
     name: str
     shape: tuple[int, ...]
     held: Size
-    """By one rank, with its padding."""
+    """One rank holds so many rows and columns, with its padding."""
 
     split: Literal["rows", "cols"] | None = None
 
     def origin(self, rank: int) -> Size:
         rows, cols = self.held
-        return rank * rows * (self.split == "rows"), rank * cols * (self.split == "cols")
+        return {"rows": (rank * rows, 0), "cols": (0, rank * cols), None: (0, 0)}[self.split]
 
 
 @storable
 @dataclass(frozen=True)
 class Parameter:
-    """A tensor of SGLang's state, the same in shape on every rank."""
+    """A parameter is a tensor of SGLang's state. It has the same shape on every rank."""
 
     name: str
     kind: Kind
     matrices: list[list[Member]]
-    """The members that are fused, for each expert."""
+    """Each expert has a list of the members that are fused."""
 
-    has_experts: bool = False
+    stack: str | None = None
+    """A parameter of experts has this name in a model that was saved with them stacked."""
+
+    @property
+    def layer(self) -> str:
+        return self.name.rpartition(".")[0]
 
     @property
     def members(self) -> list[Member]:
@@ -69,11 +81,16 @@ class Parameter:
         if len(fused[0].shape) == 1:
             return (sum(member.held[1] for member in fused),)
         matrix = sum(member.held[0] for member in fused), fused[0].held[1]
-        return (len(self.matrices), *matrix) if self.has_experts else matrix
+        return (len(self.matrices), *matrix) if self.stack else matrix
+
+    @property
+    def stack_shape(self) -> tuple[int, int, int]:
+        fused = self.matrices[0]
+        return len(self.matrices), sum(member.shape[0] for member in fused), fused[0].shape[1]
 
     @property
     def obstacle(self) -> str | None:
-        """Why SGLang leaves it unpacked, if it does. It goes by the fused shape on one rank."""
+        """Returns why SGLang leaves it unpacked, if it does, which depends on one rank's shape."""
         if self.kind in (Kind.BIAS, Kind.PLAIN):
             return "not the weight of a linear layer"
         *experts, rows, cols = self.shape
@@ -81,8 +98,8 @@ class Parameter:
 
 
 def kv_scale_names(model: Architecture) -> list[str]:
-    """Those that SGLang expects of an FP8 model."""
-    layers = range(model.layers if model.family.has_kv_scales else 0)
+    """Returns the scales of the KV cache that SGLang expects of an FP8 model."""
+    layers = range(model.layers if model.sglang_class.has_kv_scales else 0)
     return [f"model.layers.{layer}.self_attn.attn.{x}_scale" for layer in layers for x in "kv"]
 
 
@@ -99,12 +116,11 @@ def rank_parameters(model: Architecture, tp: int, is_fp8: bool) -> list[Paramete
     # never ties them.
     is_shared = model.is_tied and not model.experts
     parameters = [table(HEAD if is_shared else EMBEDDING, Kind.PLAIN, EMBEDDING)]
+    multiple = BLOCK[0] if is_fp8 else amx.TILE_COLS
     for index in range(model.layers):
         layer = f"model.layers.{index}"
         parameters += _attention(model, f"{layer}.self_attn", tp)
-        parameters += _feed_forward(
-            model, f"{layer}.mlp", tp, BLOCK[0] if is_fp8 else amx.TILE_COLS
-        )
+        parameters += _feed_forward(model, f"{layer}.mlp", tp, multiple)
         for norm in ("input_layernorm", "post_attention_layernorm"):
             parameters.append(_vector(f"{layer}.{norm}.weight", model.hidden))
     parameters.append(_vector("model.norm.weight", model.hidden))
@@ -133,7 +149,8 @@ def _bias_kind(weight: Parameter) -> Kind:
 
 def _attention(model: Architecture, module: str, tp: int) -> Iterator[Parameter]:
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-    sizes = {f"{module}.q_proj": queries, f"{module}.k_proj": keys, f"{module}.v_proj": keys}
+    layers = [f"{module}.{layer}" for layer in FUSIONS["qkv_proj"]]
+    sizes = dict(zip(layers, (queries, keys, keys), strict=True))
     weights = [_by_rows(f"{name}.weight", size, model, size // tp) for name, size in sizes.items()]
     yield (qkv := Parameter(f"{module}.qkv_proj.weight", Kind.LINEAR, [weights]))
     if model.has_qkv_bias:
@@ -143,7 +160,7 @@ def _attention(model: Architecture, module: str, tp: int) -> Iterator[Parameter]
     yield (output := Parameter(weight.name, Kind.LINEAR, [[weight]]))
     if model.has_output_bias:
         yield _vector(f"{module}.o_proj.bias", model.hidden, _bias_kind(output))
-    if model.family.has_qk_norm:
+    if model.sglang_class.has_qk_norm:
         yield from (_vector(f"{module}.{x}_norm.weight", model.head_size) for x in "qk")
 
 
@@ -152,16 +169,70 @@ def _feed_forward(model: Architecture, module: str, tp: int, multiple: int) -> I
     held = _round_up(size, multiple * tp) // tp
     owners = [f"{module}.experts.{index}" for index in range(model.experts)] or [module]
     gate_up = [
-        [_by_rows(f"{owner}.{part}_proj.weight", size, model, held) for part in ("gate", "up")]
+        [_by_rows(f"{owner}.{layer}.weight", size, model, held) for layer in FUSIONS[GATE_UP]]
         for owner in owners
     ]
-    down = [[_by_cols(f"{owner}.down_proj.weight", size, model, held)] for owner in owners]
-    if not model.experts:
-        yield Parameter(f"{module}.gate_up_proj.weight", Kind.LINEAR, gate_up)
-        yield Parameter(f"{module}.down_proj.weight", Kind.LINEAR, down)
+    down = [[_by_cols(f"{owner}.{DOWN}.weight", size, model, held)] for owner in owners]
+    if model.experts:
+        whole = model.experts, model.hidden
+        router = Member(f"{module}.gate.weight", whole, whole)
+        yield Parameter(router.name, Kind.UNQUANTIZED, [[router]])
+    for layer, matrices in ((GATE_UP, gate_up), (DOWN, down)):
+        if model.experts:
+            name = f"{module}.experts.{EXPERT_PARAMETERS[layer]}"
+            yield Parameter(name, Kind.LINEAR, matrices, stack=f"{module}.experts.{layer}")
+        else:
+            yield Parameter(f"{module}.{layer}.weight", Kind.LINEAR, matrices)
+
+
+def require_fit(model: Architecture, tp: int, quantized: Mapping[str, DType]) -> None:
+    """Refuses a `tp` that SGLang cannot run. `quantized` gives the dtypes of parameters' codes."""
+    problem = _problem(model, tp, quantized)
+    if problem is None:
         return
-    whole = model.experts, model.hidden
-    router = Member(f"{module}.gate.weight", whole, whole)
-    yield Parameter(router.name, Kind.UNQUANTIZED, [[router]])
-    yield Parameter(f"{module}.experts.w13_weight", Kind.LINEAR, gate_up, has_experts=True)
-    yield Parameter(f"{module}.experts.w2_weight", Kind.LINEAR, down, has_experts=True)
+    common = math.gcd(model.heads, model.kv_heads)
+    divisors = [size for size in range(1, common + 1) if common % size == 0]
+    if fitting := [str(size) for size in divisors if not _problem(model, size, quantized)]:
+        raise RequestError(
+            ErrorCode.INVALID_REQUEST,
+            f"target.tp: {tp} does not fit, as {problem}; those that do are {', '.join(fitting)}",
+        )
+    cure = "another `quantize`, or " if quantized and not _problem(model, 1, {}) else ""
+    raise RequestError(
+        ErrorCode.UNSUPPORTED_SHAPE,
+        f"target.layout: no `tp` fits this model in `sglang`, as {_problem(model, 1, quantized)}; "
+        f"use {cure}the layout `tensors`",
+    )
+
+
+def _problem(model: Architecture, tp: int, quantized: Mapping[str, DType]) -> str | None:
+    if model.heads % tp or model.kv_heads % tp:
+        return f"it must divide the {model.heads} query heads and {model.kv_heads} key-value heads"
+    parameters = rank_parameters(model, tp, E4M3 in quantized.values())
+    experts = [parameter for parameter in parameters if parameter.stack][:2]
+    left = [parameter for parameter in experts if parameter.obstacle]
+    if len(left) == 1:
+        return (
+            f"SGLang would leave a MoE layer half packed: {left[0].name} does not qualify "
+            f"({left[0].obstacle}), and its partner does"
+        )
+    problems = (
+        _quantized_problem(p, tp, quantized[p.name]) for p in parameters if p.name in quantized
+    )
+    return next(filter(None, problems), None)
+
+
+def _quantized_problem(parameter: Parameter, tp: int, codes: DType) -> str | None:
+    if obstacle := amx.obstacle(parameter.shape, codes):
+        return f"quantized layers run only packed, and a rank's {parameter.name} is not: {obstacle}"
+    fused = parameter.matrices[0]
+    if codes != E4M3 or (tp == 1 and len(fused) == 1):
+        return None
+    for member in fused:
+        size = member.held[1 if member.split == "cols" else 0]
+        if size % BLOCK[0]:
+            return (
+                f"SGLang needs whole FP8 blocks of {BLOCK[0]}, and a rank would hold {size} "
+                f"channels of {member.name}"
+            )
+    return None

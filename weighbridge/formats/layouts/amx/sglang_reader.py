@@ -1,10 +1,11 @@
 """Reads SGLang's rank files back as the model: unpacked, unfused, joined and unpadded."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.checkpoint.config import FLOAT_DTYPES
@@ -15,8 +16,8 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.formats.containers.safetensors.header import read_header
 from weighbridge.formats.containers.safetensors.shards import merge_shards, shard_file
-from weighbridge.formats.layouts.amx.architecture import Architecture, architecture_of
-from weighbridge.formats.layouts.amx.members import respell
+from weighbridge.formats.layouts.amx.architecture import read_architecture
+from weighbridge.formats.layouts.amx.members import SavedForm, as_saved
 from weighbridge.formats.layouts.amx.parameters import (
     Kind,
     Member,
@@ -24,7 +25,6 @@ from weighbridge.formats.layouts.amx.parameters import (
     kv_scale_names,
     rank_parameters,
 )
-from weighbridge.formats.layouts.amx.rank_files import RANK_FILE, RankRecord
 from weighbridge.formats.layouts.amx.unpacking import (
     METADATA_KEY,
     RULES,
@@ -34,13 +34,35 @@ from weighbridge.formats.layouts.amx.unpacking import (
     damaged,
     in_blocks,
 )
-from weighbridge.formats.layouts.amx.views import Agreed, SideBySide, Window
+from weighbridge.formats.layouts.amx.views import CheckedCopies, SideBySide, Window
 from weighbridge.storage.files import File
 from weighbridge.storage.parallel import Pool
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge_kernels.dtypes import E4M3, F32, I8, Array, DType
 
+RANK_FILE = re.compile(r"model-rank-\d+-part-\d+\.safetensors")
 _CODES_BY_METHOD = {"fp8": E4M3, "w8a8_int8": I8}
+
+
+class RankRecord(BaseModel, frozen=True):
+    """Each file's header has this record. Only `rank` and `part` differ between files."""
+
+    layout: Literal["sglang"] = "sglang"
+    sglang: str
+    tp: int = Field(ge=1)
+    dtype: str = Field(pattern="^b?float16$")
+    is_fp8: bool
+    spelling: SavedForm
+    parts: int = Field(default=1, ge=1)
+    rank: int = 0
+    part: int = 0
+
+    def at(self, rank: int, part: int) -> "RankRecord":
+        return self.model_copy(update={"rank": rank, "part": part})
+
+    @property
+    def file_name(self) -> str:
+        return f"model-rank-{self.rank}-part-{self.part}.safetensors"
 
 
 def read(snapshot: Snapshot) -> Checkpoint:
@@ -49,18 +71,21 @@ def read(snapshot: Snapshot) -> Checkpoint:
     quantization = (config or {}).pop("quantization_config", None)
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
     codes = _CODES_BY_METHOD.get(str(method))
-    stored = Checkpoint(
-        snapshot.uri, SGLANG_FORMAT, config, ranks[0].left, select_side_files(snapshot)
-    )
-    model = architecture_of(stored)
+    side_files = select_side_files(snapshot)
+    stored = Checkpoint(snapshot.uri, SGLANG_FORMAT, config, dict(ranks[0]), side_files)
+    model = read_architecture(stored)
     copies: dict[str, list[Tensor]] = {}
-    for parameter in rank_parameters(model, record.tp, record.is_fp8):
+    parameters = rank_parameters(model, record.tp, record.is_fp8)
+    for parameter in parameters:
         for tensor in _members(parameter, ranks, FLOAT_DTYPES[record.dtype], codes):
             copies.setdefault(tensor.name, []).append(tensor)
-    for rank in ranks:
-        _require_rest(rank, model, record)
-    members = {name: _agreed(tensors) for name, tensors in copies.items()}
-    tensors = respell(members, model, record.spelling)
+    for rank in ranks:  # SGLang refuses a key too few or too many.
+        for name in kv_scale_names(model) if record.is_fp8 else ():
+            rank.take_as(name, F32, ())
+        if rank:
+            raise damaged(rank.where, f"{next(iter(rank))} is not what config.json calls for")
+    members = {name: _checked_copies(tensors) for name, tensors in copies.items()}
+    tensors = as_saved(members, parameters, record.spelling)
     return replace(stored, tensors={name: in_blocks(t) for name, t in tensors.items()}, rules=RULES)
 
 
@@ -92,20 +117,11 @@ def _read_ranks(snapshot: Snapshot) -> tuple[RankRecord, list[StoredWeights]]:
             if record != expected:
                 raise damaged(file.uri, "it was renamed, or comes from another conversion")
             found += tensors
-        ranks.append(
-            StoredWeights(f"{snapshot.folder}, rank {rank}", merge_shards(snapshot, found, {}))
-        )
+        where = f"{snapshot.folder}, rank {rank}"
+        ranks.append(StoredWeights(where, merge_shards(snapshot, found, {})))
     if headers:
         raise damaged(snapshot.folder, f"{next(iter(headers))} comes from another conversion")
     return first, ranks
-
-
-def _require_rest(rank: StoredWeights, model: Architecture, record: RankRecord) -> None:
-    """SGLang refuses a key too few or too many."""
-    for name in kv_scale_names(model) if record.is_fp8 else ():
-        rank.take(name, F32, ())
-    if rank.left:
-        raise damaged(rank.where, f"{next(iter(rank.left))} is not what config.json calls for")
 
 
 def _matrices(
@@ -113,10 +129,10 @@ def _matrices(
 ) -> list[Tensor]:
     name, shape = parameter.name, parameter.shape
     if parameter.kind is Kind.BIAS:
-        return [Narrowed(rank.take(name, F32, shape), dtype)]
+        return [Narrowed(rank.take_as(name, F32, shape), dtype)]
     if parameter.obstacle:
-        return matrices_of(rank.take(name, dtype, shape))
-    if codes is not None and parameter.kind is Kind.LINEAR and rank.find(name).dtype == codes:
+        return matrices_of(rank.take_as(name, dtype, shape))
+    if codes is not None and parameter.kind is Kind.LINEAR and rank[name].dtype == codes:
         return rank.take_packed(name, codes, shape)
     return rank.take_packed(name, dtype, shape)
 
@@ -127,27 +143,27 @@ def _members(
     by_rank = [_matrices(parameter, rank, dtype, codes) for rank in ranks]
     is_vector = len(parameter.shape) == 1
     for fused, *matrices in zip(parameter.matrices, *by_rank, strict=True):
-        starts = accumulate((member.held[is_vector] for member in fused), initial=0)
-        for member, start in zip(fused, starts, strict=False):
+        start = 0
+        for member in fused:
             origin = (0, start) if is_vector else (start, 0)
             yield _Unpadded(member, [Window(matrix, origin, member.held) for matrix in matrices])
+            start += member.held[1 if is_vector else 0]
 
 
-def _agreed(copies: Sequence[Tensor]) -> Tensor:
+def _checked_copies(copies: Sequence[Tensor]) -> Tensor:
     problem = damaged(copies[0].name, "its copies differ").message
-    return copies[0] if len(copies) == 1 else Agreed(copies, problem)
+    return copies[0] if len(copies) == 1 else CheckedCopies(copies, problem)
 
 
 class _Unpadded(View):
-    """A member, from each rank's share. SGLang multiplies by the padding, so it must be zeros."""
+    """This view joins the ranks' shares. SGLang multiplies by the padding, so it must be zeros."""
 
     def __init__(self, member: Member, shares: Sequence[Tensor]) -> None:
         if member.split == "rows":
             whole: Tensor = Concatenated(member.name, shares)
         else:
-            whole = SideBySide(shares) if member.split else _agreed(shares)
-        super().__init__(whole, member.shape)
-        self.name = member.name
+            whole = SideBySide(shares) if member.split else _checked_copies(shares)
+        super().__init__(whole, member.shape, name=member.name)
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         values = self.whole.read(start, self.whole.rows if stop == self.rows else stop, dtype)

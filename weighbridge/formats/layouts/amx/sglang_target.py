@@ -1,4 +1,4 @@
-"""The layout `sglang`: each rank's state, as SGLang's `sharded_state` loader copies it."""
+"""Writes the layout `sglang`: each rank's state, as SGLang's `sharded_state` loader copies it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -7,6 +7,7 @@ import numpy as np
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.config import with_dtype
+from weighbridge.checkpoint.json_files import fixed_json
 from weighbridge.checkpoint.views import Concatenated, stacked
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
@@ -16,10 +17,11 @@ from weighbridge.contract.job import Action
 from weighbridge.contract.targets import AmxTarget
 from weighbridge.families.roles import module_of
 from weighbridge.families.selection import skipped_tensors
+from weighbridge.formats.containers.safetensors.writer import fill_shards, safetensors_file
 from weighbridge.formats.layouts.amx import packing
-from weighbridge.formats.layouts.amx.architecture import Architecture, architecture_of
-from weighbridge.formats.layouts.amx.kept_blocks import KeptCodes, KeptScales
+from weighbridge.formats.layouts.amx.architecture import read_architecture
 from weighbridge.formats.layouts.amx.members import Members, find_members
+from weighbridge.formats.layouts.amx.packing import CODE_DTYPES, KeptCodes, KeptScales, Treatment
 from weighbridge.formats.layouts.amx.parameters import (
     SGLANG_VERSION,
     Kind,
@@ -27,25 +29,23 @@ from weighbridge.formats.layouts.amx.parameters import (
     Parameter,
     kv_scale_names,
     rank_parameters,
+    require_fit,
 )
-from weighbridge.formats.layouts.amx.rank_files import GUARD_FILES, RankRecord, rank_files
-from weighbridge.formats.layouts.amx.rank_fit import require_fit
+from weighbridge.formats.layouts.amx.sglang_reader import RankRecord
 from weighbridge.formats.layouts.amx.treatment import (
-    Treatment,
     choose_treatment,
     describe,
     half_dtype,
     nothing_to_quantize,
-    packed_dtype,
     rounding_findings,
 )
+from weighbridge.formats.layouts.amx.unpacking import file_metadata
 from weighbridge.formats.layouts.amx.views import Finite, SideBySide, Window
 from weighbridge.formats.layouts.deepseek import block_config
 from weighbridge.formats.schemes.fp8 import BLOCK
 from weighbridge.storage.storable import storable
 from weighbridge.writing.blueprint import Blueprint, Fate
 from weighbridge.writing.stored import (
-    PlannedTensor,
     StoredTensor,
     fate,
     plain_fate,
@@ -56,41 +56,50 @@ from weighbridge_kernels import amx
 from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3, F32, DType
 
+# The `sharded_state` loader never opens an index. The usual loaders of SGLang and transformers
+# do, and stop at a file that is not there; its name is all that they tell the user.
+_GUARD = {
+    "metadata": {"note": "This index exists to stop loaders that would misread packed weights."},
+    "weight_map": {"guard": "AMX-PACKED.launch-SGLang-with--load-format=sharded_state.safetensors"},
+}
+
 
 def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
-    model, dtype = architecture_of(source), half_dtype(source)
+    model, dtype = read_architecture(source), half_dtype(source)
     unsplit = rank_parameters(model, 1, is_fp8=False)
     members = find_members(source, model, unsplit)
     treatments = _treatments(source, target, unsplit, members)
-    quantized = {
-        name: packed_dtype(how, dtype) for name, how in treatments.items() if how != "floats"
-    }
+    quantized = {name: CODE_DTYPES[how] for name, how in treatments.items() if how != "floats"}
     is_fp8 = E4M3 in quantized.values()
     require_fit(model, target.tp, quantized)
     parameters = rank_parameters(model, target.tp, is_fp8)
-
     weights = [
         [[members.tensors[m.name] for m in fused] for fused in p.matrices] for p in parameters
     ]
-
-    def groups_of(rank: int) -> list[list[PlannedTensor]]:
-        groups = [
-            plan_tensors(_store, parameter, own, rank, treatments[parameter.name], dtype)
-            for parameter, own in zip(parameters, weights, strict=True)
-        ]
-        return groups + [plan_tensors(_store_one, name) for name in kv_scale_names(model) if is_fp8]
-
     record = RankRecord(
         sglang=SGLANG_VERSION,
         tp=target.tp,
         dtype=dtype.name,
         is_fp8=is_fp8,
-        spelling=members.spelling,
+        spelling=members.saved_form,
     )
-    files = rank_files(
-        record, [groups_of(rank) for rank in range(target.tp)], target.max_shard_size
-    )
-    config = _config(source, model, dtype) | _quantization(parameters, quantized, is_fp8)
+    files = []
+    for rank in range(target.tp):
+        groups = [
+            plan_tensors(_store, parameter, tensors, rank, treatments[parameter.name], dtype)
+            for parameter, tensors in zip(parameters, weights, strict=True)
+        ]
+        if is_fp8:
+            groups += [plan_tensors(_store_kv_scale, name) for name in kv_scale_names(model)]
+        shards = fill_shards(groups, target.max_shard_size)
+        for part, shard in enumerate(shards):
+            own = record.at(rank, part).model_copy(update={"parts": len(shards)})
+            files.append(safetensors_file(own.file_name, shard, file_metadata(own.model_dump())))
+    # Left to itself, SGLang runs a float32 model as float16, and would cast the packed weights.
+    config = with_dtype(source.config or {}, dtype.name)
+    config["architectures"] = [model.sglang_class.name]
+    if quantized:
+        config["quantization_config"] = _quantization_config(parameters, quantized, is_fp8)
     command = (
         "SGLANG_USE_CPU_ENGINE=1 python -m sglang.launch_server --model-path . --device cpu "
         f"--load-format sharded_state --tp {target.tp} --dtype {dtype}"
@@ -105,24 +114,25 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
     details = {
         "name": "sglang",
         "sglang_version": SGLANG_VERSION,
-        "architecture": model.family.class_name,
+        "architecture": model.sglang_class.name,
         "tp": target.tp,
         "dtype": dtype.name,
         "quantization": "fp8" if is_fp8 else "int8" if quantized else "none",
         "launch_command": command,
     }
-    return Blueprint(files, config, fates, GUARD_FILES, findings, details=details)
+    guard = {"model.safetensors.index.json": fixed_json(_GUARD)}
+    return Blueprint(files, config, fates, guard, findings, details=details)
 
 
 def _treatments(
     source: Checkpoint, target: AmxTarget, parameters: Sequence[Parameter], members: Members
 ) -> dict[str, Treatment]:
-    """One for each of SGLang's layers, and so one for all experts of a block."""
+    """Returns each parameter's treatment, which it shares with the rest of SGLang's layer."""
     skipped = skipped_tensors(source, target.skip)
     layers: dict[str, list[Parameter]] = {}
     for parameter in parameters:
         if parameter.kind is Kind.LINEAR:
-            layers.setdefault(_layer_of(parameter), []).append(parameter)
+            layers.setdefault(parameter.layer, []).append(parameter)
     treatments: dict[str, Treatment] = {parameter.name: "floats" for parameter in parameters}
     for layer, own in layers.items():
         weights = [members.tensors[member.name] for p in own for member in p.members]
@@ -132,7 +142,7 @@ def _treatments(
                 ErrorCode.INVALID_REQUEST,
                 f"target.skip: SGLang fuses {left_out[0]} into {layer}; skip all of that or none",
             )
-        if left_out and own[0].has_experts and target.quantize == "int8":
+        if left_out and own[0].stack and target.quantize == "int8":
             raise RequestError(
                 ErrorCode.INVALID_REQUEST,
                 f"target.skip: SGLang cannot leave {layer} out of int8; do not skip experts",
@@ -142,10 +152,6 @@ def _treatments(
     if target.quantize != "none" and set(treatments.values()) == {"floats"}:
         raise nothing_to_quantize(source)
     return treatments
-
-
-def _layer_of(parameter: Parameter) -> str:
-    return parameter.name.rpartition(".")[0]
 
 
 @storable
@@ -160,32 +166,29 @@ def _store(
     name, shape = parameter.name, parameter.shape
     fuse = partial(_fuse, parameter, weights, rank)
     if treatment == "kept":
-        slot = packing.scale_slot(name, shape, E4M3)
-        scales = stacked(slot.name, slot.shape, fuse(KeptScales, BLOCK))
-        return packing.store_packed(name, shape, E4M3, fuse(KeptCodes)) + store_plain(scales, F32)
+        return packing.store_kept(name, shape, fuse(KeptCodes), fuse(KeptScales, BLOCK))
     if treatment != "floats":
         exact = fuse(lambda weight: Finite(weight, weight.dtype))
         return packing.store_quantized(name, shape, treatment, exact)
     matrices = fuse(lambda weight: Finite(weight, dtype))
     if parameter.obstacle is None:
         return packing.store_packed(name, shape, dtype, matrices)
-    return store_plain(
-        stacked(name, shape, matrices), F32 if parameter.kind is Kind.BIAS else dtype
-    )
+    stored_dtype = F32 if parameter.kind is Kind.BIAS else dtype
+    return store_plain(stacked(name, shape, matrices), stored_dtype)
 
 
 def _fuse(
     parameter: Parameter,
     weights: Sequence[Sequence[Tensor]],
     rank: int,
-    part_of: Callable[[Tensor], Tensor],
+    view_of: Callable[[Tensor], Tensor],
     unit: Block = (1, 1),
 ) -> list[Tensor]:
-    """Pads, splits and joins. One element of a part stands for `unit` of its weight."""
+    """Pads, splits and joins a view of each weight, whose elements stand for a `unit` each."""
 
     def share(member: Member, weight: Tensor) -> Tensor:
         origin, size = (grid_shape(x, unit) for x in (member.origin(rank), member.held))
-        return Window(part_of(weight), origin, size)
+        return Window(view_of(weight), origin, size)
 
     shares = [list(map(share, *fused)) for fused in zip(parameter.matrices, weights, strict=True)]
     if len(parameter.shape) == 1:
@@ -194,32 +197,24 @@ def _fuse(
 
 
 @storable
-def _store_one(name: str) -> list[StoredTensor]:
+def _store_kv_scale(name: str) -> list[StoredTensor]:
     return [StoredTensor(name, F32, (), lambda stream: stream.then(lambda: np.ones(1, F32)))]
 
 
-def _config(source: Checkpoint, model: Architecture, dtype: DType) -> Config:
-    # Left to itself, SGLang runs a float32 model as float16, and would cast the packed weights.
-    config = with_dtype(source.config or {}, dtype.name)
-    return config | {"architectures": [model.family.class_name]}
-
-
-def _quantization(
+def _quantization_config(
     parameters: Sequence[Parameter], quantized: Mapping[str, DType], is_fp8: bool
 ) -> Config:
-    if not quantized:
-        return {}
     # SGLang looks a fused layer up under its own name or under its members', case by case.
     left_out = [
         name
         for parameter in parameters
         if parameter.kind is Kind.LINEAR and parameter.name not in quantized
-        for name in (_layer_of(parameter), *(module_of(m.name) for m in parameter.members))
+        for name in (parameter.layer, *(module_of(m.name) for m in parameter.members))
     ]
     left_out = list(dict.fromkeys(left_out))
     if is_fp8:
-        return {"quantization_config": block_config(left_out)}
-    return {"quantization_config": {"quant_method": "w8a8_int8", "ignore": left_out}}
+        return block_config(left_out)
+    return {"quant_method": "w8a8_int8", "ignore": left_out}
 
 
 def _fates(
@@ -236,9 +231,8 @@ def _fates(
         for name in {members.tensors[member.name].name for member in parameter.members}:
             tensor = source.tensors[name]
             if parameter.kind is Kind.BIAS:
-                fates[name] = fate(
-                    tensor, Action.CAST, f"the bias of a packed layer: float32 in {place}"
-                )
+                reason = f"the bias of a packed layer: float32 in {place}"
+                fates[name] = fate(tensor, Action.CAST, reason)
             elif obstacle := parameter.obstacle:
                 fates[name] = plain_fate(tensor, dtype, f"not packed: {obstacle}")
             else:

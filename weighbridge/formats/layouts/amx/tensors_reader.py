@@ -19,24 +19,24 @@ from weighbridge.formats.layouts.amx.unpacking import (
     damaged,
     in_blocks,
 )
-from weighbridge.formats.layouts.amx.views import Agreed
+from weighbridge.formats.layouts.amx.views import CheckedCopies
 from weighbridge_kernels.dtypes import F32
 
 
 class TensorRecord(BaseModel, frozen=True):
     form: Literal["packed", "derived", "widened"]
     shape: tuple[NonNegativeInt, ...]
-    """Before packing, and after any transpose."""
+    """This is its shape before packing, and after any transpose."""
 
     is_transposed: bool = False
     dtype: str = Field(default="float32", pattern="^(b?float16|float32)$")
-    """Of a widened tensor in the source."""
+    """A widened tensor had this dtype in the source."""
 
 
 class FileRecord(BaseModel, frozen=True):
     layout: Literal["tensors"] = "tensors"
     tensors: dict[str, TensorRecord]
-    """Those that are not stored as in the source, but for scales."""
+    """These tensors are not stored as in the source. Their scales are not listed."""
 
 
 def recognizes(headers: Sequence[Mapping[str, Any]]) -> bool:
@@ -48,19 +48,17 @@ def decode(stored: Checkpoint, headers: Sequence[Mapping[str, Any]]) -> Checkpoi
     try:
         files = [FileRecord.model_validate_json(header[METADATA_KEY]) for header in headers]
     except (KeyError, ValueError):
-        raise damaged(
-            stored.uri, "it is packed for AMX, but not every file's header tells how"
-        ) from None
+        problem = "it is packed for AMX, but not every file's header tells how"
+        raise damaged(stored.uri, problem) from None
     weights = StoredWeights(stored.uri, stored.tensors)
     restored: dict[str, Tensor] = {}
     derived: dict[str, list[Tensor]] = {}
     for name, record in (item for file in files for item in file.tensors.items()):
         if record.form == "widened":
-            restored[name] = Narrowed(
-                weights.take(name, F32, record.shape), FLOAT_DTYPES[record.dtype]
-            )
+            widened = weights.take_as(name, F32, record.shape)
+            restored[name] = Narrowed(widened, FLOAT_DTYPES[record.dtype])
             continue
-        matrices = weights.take_packed(name, weights.find(name).dtype, record.shape)
+        matrices = weights.take_packed(name, weights[name].dtype, record.shape)
         if record.form == "derived":
             derived[name] = matrices
             continue
@@ -70,7 +68,7 @@ def decode(stored: Checkpoint, headers: Sequence[Mapping[str, Any]]) -> Checkpoi
         if name.endswith(KV_B_PROJ) and derived:
             tensor = _checked_against(tensor, [derived.pop(n, []) for n in derived_names(name)])
         restored[name] = in_blocks(tensor)
-    restored |= weights.left
+    restored |= weights
     config = stored.config and {
         k: v for k, v in stored.config.items() if k != "quantization_config"
     }
@@ -84,6 +82,6 @@ def _checked_against(kv_b_proj: Tensor, halves: list[list[Tensor]]) -> Tensor:
         return kv_b_proj
     mismatch = damaged(kv_b_proj.name, "w_kc and w_vc do not hold its values")
     try:
-        return Agreed([kv_b_proj, rebuild(kv_b_proj, *halves)], mismatch.message)
+        return CheckedCopies([kv_b_proj, rebuild(kv_b_proj, *halves)], mismatch.message)
     except ValueError:
         raise mismatch from None

@@ -1,10 +1,10 @@
-"""The layout `tensors`: any model under its own names, with each module packed if it qualifies."""
+"""Writes the layout `tensors`: any model under its own names, packed where a module qualifies."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from weighbridge.checkpoint import Checkpoint, Tensor
-from weighbridge.checkpoint.views import matrices_of, stacked
+from weighbridge.checkpoint.views import matrices_of
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.contract.finding_codes import FindingCode
@@ -14,20 +14,18 @@ from weighbridge.families.roles import Role, has_tied_head, role_of, roles_of
 from weighbridge.families.selection import skipped_tensors
 from weighbridge.formats.containers.safetensors.writer import shard_checkpoint
 from weighbridge.formats.layouts.amx import packing
-from weighbridge.formats.layouts.amx.kept_blocks import KeptCodes, KeptScales
 from weighbridge.formats.layouts.amx.latent_attention import KV_B_PROJ, derive, derived_names
-from weighbridge.formats.layouts.amx.modules import Module, Weight, find_modules
+from weighbridge.formats.layouts.amx.modules import Weight, find_modules
+from weighbridge.formats.layouts.amx.packing import CODE_DTYPES, KeptCodes, KeptScales, Treatment
 from weighbridge.formats.layouts.amx.tensors_reader import FileRecord, TensorRecord
 from weighbridge.formats.layouts.amx.treatment import (
-    Treatment,
     choose_treatment,
     describe,
     half_dtype,
     nothing_to_quantize,
-    packed_dtype,
     rounding_findings,
 )
-from weighbridge.formats.layouts.amx.unpacking import file_metadata
+from weighbridge.formats.layouts.amx.unpacking import TENSORS_FORMAT, file_metadata
 from weighbridge.formats.layouts.amx.views import Finite
 from weighbridge.storage.storable import storable
 from weighbridge.writing.blueprint import Blueprint, Fate
@@ -41,11 +39,11 @@ from weighbridge.writing.stored import (
     store_plain,
 )
 from weighbridge_kernels import amx
-from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, DType
+from weighbridge_kernels.dtypes import BF16, F16, F32, DType
 
 # The names are the model's own, so loaders would take packed bytes for weights. They refuse a
 # `quantization_config` that has no `quant_method`.
-_GUARD = {"quantization_config": {"layout": "amx-tensors"}}
+_GUARD = {"quantization_config": {"layout": TENSORS_FORMAT}}
 
 
 def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
@@ -55,8 +53,8 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
             "target.quantize_lm_head: this model's head is its embedding; leave the option out",
         )
     output = _Output(source, target)
-    for module in find_modules(source):
-        output.add_module(module)
+    for name, weights in find_modules(source).items():
+        output.add_module(name, weights)
     if not any(module["packed"] for module in output.modules.values()):
         example = next((f" ({n}: {m['reason']})" for n, m in output.modules.items()), "")
         raise RequestError(
@@ -107,18 +105,17 @@ class _Output:
         self.fates[tensor.name] = plain_fate(tensor, dtype, reason)
         self.groups[tensor.name] = plan_tensors(store_plain, tensor, dtype)
 
-    def add_module(self, module: Module) -> None:
-        weights = module.weights
+    def add_module(self, module: str, weights: Sequence[Weight]) -> None:
         if obstacle := _obstacle(weights, BF16):
-            self._leave(module, f"not packed: {obstacle}")
+            self._leave_unpacked(module, weights, f"not packed: {obstacle}")
             return
-        treatment, aside = self._treatment(module)
+        treatment, why = self._treatment(weights)
         self.treatments.add(treatment)
         own_dtypes = {plain_dtype(weight.tensor, self.source) for weight in weights}
         dtype = own_dtypes.pop() if own_dtypes in ({BF16}, {F16}) else self.dtype
         action, reason = describe(treatment, dtype)
-        reason += aside + (", after a transpose" if weights[0].is_transposed else "")
-        self.modules[module.name] = {"packed": True, "reason": reason}
+        reason += why + (", after a transpose" if weights[0].is_transposed else "")
+        self.modules[module] = {"packed": True, "reason": reason}
         for weight in weights:
             tensor = weight.tensor
             self.fates[tensor.name] = fate(tensor, action, reason)
@@ -133,17 +130,17 @@ class _Output:
             if tensor.name.endswith(KV_B_PROJ):
                 self._add_derived(tensor, dtype)
 
-    def _leave(self, module: Module, reason: str) -> None:
-        self.modules[module.name] = {"packed": False, "reason": reason}
-        for weight in module.weights:
+    def _leave_unpacked(self, module: str, weights: Sequence[Weight], reason: str) -> None:
+        self.modules[module] = {"packed": False, "reason": reason}
+        for weight in weights:
             self.add_plain(weight.tensor, reason)
-        if any(_obstacle([weight], BF16) is None for weight in module.weights):
-            message = f"Only a part of {module.name} qualifies, so all of it is {reason}."
+        if any(_obstacle([weight], BF16) is None for weight in weights):
+            message = f"Only a part of {module} qualifies, so all of it is {reason}."
             self.findings.append(finding("info", FindingCode.MODULE_NOT_PACKED, message))
 
-    def _treatment(self, module: Module) -> tuple[Treatment, str]:
-        """And why it is not the one that was asked for, if it is not."""
-        tensors = [weight.tensor for weight in module.weights]
+    def _treatment(self, weights: Sequence[Weight]) -> tuple[Treatment, str]:
+        """Returns a module's treatment and, if another was asked for, a clause that says why."""
+        tensors = [weight.tensor for weight in weights]
         if any(tensor.name in self.skipped for tensor in tensors):
             return "floats", ", as `skip` names it"
         role = self.roles[tensors[0].name] if len(tensors[0].shape) == 2 else Role.LINEAR
@@ -151,11 +148,11 @@ class _Output:
             role is Role.HEAD and bool(self.target.quantize_lm_head)
         )
         treatment = choose_treatment(tensors, self.target, is_chosen)
-        if treatment == "kept" and module.weights[0].is_transposed:
+        if treatment == "kept" and weights[0].is_transposed:
             return "floats", ""
         if treatment in ("int8", "fp8") and tensors[0].name.endswith(KV_B_PROJ):
             return "floats", ", like the w_kc and w_vc that come from it"
-        if obstacle := _obstacle(module.weights, packed_dtype(treatment, BF16)):
+        if obstacle := _obstacle(weights, CODE_DTYPES.get(treatment, BF16)):
             return "floats", f", not as {treatment}: {obstacle}"
         return treatment, "" if is_chosen or self.target.quantize == "none" else f": {role.value}"
 
@@ -174,20 +171,18 @@ class _Output:
         if any(name in self.source.tensors for name in names):
             self.modules[module] = {"packed": False, "reason": "the source has w_kc or w_vc"}
             return
-        halves = derive(self.source, Finite(kv_b_proj, dtype))
-        shapes = [(len(heads), *heads[0].shape) for heads in halves]
-        for name, shape in zip(names, shapes, strict=True):
-            if obstacle := amx.obstacle(shape, dtype):
-                reason = f"w_kc and w_vc are not derived, as {name} would not qualify: {obstacle}"
-                self.modules[module] = {"packed": False, "reason": reason}
-                break
+        halves = dict(zip(names, derive(self.source, Finite(kv_b_proj, dtype)), strict=True))
+        shapes = {name: (len(heads), *heads[0].shape) for name, heads in halves.items()}
+        if unfit := [name for name in names if amx.obstacle(shapes[name], dtype)]:
+            obstacle = amx.obstacle(shapes[unfit[0]], dtype)
+            reason = f"w_kc and w_vc are not derived, as {unfit[0]} would not qualify: {obstacle}"
         else:
             reason = f"w_kc and w_vc are derived from kv_b_proj, and packed as {dtype}"
-            self.modules[module] = {"packed": True, "reason": reason}
-            for name, shape, heads in zip(names, shapes, halves, strict=True):
-                packed = plan_tensors(packing.store_packed, name, shape, dtype, heads)
+            for name, shape in shapes.items():
+                packed = plan_tensors(packing.store_packed, name, shape, dtype, halves[name])
                 self.groups[kv_b_proj.name] += packed
                 self.records[name] = TensorRecord(form="derived", shape=shape)
+        self.modules[module] = {"packed": not unfit, "reason": reason}
         own = self.fates[kv_b_proj.name]
         self.fates[own.name] = fate(kv_b_proj, own.action, f"{own.reason}; {reason}")
 
@@ -206,8 +201,6 @@ def _store(weight: Weight, treatment: Treatment, dtype: DType) -> list[StoredTen
         return packing.store_packed(name, shape, dtype, weight.matrices(Finite(tensor, dtype)))
     if treatment != "kept":
         return packing.store_quantized(name, shape, treatment, weight.matrices(tensor))
-    slot, matrices = packing.scale_slot(name, shape, E4M3), matrices_of(tensor)
-    return [
-        *packing.store_packed(name, shape, E4M3, [KeptCodes(matrix) for matrix in matrices]),
-        *store_plain(stacked(slot.name, slot.shape, [KeptScales(m) for m in matrices]), F32),
-    ]
+    matrices = matrices_of(tensor)
+    codes, scales = [KeptCodes(m) for m in matrices], [KeptScales(m) for m in matrices]
+    return packing.store_kept(name, shape, codes, scales)

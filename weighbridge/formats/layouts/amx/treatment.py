@@ -1,8 +1,7 @@
-"""What both layouts do alike to a weight: cast it, quantize it, or keep its FP8 codes."""
+"""Chooses, for both layouts, whether a weight is cast, quantized, or keeps its FP8 codes."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.contract.error_codes import ErrorCode
@@ -11,16 +10,13 @@ from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.job import Action
 from weighbridge.contract.targets import AmxTarget
-from weighbridge.formats.layouts.amx.kept_blocks import has_amx_blocks
-from weighbridge.formats.layouts.amx.packing import CODE_DTYPES
+from weighbridge.formats.layouts.amx.packing import Treatment, has_amx_blocks
 from weighbridge.writing.stored import plain_dtype
-from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, DType
-
-Treatment = Literal["floats", "int8", "fp8", "kept"]
+from weighbridge_kernels.dtypes import BF16, F16, F32, DType
 
 
 def choose_treatment(weights: Sequence[Tensor], target: AmxTarget, may_quantize: bool) -> Treatment:
-    """For weights that must share one."""
+    """Returns the one treatment that these weights share."""
     if not may_quantize:
         return "floats"
     if target.quantize != "int8" and all(map(has_amx_blocks, weights)):
@@ -28,14 +24,8 @@ def choose_treatment(weights: Sequence[Tensor], target: AmxTarget, may_quantize:
     return "floats" if target.quantize == "none" else target.quantize
 
 
-def packed_dtype(treatment: Treatment, float_dtype: DType) -> DType:
-    if treatment == "floats":
-        return float_dtype
-    return E4M3 if treatment == "kept" else CODE_DTYPES[treatment]
-
-
 def describe(treatment: Treatment, float_dtype: DType) -> tuple[Action, str]:
-    """The action of a packed weight's fate, and the start of its reason."""
+    """Returns the action of a packed weight's fate, and the start of its reason."""
     return {
         "floats": (Action.PACK, f"packed as {float_dtype}"),
         "kept": (Action.PACK, "packed with its FP8 codes and scales unchanged"),
@@ -45,7 +35,7 @@ def describe(treatment: Treatment, float_dtype: DType) -> tuple[Action, str]:
 
 
 def half_dtype(source: Checkpoint) -> DType:
-    """float16 for a model that is mostly float16, and bfloat16 for all others."""
+    """Returns float16 for a model that is mostly float16, and bfloat16 for all others."""
     sizes: Counter[DType] = Counter()
     for tensor in source.tensors.values():
         sizes[plain_dtype(tensor, source)] += tensor.rows * tensor.cols

@@ -12,7 +12,8 @@ from weighbridge.checkpoint.tensor import plain_encoding
 from weighbridge.checkpoint.views import RowRange, View, matrices_of
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
-from weighbridge.formats.layouts.amx.packing import Shape, scale_slot
+from weighbridge.formats.layouts.amx.packing import Shape, scales_of
+from weighbridge.formats.layouts.unclaimed import Unclaimed
 from weighbridge.formats.schemes.fp8 import BLOCK, Fp8
 from weighbridge.formats.schemes.int8 import Int8Tensor
 from weighbridge_kernels import amx, floats
@@ -36,8 +37,8 @@ def damaged(where: str, problem: str) -> CheckpointError:
     )
 
 
-class Unpacked(View):
-    """One packed matrix, in its stored dtype."""
+class _Unpacked(View):
+    """This view unpacks one matrix, and keeps its stored dtype."""
 
     def __init__(self, packed: Tensor) -> None:
         super().__init__(packed, amx.unpacked_shape(packed.shape, packed.dtype))
@@ -57,7 +58,7 @@ class Unpacked(View):
 
 
 class Narrowed(View):
-    """Values of the model's dtype that are stored as float32."""
+    """This view gives the model's dtype back to values that were widened to float32."""
 
     def __init__(self, widened: Tensor, dtype: DType) -> None:
         super().__init__(widened, widened.shape, dtype)
@@ -71,42 +72,37 @@ class Narrowed(View):
         return values
 
 
-class StoredWeights:
-    """Stored tensors that are taken one by one, each in the shape and dtype that it must have."""
-
+class StoredWeights(Unclaimed):
     def __init__(self, where: str, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors, lambda name: damaged(where, f"{name} is missing"))
         self.where = where
-        self.left = dict(tensors)
 
-    def find(self, name: str) -> Tensor:
-        if name not in self.left:
-            raise damaged(self.where, f"{name} is missing")
-        return self.left[name]
-
-    def take(self, name: str, dtype: DType, shape: Shape) -> Tensor:
-        tensor = self.find(name)
+    def take_as(self, name: str, dtype: DType, shape: Shape) -> Tensor:
+        tensor = self.take(name)
         if (tensor.dtype, tensor.shape) != (dtype, shape):
             found = f"{tensor.dtype} {tensor.shape}"
             raise damaged(self.where, f"{name} is {found}, and should be {dtype} {shape}")
-        return self.left.pop(name)
+        return tensor
 
     def take_packed(self, name: str, dtype: DType, shape: Shape) -> list[Tensor]:
-        """A weight of `shape` that was packed from `dtype`, as a matrix for each expert."""
+        """Takes a weight that was packed from `dtype`, and returns a matrix for each expert."""
         try:
             if dtype not in (BF16, F16, E4M3, I8) or 0 in shape:
                 raise ValueError(f"{dtype} {shape} is no packed weight")
             packed_shape, packed_dtype = amx.packed_form(shape, dtype)
         except ValueError as error:
             raise damaged(self.where, f"{name}: {error}") from None
-        packed = self.take(name, packed_dtype, packed_shape)
-        matrices: list[Tensor] = [Unpacked(matrix) for matrix in matrices_of(packed)]
+        packed = self.take_as(name, packed_dtype, packed_shape)
+        matrices: list[Tensor] = [_Unpacked(matrix) for matrix in matrices_of(packed)]
         if dtype in (BF16, F16):
             return [Narrowed(matrices[0], dtype)] if packed_dtype == F32 else matrices
-        pairs = zip(matrices, matrices_of(self.take(*scale_slot(name, shape, dtype))), strict=True)
+        scales_name, scales_shape = scales_of(name, shape, dtype)
+        scales = matrices_of(self.take_as(scales_name, F32, scales_shape))
+        pairs = zip(matrices, scales, strict=True)
         if dtype == E4M3:
             # SGLang rounds an int8 layer's inputs, and leaves those of an FP8 layer as they are.
             return [Fp8(BLOCK).decode(name, {"codes": c, "scales": s}, None) for c, s in pairs]
-        return [Int8Tensor(codes, scales) for codes, scales in pairs]
+        return [Int8Tensor(*pair) for pair in pairs]
 
 
 def in_blocks(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The cuts and joins that tensor parallelism makes. Nothing is read until rows are asked for."""
+"""These views cut and join tensors as tensor parallelism does, and check what they read."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ Size = tuple[int, int]
 
 
 class Finite(View):
-    """As `dtype`, refusing NaN, infinity and overflow under the source tensor's own name."""
+    """This view casts to `dtype`, and names its own tensor if it meets NaN, Inf or an overflow."""
 
     def __init__(self, whole: Tensor, dtype: DType) -> None:
         super().__init__(whole, whole.shape, dtype)
@@ -25,7 +25,7 @@ class Finite(View):
 
 
 class Window(View):
-    """A rectangle of a matrix. Where it reaches over the edge, it holds zeros."""
+    """This view is a rectangle of a matrix. Where it reaches over the edge, it holds zeros."""
 
     def __init__(self, whole: Tensor, origin: Size, size: Size) -> None:
         super().__init__(whole, size)
@@ -44,7 +44,7 @@ class Window(View):
 
 
 class SideBySide(View):
-    """The columns of several matrices, one after another."""
+    """This view has the columns of several matrices, one after another."""
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
         super().__init__(parts[0], (parts[0].rows, sum(part.cols for part in parts)))
@@ -55,8 +55,8 @@ class SideBySide(View):
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
 
 
-class Agreed(View):
-    """A tensor that is stored several times. A copy may be rounded to a narrower dtype."""
+class CheckedCopies(View):
+    """This view reads the first copy, which the others must equal in their own dtypes."""
 
     def __init__(self, copies: Sequence[Tensor], problem: str) -> None:
         super().__init__(copies[0], copies[0].shape)

@@ -8,6 +8,7 @@ from weighbridge.checkpoint import Tensor
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.formats.layouts.llama_cpp.transforms import Transform, split_rows, take_rows
+from weighbridge.formats.layouts.unclaimed import Unclaimed
 from weighbridge.formats.schemes.ggml import reshape
 
 
@@ -43,7 +44,7 @@ class Renamer:
     def __init__(self, uri: str, family: str, stored: Mapping[str, Tensor]) -> None:
         self.uri = uri
         self.family = family
-        self.unclaimed = dict(stored)
+        self.unclaimed = Unclaimed(stored, self._missing)
         self.sizes: dict[str, int] = {}
         self.flags: dict[str, bool] = {}
         self._tensors: dict[str, Tensor] = {}
@@ -82,14 +83,15 @@ class Renamer:
             return flag
         return self.flags.setdefault(flag, name in self.unclaimed)
 
+    def _missing(self, name: str) -> CheckpointError:
+        return CheckpointError(
+            ErrorCode.MISSING_TENSOR,
+            f"{self.uri} lacks {name}, which a {self.family} model needs; convert the model "
+            "again, or set `names` to `stored` to get the tensors that are there",
+        )
+
     def _claim(self, name: str, axes: list[str]) -> Tensor:
-        tensor = self.unclaimed.pop(name, None)
-        if tensor is None:
-            raise CheckpointError(
-                ErrorCode.MISSING_TENSOR,
-                f"{self.uri} lacks {name}, which a {self.family} model needs; convert the model "
-                "again, or set `names` to `stored` to get the tensors that are there",
-            )
+        tensor = self.unclaimed.take(name)
         if not tensor.is_float:
             raise CheckpointError(
                 ErrorCode.UNSUPPORTED_DTYPE,
