@@ -1,4 +1,4 @@
-"""What each model class needs of a checkpoint, as data that can be read without torch.
+"""Says what each model class needs of a checkpoint, in data that can be read without torch.
 
 `scripts/class_facts` learns the facts by building every class of transformers and diffusers
 under many configs, and stores them in `class_facts.zip`.
@@ -18,7 +18,7 @@ from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.families.catalog import family_name
 
 INDEX = "#"
-"""In a fact's name, stands for each number of a list of layers or experts."""
+"""In a fact's name, this stands for each number of a list of layers or experts."""
 
 LABELS = "num_labels"
 """transformers counts `id2label` for this setting, and takes 2 if both are left out."""
@@ -35,7 +35,7 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
 }
 
 Formula = int | str | list[Any]
-"""A number, the path of a setting, or an operator followed by two formulas."""
+"""A formula is a number, the path of a setting, or an operator followed by two formulas."""
 
 
 @dataclass(frozen=True)
@@ -62,31 +62,31 @@ class ClassFacts:
     library_version: str
     main_input: str = ""
     body: str = ""
-    """The prefix of the part that classes with other heads share."""
+    """This is the prefix of the part that classes with other heads share."""
 
     shares_body: bool = False
-    """Whether those other classes hold all of the body, under the same names."""
+    """Those other classes hold all of the body, under the same names."""
 
     renamings: Sequence[Sequence[str]] = ()
-    """Patterns and replacements that the loader applies to a stored name, one after another."""
+    """The loader applies these patterns and replacements to a stored name, one after another."""
 
     joinings: Sequence[Sequence[Any]] = ()
-    """A pattern for the parts that the loader joins or splits, and what each match becomes."""
+    """Each has a pattern for parts that the loader joins or splits, and what a match becomes."""
 
     ignored: Sequence[str] = ()
-    """Patterns for the stored tensors that the loader drops without a word."""
+    """The loader silently drops the stored tensors that match these patterns."""
 
     float32: Sequence[str] = ()
-    """Patterns for the tensors that the class holds in float32, whatever the model's dtype."""
+    """The class holds the tensors that match these in float32, whatever the model's dtype."""
 
     tied: Mapping[str, str] = field(default_factory=dict)
-    """The heads that `tie_word_embeddings` ties, each with its embedding."""
+    """`tie_word_embeddings` ties each of these heads to its embedding."""
 
     names: Collection[str] = ()
-    """The class's tensors under all the configs that were studied, with INDEX for each number."""
+    """The class has these tensors under some studied config, with INDEX for each number."""
 
     not_linear: Collection[str] = ()
-    """The matrices among them whose modules are no linear layers, such as embeddings."""
+    """These matrices belong to other modules than linear layers, such as embeddings."""
 
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -94,7 +94,7 @@ class ClassFacts:
     studied: Mapping[str, Any] = field(default_factory=dict)
     facts: Sequence[Fact] = ()
     relatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """How each other class of the family differs: what it `lacks`, what it `adds`, its `facts`."""
+    """Each other class of the family differs by what it `lacks` and `adds`, and by its `facts`."""
 
     def of_relative(self, name: str) -> "ClassFacts":
         lacked, added, own = (self.relatives[name][key] for key in ("lacks", "adds", "facts"))

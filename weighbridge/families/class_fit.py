@@ -16,7 +16,7 @@ _EXPERT = re.compile(r".*\.experts\.\d+\.")
 class Misfit:
     fact: Fact
     name: str
-    """The stored name of a tensor of the wrong size; otherwise the name in the class."""
+    """A tensor that is stored goes by its stored name, and anything else by the class's."""
 
     expected: int = 0
     found: int = 0

@@ -1,4 +1,4 @@
-"""The language model of a multimodal checkpoint, seen as a checkpoint of its own."""
+"""Gives the language model of a multimodal checkpoint as a checkpoint of its own."""
 
 import re
 from dataclasses import replace
@@ -28,8 +28,9 @@ def language_part(checkpoint: Checkpoint) -> Checkpoint:
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
         inner = _PREFIX.sub("model.", name).replace("model.lm_head.", "lm_head.")
-        is_inside = inner != name or name.startswith("lm_head.")
-        if is_inside if is_prefixed else not name_in_tower(name):
+        has_prefix = inner != name or name.startswith("lm_head.")
+        is_inside = has_prefix if is_prefixed else not name_in_tower(name)
+        if is_inside:
             tensors[inner] = RowRange(inner, tensor.shape, tensor)
     shared = {key: whole[key] for key in ("tie_word_embeddings", "eos_token_id") if key in whole}
     config = whole["text_config"] | shared | {"model_type": text_family_name(checkpoint)}

@@ -1,4 +1,4 @@
-"""Which tensors must keep their precision when the rest of a model is narrowed."""
+"""Tells which tensors must keep their precision when the rest of a model is narrowed."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors are one and the same when its embeddings are tied."""
+"""Tells which of a checkpoint's tensors are one and the same when its embeddings are tied."""
 
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.families.catalog import architecture_of, generates_tokens

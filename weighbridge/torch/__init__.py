@@ -1,4 +1,4 @@
-"""The parts of Weighbridge that work on torch tensors and modules."""
+"""These parts of Weighbridge work on torch tensors and modules."""
 
 from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.torch.amx_ops import amx_pack_module

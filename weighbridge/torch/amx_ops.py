@@ -1,4 +1,4 @@
-"""`torch.ops.weighbridge.amx_pack` and `amx_unpack`, and the packing of a live module."""
+"""Defines `torch.ops.weighbridge.amx_pack` and `amx_unpack`, and packs a live module."""
 
 import warnings
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from weighbridge_kernels import amx
 
 @torch.library.custom_op("weighbridge::amx_pack", mutates_args=(), device_types="cpu")
 def amx_pack(weight: torch.Tensor, scales: bool = False) -> torch.Tensor:
-    """SGLang's `convert_weight_packed`; with `scales`, its `convert_scale_packed`."""
+    """Packs as SGLang's `convert_weight_packed` does, or with `scales`, `convert_scale_packed`."""
     return to_torch((amx.pack_scales if scales else amx.pack)(to_numpy(weight)))
 
 
@@ -58,24 +58,24 @@ def amx_pack_module(
             ErrorCode.ALREADY_PACKED, f"this {kind} is already packed; pack a module once"
         )
     weights = _oriented_weights(module, weight_names, transpose_dims)
-    if reason := next(filter(None, map(_obstacle, weights, weights.values())), None):
-        warnings.warn(f"{kind} is not packed: {reason}", stacklevel=2)
-    else:
-        packed = {}
-        for name, weight in weights.items():
-            if weight.dtype == torch.float32:
-                warnings.warn(
-                    f"{kind}.{name} is cast to bfloat16: AMX has no float32", stacklevel=2
-                )
-            packed[name] = amx_pack(weight.bfloat16() if weight.dtype == torch.float32 else weight)
-        if isinstance(bias := getattr(module, "bias", None), torch.Tensor):
-            packed["bias"] = bias.detach().float()
-        for name, values in packed.items():
-            parameter = nn.Parameter(values, requires_grad=False)
-            vars(parameter).update(vars(getattr(module, name)))
-            setattr(module, name, parameter)
-    vars(module)["use_intel_amx_backend"] = reason is None
-    return reason is None
+    for name, weight in weights.items():
+        if obstacle := _obstacle(name, weight):
+            warnings.warn(f"{kind} is not packed: {obstacle}", stacklevel=2)
+            vars(module)["use_intel_amx_backend"] = False
+            return False
+    packed = {}
+    for name, weight in weights.items():
+        if weight.dtype == torch.float32:
+            warnings.warn(f"{kind}.{name} is cast to bfloat16: AMX has no float32", stacklevel=2)
+        packed[name] = amx_pack(weight.bfloat16() if weight.dtype == torch.float32 else weight)
+    if isinstance(bias := getattr(module, "bias", None), torch.Tensor):
+        packed["bias"] = bias.detach().float()
+    for name, values in packed.items():
+        parameter = nn.Parameter(values, requires_grad=False)
+        vars(parameter).update(vars(getattr(module, name)))
+        setattr(module, name, parameter)
+    vars(module)["use_intel_amx_backend"] = True
+    return True
 
 
 def _oriented_weights(

@@ -1,4 +1,4 @@
-"""Between numpy arrays and torch tensors, for the dtypes that neither hands to the other."""
+"""Converts between numpy and torch, also for the dtypes that neither hands to the other."""
 
 import numpy as np
 import torch
@@ -31,15 +31,13 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 
 def load_tensor(tensor: Tensor, dtype: DType, pool: Pool, finite: bool = False) -> torch.Tensor:
-    """The whole tensor, decoded in parallel. Only floats take `dtype`; `finite` refuses NaN."""
+    """Decodes the whole tensor in parallel. Only floats take `dtype`; `finite` refuses NaN."""
     dtype = dtype if tensor.is_float else tensor.dtype
     values = np.empty((tensor.rows, tensor.cols), dtype)
 
     def fill(band: Band) -> None:
-        values[band[0] : band[1]] = (
-            read_finite(tensor, band, dtype) if finite else tensor.read(*band, dtype)
-        )
+        rows = read_finite(tensor, band, dtype) if finite else tensor.read(*band, dtype)
+        values[slice(*band)] = rows
 
-    for _ in pool.map(fill, tensor.bands()):
-        pass
+    list(pool.map(fill, tensor.bands()))
     return to_torch(values.reshape(tensor.shape))

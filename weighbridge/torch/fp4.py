@@ -1,4 +1,4 @@
-"""NVFP4 for those who call its kernels themselves: swizzling, shapes and a tensor type.
+"""Gives swizzling, shapes and a tensor type to those who call NVFP4's kernels themselves.
 
 Throughout, `rows` and `cols` are those of the unquantized matrix, and `sf` its scale factors.
 """
@@ -18,30 +18,29 @@ from weighbridge_kernels.dtypes import F32
 
 
 def compute_swizzled_sf_shape(rows: int, sf_cols: int) -> tuple[int, int]:
-    """A matrix of scales, padded to whole tiles of 128 x 4."""
+    """Returns the shape of a matrix of scales that is padded to whole tiles of 128 x 4."""
     return swizzle.padded_shape(rows, sf_cols)
 
 
 def get_fp4_shape(
     input_shape: Sequence[int], sf_vec_size: int = 16, is_swizzled_layout: bool = True
 ) -> tuple[list[int], int]:
-    """The shape of the packed codes, and the number of scale bytes."""
+    """Returns the shape of the packed codes, and the number of scale bytes."""
     *leading, cols = input_shape
     if sf_vec_size < 1 or cols % sf_vec_size or cols % 2:
         raise ValueError(f"the last axis must be even and a multiple of {sf_vec_size}, not {cols}")
     grid = math.prod(leading), cols // sf_vec_size
-    return [*leading, cols // 2], math.prod(
-        swizzle.padded_shape(*grid) if is_swizzled_layout else grid
-    )
+    grid = swizzle.padded_shape(*grid) if is_swizzled_layout else grid
+    return [*leading, cols // 2], math.prod(grid)
 
 
 def fp4_scale_infer_shape(input_shapes: Sequence[Sequence[int]]) -> int:
-    """The number of swizzled NVFP4 scale bytes for the first of an operation's inputs."""
+    """Returns the number of swizzled NVFP4 scale bytes for the first of an operation's inputs."""
     return get_fp4_shape(input_shapes[0])[1]
 
 
 def _matrices(sf: torch.Tensor, rows: int, cols: int, size: int, padded: bool) -> torch.Tensor:
-    """`sf` as bytes [matrices, rows, scales a row]."""
+    """Returns `sf` as bytes [matrices, rows, scales a row]."""
     if min(rows, cols, size) < 1 or sf.element_size() != 1:
         raise ValueError(
             f"expected one-byte scales and positive sizes, found {sf.dtype} and {rows, cols, size}"
@@ -54,7 +53,7 @@ def _matrices(sf: torch.Tensor, rows: int, cols: int, size: int, padded: bool) -
 
 
 def _swizzle(sf: torch.Tensor, rows: int, cols: int, scaling_vector_size: int = 16) -> torch.Tensor:
-    """Each of any number of matrices, padded with zeros and tiled by itself; flat."""
+    """Pads each of any number of matrices with zeros, and tiles it. The result is flat."""
     linear = _matrices(sf, rows, cols, scaling_vector_size, padded=False)
     padded_rows, padded_cols = swizzle.padded_shape(rows, linear.shape[2])
     padded = nn.functional.pad(linear, (0, padded_cols - linear.shape[2], 0, padded_rows - rows))
@@ -64,7 +63,7 @@ def _swizzle(sf: torch.Tensor, rows: int, cols: int, scaling_vector_size: int = 
 def _unswizzle(
     sf: torch.Tensor, rows: int, cols: int, scaling_vector_size: int = 16
 ) -> torch.Tensor:
-    """The inverse of `swizzle_sf`: [matrices * rows, scales a row], without the padding."""
+    """Undoes `swizzle_sf`, and returns [matrices * rows, scales a row], without the padding."""
     tiled = _matrices(sf, rows, cols, scaling_vector_size, padded=True)
     padded = swizzle.untile(tiled.flatten(0, 1)).reshape(tiled.shape)
     cropped = padded[:, :rows, : -(-cols // scaling_vector_size)]
@@ -74,7 +73,7 @@ def _unswizzle(
 def _reswizzle(
     sf: torch.Tensor, rows: int, cols: int, scaling_vector_size: int = 16
 ) -> torch.Tensor:
-    """From parts of `rows` rows that were swizzled one by one, the swizzle of their stack."""
+    """Takes parts of `rows` rows that were swizzled one by one, and swizzles their stack."""
     linear = _unswizzle(sf, rows, cols, scaling_vector_size)
     return _swizzle(linear, linear.shape[0] or rows, cols, scaling_vector_size)
 
@@ -90,20 +89,20 @@ reswizzle_sf.register_fake(_reswizzle)
 
 @dataclass(frozen=True, eq=False)
 class Fp4QuantizedTensor:
-    """NVFP4: a value is its code, times its block's scale, times `global_scale`."""
+    """An NVFP4 value is its code, times its block's scale, times `global_scale`."""
 
     fp4_tensor: torch.Tensor
-    """uint8 [..., cols / 2], with the even column in the low nibble."""
+    """The codes are uint8 [..., cols / 2], with the even column in the low nibble."""
 
     scaling_factor: torch.Tensor
-    """E4M3: flat if swizzled, else [rows, cols / 16], where all leading axes count as rows."""
+    """The E4M3 scales are flat if swizzled, else [rows, cols / 16]. Leading axes count as rows."""
 
     is_sf_swizzled: bool = True
     global_scale: float = 1.0
 
     @property
     def shape(self) -> torch.Size:
-        """That of the packed codes."""
+        """Returns the shape of the packed codes."""
         return self.fp4_tensor.shape
 
     @classmethod
@@ -118,10 +117,8 @@ class Fp4QuantizedTensor:
         global_scale = fp4.global_scale_for(amax)
         codes, scales = fp4.quantize_nvfp4(matrix, global_scale, scale_search)
         scales = swizzle.swizzle(scales).reshape(-1) if swizzled else scales
-        packed = to_torch(codes).reshape(packed_shape)
-        return cls(
-            packed.to(values.device), to_torch(scales).to(values.device), swizzled, global_scale
-        )
+        packed = to_torch(codes).reshape(packed_shape).to(values.device)
+        return cls(packed, to_torch(scales).to(values.device), swizzled, global_scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         codes = to_numpy(self.fp4_tensor.cpu()).reshape(-1, self.shape[-1])

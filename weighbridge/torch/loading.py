@@ -1,4 +1,4 @@
-"""Any checkpoint as torch tensors, straight from its storage and with no job."""
+"""Loads any checkpoint as torch tensors, straight from its storage and with no job."""
 
 import os
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _PLAIN_TYPE_IDS = {t.plain_dtype: t.id for t in TYPES.values() if t.plain_dtype 
 def load_state_dict(
     uri: Location, *, dtype: torch.dtype | None = None, config_from: Location | None = None
 ) -> dict[str, torch.Tensor]:
-    """What the `torch` target would write, in memory."""
+    """Returns, in memory, what the `torch` target would write."""
     return dict(iter_weights(uri, dtype=dtype, config_from=config_from))
 
 
@@ -43,7 +43,7 @@ def iter_weights(
     dtype: torch.dtype | None = None,
     config_from: Location | None = None,
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Names and tensors, one at a time. The checkpoint is checked before this returns.
+    """Gives names and tensors one at a time. The checkpoint is checked before this returns.
 
     With `packed`, a GGUF's blocks stay as `X.qweight`, and every `X.qweight_type` comes before
     any data. With `model`, names are those of it, or of its submodule `prefix`, and a weight is

@@ -1,5 +1,6 @@
-"""Which of a checkpoint's names a module takes, including those that its fused layers stand for."""
+"""Matches a checkpoint's names with a module's, whose fused layers stand for several."""
 
+import re
 from collections.abc import Collection
 
 from torch import nn
@@ -9,7 +10,7 @@ from weighbridge.contract.errors import RequestError
 from weighbridge.families.fusion import FUSIONS
 
 
-def _parts_of(name: str) -> list[str]:
+def _sources_of(name: str) -> list[str]:
     """Returns the names in a checkpoint that fill a module's tensor, if its own is not there."""
     *parents, layer, parameter = ["", *name.split(".")]
     if parameter in ("qweight", "qweight_type"):
@@ -25,15 +26,14 @@ class ModuleNames:
         self._parameters = dict(module.named_parameters(remove_duplicate=False))
         self._sources: dict[str, list[str]] = {}
         self.yielded: dict[str, str] = {}
-        """For each stored name that the module takes, the name under which it does."""
+        """This gives the module's name for each stored name that it takes."""
 
         self.packed: set[str] = set()
-        """The stored names whose layer has a `qweight`."""
+        """The layers of these stored names have a `qweight`."""
 
         for name in [*self._parameters, *dict(module.named_buffers(remove_duplicate=False))]:
-            plain = name.removesuffix("_type").removesuffix("qweight") + "weight"
-            plain = plain if name.endswith((".qweight", ".qweight_type")) else name
-            sources = self._sources[name] = [plain] if plain in stored else _parts_of(name)
+            plain = re.sub(r"\.qweight(_type)?$", ".weight", name)
+            sources = self._sources[name] = [plain] if plain in stored else _sources_of(name)
             for source in sources:
                 self.yielded[source] = source if len(sources) > 1 else plain
                 if name.endswith(".qweight"):

@@ -2,6 +2,7 @@ import argparse
 import json
 import os
 import random
+import weakref
 import zipfile
 
 import numpy as np
@@ -40,6 +41,18 @@ def read_all(source):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, {n: t.detach() for n, t in expected.items()}, rtol=0, atol=0)
+
+
+def test_a_transpose_is_not_held_once_all_its_rows_are_read(tmp_path):
+    saved = torch.randn(6, 10).t()
+    torch.save({"transposed": saved}, tmp_path / "model.pt")
+    tensor = weighbridge.open_checkpoint(tmp_path / "model.pt").tensors["transposed"]
+    bands = [tensor.read(*band) for band in ((0, 2), (0, 5), (5, 10))]
+    assert torch.equal(torch.cat([to_torch(band) for band in bands[1:]]), saved)
+    assert bands[0].base is bands[2].base
+    matrix = weakref.ref(bands[0].base)
+    del bands
+    assert matrix() is None
 
 
 @pytest.mark.parametrize("as_zip", [True, False])

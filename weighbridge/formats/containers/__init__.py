@@ -1,1 +1,1 @@
-"""Containers: files of named arrays. They know no number format and no model."""
+"""Containers are files of named arrays. They know no number format and no model."""

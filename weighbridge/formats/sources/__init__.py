@@ -1,1 +1,1 @@
-"""Sources: what a request may name. Each joins a container with the layouts that it may hold."""
+"""A request names a source. Each one joins a container with the layouts that it may hold."""

@@ -5,6 +5,7 @@ import re
 from weighbridge.checkpoint import Checkpoint, Config
 from weighbridge.checkpoint.side_files import read_config, select_side_files, with_config_from
 from weighbridge.checkpoint.tensor import PlainTensor
+from weighbridge.families.tying import HEAD
 from weighbridge.formats.containers.pytorch.archive import read_archive
 from weighbridge.formats.containers.safetensors import shards
 from weighbridge.formats.containers.safetensors.shards import INDEX_SUFFIX, shard_file
@@ -53,7 +54,7 @@ def _without_tied_head(
     tensors: dict[str, PlainTensor], config: Config | None
 ) -> dict[str, PlainTensor]:
     """A pickle names tied weights twice, where safetensors leaves the head out."""
-    head = tensors.get("lm_head.weight")
+    head = tensors.get(HEAD)
     if head is None or config is None or config.get("tie_word_embeddings") is False:
         return tensors
     place = (head.file, head.offset, head.shape)

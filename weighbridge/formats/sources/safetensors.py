@@ -1,4 +1,4 @@
-"""Safetensors checkpoints, plain or in one of the quantized layouts."""
+"""Reads safetensors checkpoints, plain or in one of the quantized layouts."""
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.side_files import read_config, select_side_files, with_config_from
@@ -16,13 +16,8 @@ def recognizes(snapshot: Snapshot) -> bool:
 
 def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -> Checkpoint:
     tensors, metadata = read_shards(snapshot)
-    stored = Checkpoint(
-        uri=snapshot.uri,
-        format="safetensors",
-        config=read_config(snapshot),
-        tensors=tensors,
-        side_files=select_side_files(snapshot),
-    )
+    config, side_files = read_config(snapshot), select_side_files(snapshot)
+    stored = Checkpoint(snapshot.uri, "safetensors", config, tensors, side_files)
     if tensors_reader.recognizes(metadata):
         return with_config_from(tensors_reader.decode(stored, metadata), config_from)
     checkpoint = with_swizzled(decode_layout(stored, snapshot.files), snapshot)

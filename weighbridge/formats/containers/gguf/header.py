@@ -11,12 +11,13 @@ from weighbridge.checkpoint.json_files import MAX_DOCUMENT_BYTES, refuse_lfs_poi
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.formats.containers.gguf.types import TYPES, GgmlType
+from weighbridge.formats.containers.safetensors.header import truncated
 from weighbridge.storage.files import File
 
 MAGIC = b"GGUF"
-MAX_KEYS = 1 << 16
-MAX_TENSORS = 1 << 18
-MAX_STRINGS = 1 << 21
+_MAX_KEYS = 1 << 16
+_MAX_TENSORS = 1 << 18
+_MAX_STRINGS = 1 << 21
 _MAX_NAME_BYTES = 1024
 _MAX_AXES = 8
 _FIRST_READ_BYTES = 1 << 16
@@ -133,7 +134,7 @@ class _Cursor:
 
     def _texts(self, count: int) -> list[str]:
         self._strings += count
-        if self._strings > MAX_STRINGS:
+        if self._strings > _MAX_STRINGS:
             raise damaged(self.file, f"{self.subject} claims {count} strings, over the limit")
         texts: list[str] = []
         while len(texts) < count:
@@ -169,7 +170,7 @@ def read_header(file: File) -> Header:
             "model again with a current llama.cpp",
         )
     tensor_count, key_count = cursor.unsigned(8), cursor.unsigned(8)
-    if tensor_count > MAX_TENSORS or key_count > MAX_KEYS:
+    if tensor_count > _MAX_TENSORS or key_count > _MAX_KEYS:
         raise damaged(file, f"it claims {tensor_count} tensors and {key_count} keys")
     metadata: dict[str, Any] = {}
     for index in range(key_count):
@@ -212,8 +213,4 @@ def _check_offsets(header: Header, alignment: int) -> None:
             raise damaged(file, f"{info.name} follows a gap, or is not aligned")
         end, is_known = info.offset + (info.size or 0), info.size is not None
     if header.tensors and header.data_start + end > file.size:
-        raise CheckpointError(
-            ErrorCode.TRUNCATED_FILE,
-            f"{file.uri} is cut short: it has {file.size} bytes of {header.data_start + end}; "
-            "download it again",
-        )
+        raise truncated(file, header.data_start + end)

@@ -20,8 +20,10 @@ def short_float(value: float) -> float:
 
 
 class InvalidKeyError(CheckpointError):
-    problem: str
-    """This is the message without its cure."""
+    def __init__(self, code: ErrorCode, message: str, problem: str = "") -> None:
+        """`problem` is the message without its cure."""
+        super().__init__(code, message)
+        self.problem = problem
 
 
 class Metadata:
@@ -30,9 +32,8 @@ class Metadata:
     def __init__(self, uri: str, values: Mapping[str, Any], prefix: str) -> None:
         self.uri = uri
         self.prefix = prefix
-        self._values = {
-            k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)
-        }
+        own = (key for key in values if key.startswith(prefix))
+        self._values = {key.removeprefix(prefix): values[key] for key in own}
         self._asked: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
@@ -76,9 +77,7 @@ class Metadata:
     def invalid(self, key: str, problem: str) -> InvalidKeyError:
         problem = f"{self.uri}: {self.prefix}{key} {problem}"
         cure = "convert the model again, or set `names` to `stored` to get the tensors as they are"
-        error = InvalidKeyError(ErrorCode.INVALID_METADATA, f"{problem}; {cure}")
-        error.problem = problem
-        return error
+        return InvalidKeyError(ErrorCode.INVALID_METADATA, f"{problem}; {cure}", problem)
 
     def _scalar(self, key: str, default: Any, accepts: Callable[[Any], bool], kind: str) -> Any:
         value = self._values.get(key)

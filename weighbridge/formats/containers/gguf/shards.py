@@ -58,9 +58,8 @@ def _choose(snapshot: Snapshot) -> str:
 def _check_split(headers: list[Header]) -> None:
     total = sum(len(header.tensors) for header in headers)
     for index, header in enumerate(headers):
-        number, count, tensors = (
-            header.metadata.get(f"split.{key}", 0) for key in ("no", "count", "tensors.count")
-        )
+        keys = ("split.no", "split.count", "split.tensors.count")
+        number, count, tensors = (header.metadata.get(key, 0) for key in keys)
         if not all(type(value) is int for value in (number, count, tensors)):
             raise damaged(header.file, "its `split` keys are not integers")
         # A file that llama-gguf-split has merged keeps the keys, with a count of zero.

@@ -38,7 +38,7 @@ def _damaged(file: File, problem: str) -> CheckpointError:
     )
 
 
-def _truncated(file: File, needed: int) -> CheckpointError:
+def truncated(file: File, needed: int) -> CheckpointError:
     return CheckpointError(
         ErrorCode.TRUNCATED_FILE,
         f"{file.uri} is cut short: it has {file.size} bytes of {needed}; download it again",
@@ -48,7 +48,7 @@ def _truncated(file: File, needed: int) -> CheckpointError:
 def read_header(file: File) -> tuple[list[PlainTensor], dict[str, Any]]:
     """Checks the whole header. Returns the tensors in their bytes' order, and the metadata."""
     if file.size < 8:
-        raise _truncated(file, 8)
+        raise truncated(file, 8)
     beginning = file.read(0, min(file.size, _FIRST_READ_BYTES))
     refuse_lfs_pointer(file, beginning)
     data_start = 8 + int.from_bytes(beginning[:8], "little")
@@ -57,7 +57,7 @@ def read_header(file: File) -> tuple[list[PlainTensor], dict[str, Any]]:
             file, "it does not start as a safetensors file does, with a header of at most 100 MB"
         )
     if data_start > file.size:
-        raise _truncated(file, data_start)
+        raise truncated(file, data_start)
     head = MemoryFile(file.name, beginning) if data_start <= len(beginning) else file
     try:
         header = json.loads(head.read(8, data_start).decode(), object_pairs_hook=_parse_object)
@@ -123,7 +123,7 @@ def _check_contiguous(file: File, tensors: list[PlainTensor], position: int) -> 
             raise _damaged(file, f"{tensor.name} {fault}")
         position += tensor.stored_bytes
     if position > file.size:
-        raise _truncated(file, position)
+        raise truncated(file, position)
     if position < file.size:
         raise _damaged(file, f"{file.size - position} bytes follow its last tensor")
 

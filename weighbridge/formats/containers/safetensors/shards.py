@@ -89,16 +89,13 @@ def read_index(snapshot: Snapshot, name: str) -> dict[str, str]:
     file = snapshot.files[name]
     index = read_json_object(file)
     weight_map = index.get("weight_map", index)  # some scripts write the bare map
-    if not (
-        weight_map
-        and isinstance(weight_map, dict)
-        and all(type(v) is str for v in weight_map.values())
-    ):
+    shards = weight_map.values() if isinstance(weight_map, dict) else ()
+    if not shards or not all(type(shard) is str for shard in shards):
         raise CheckpointError(
             ErrorCode.INVALID_INDEX,
             f"{file.uri} needs a `weight_map` from tensor names to file names",
         )
-    plain = {shard: shard.removeprefix("./") for shard in set(weight_map.values())}
+    plain = {shard: shard.removeprefix("./") for shard in set(shards)}
     for shard in plain:
         if shard.startswith("/") or ".." in shard.split("/") or "://" in shard:
             raise CheckpointError(

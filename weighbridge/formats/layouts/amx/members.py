@@ -13,8 +13,9 @@ from weighbridge.checkpoint import CONFIG_NAME, Checkpoint, Tensor
 from weighbridge.checkpoint.views import RowRange, matrices_of, stacked
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
+from weighbridge.families.tying import HEAD
 from weighbridge.formats.layouts.amx.architecture import Architecture, unsupported_model
-from weighbridge.formats.layouts.amx.parameters import EMBEDDING, HEAD, Parameter
+from weighbridge.formats.layouts.amx.parameters import EMBEDDING, Parameter
 from weighbridge.formats.layouts.amx.views import CheckedCopies
 from weighbridge.formats.layouts.unclaimed import Unclaimed
 

@@ -10,6 +10,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.families.experts import DOWN, GATE_UP
 from weighbridge.families.fusion import FUSIONS
+from weighbridge.families.tying import HEAD
 from weighbridge.formats.layouts.amx.architecture import Architecture
 from weighbridge.formats.layouts.amx.views import Size
 from weighbridge.formats.schemes.fp8 import BLOCK
@@ -18,7 +19,7 @@ from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import BF16, E4M3, DType
 
 SGLANG_VERSION = "0.5.23"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
 EXPERT_PARAMETERS = {GATE_UP: "w13_weight", DOWN: "w2_weight"}
 """SGLang has these names for transformers' stacks of experts."""
 

@@ -16,7 +16,6 @@ from weighbridge.formats.layouts.llama_cpp.facts import Facts, inferred, require
 from weighbridge.formats.layouts.llama_cpp.families import deepseek, gemma, gpt2, llama, mamba, qwen
 from weighbridge.formats.layouts.llama_cpp.families.decoder import LanguageFamily
 from weighbridge.formats.layouts.llama_cpp.families.phi3 import PHI3
-from weighbridge.formats.layouts.llama_cpp.precision import prevailing_dtype
 from weighbridge.formats.layouts.llama_cpp.rules import Renamer
 from weighbridge.formats.layouts.llama_cpp.tokenizer_files import TokenizerMetadata
 
@@ -58,13 +57,16 @@ def language_family(architecture: str, names: Collection[str]) -> LanguageFamily
 
 
 def restore(
-    stored: Checkpoint, family: LanguageFamily, values: Mapping[str, Any], given: Config | None
+    stored: Checkpoint,
+    family: LanguageFamily,
+    values: Mapping[str, Any],
+    given: Config | None,
+    dtype: str,
 ) -> Checkpoint:
     """`values` is the file's metadata, and `given` the config of `config_from`."""
     metadata = Metadata(stored.uri, values, f"{values['general.architecture']}.")
     renamer = Renamer(stored.uri, family.model_type, stored.tensors)
-    facts = Facts(metadata, renamer.sizes, renamer.flags)
-    findings = _rename(family, renamer, facts)
+    facts, findings = _rename(family, renamer, metadata)
     config = {
         "architectures": [family.class_name],
         "model_type": family.model_type,
@@ -82,7 +84,6 @@ def restore(
         if values.get(f"{metadata.prefix}attention.causal") is True:
             metadata.ignore("attention.causal")
         findings += _judge_config(facts)
-        dtype = prevailing_dtype(stored.tensors.values()).name
         config |= tokenizer.token_ids() | {"dtype": dtype}
         if any(tensor.encoding.quantized for tensor in tensors.values()):
             why = "quantized weights do not show the original's"
@@ -111,8 +112,11 @@ def _judge_config(facts: Facts) -> list[Finding]:
     return [finding("warn", FindingCode.UNUSED_METADATA, message), *facts.findings]
 
 
-def _rename(family: LanguageFamily, renamer: Renamer, facts: Facts) -> list[Finding]:
-    metadata, stored = facts.metadata, renamer.unclaimed
+def _rename(
+    family: LanguageFamily, renamer: Renamer, metadata: Metadata
+) -> tuple[Facts, list[Finding]]:
+    """Returns what the tensors show of the model, and notes on those that are left out."""
+    stored = renamer.unclaimed
     blocks = metadata.count("block_count")
     layers = blocks - metadata.count("nextn_predict_layers", 0, least=0)
     if layers < 1:
@@ -125,8 +129,9 @@ def _rename(family: LanguageFamily, renamer: Renamer, facts: Facts) -> list[Find
     unfusing.fold_scales(renamer)
     input_scales = [name for name in stored if name.endswith(".input_scale")]
     findings = _set_aside(renamer, input_scales, "scale a layer's input, not its weight")
-    facts.tables = {name: stored.pop(name) for name in rope.TABLES if name in stored}
+    tables = {name: stored.pop(name) for name in rope.TABLES if name in stored}
     renamer.apply(family.outside)
+    sparse_layers = []
     for layer in range(layers):
         prefix = f"blk.{layer}."
         if not any(rule.stored == "attn_qkv" for rule in family.layer):
@@ -137,11 +142,12 @@ def _rename(family: LanguageFamily, renamer: Renamer, facts: Facts) -> list[Find
         feed_forward = family.dense
         if family.sparse and (prefix + _ROUTER in stored or not family.dense):
             feed_forward = family.sparse
-            facts.sparse_layers.append(layer)
+            sparse_layers.append(layer)
         renamer.apply([*family.layer, *feed_forward], prefix, f"{family.layers_name}.{layer}.")
     drafts = tuple(f"blk.{n}." for n in range(layers, min(blocks, layers + len(stored))))
     draft_tensors = [name for name in stored if name.startswith(drafts)]
-    return findings + _set_aside(renamer, draft_tensors, "serve only speculative decoding")
+    findings += _set_aside(renamer, draft_tensors, "serve only speculative decoding")
+    return Facts(metadata, renamer.sizes, renamer.flags, tables, sparse_layers), findings
 
 
 def _set_aside(renamer: Renamer, names: list[str], purpose: str) -> list[Finding]:

@@ -21,7 +21,7 @@ class Rule:
     """`{expert}` unstacks the first axis. A mapping cuts it into layers, and gives their rows."""
 
     shape: str
-    """The stored axes are such as `heads*head` or `rank+rope`. The tensor gives a new size."""
+    """Each stored axis is a formula such as `heads*head`. The tensor sets a size not yet known."""
 
     undo: Transform | None = None
     bias: bool | str = False

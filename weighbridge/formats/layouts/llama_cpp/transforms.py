@@ -19,8 +19,8 @@ Transform = Callable[[Tensor, Mapping[str, int]], Tensor]
 
 
 def take_rows(tensor: Tensor, shape: tuple[int, ...], first: int) -> Tensor:
-    count = int(np.prod(shape[:-1])) if len(shape) > 1 else shape[0]
-    return move_rows(tensor, shape, lambda rows: _range(rows, first, count))
+    """`shape` is that of a matrix or of a vector."""
+    return move_rows(tensor, shape, lambda rows: _range(rows, first, shape[0]))
 
 
 def split_rows(tensor: Tensor, counts: Mapping[str, int]) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Brings the forms that one layer may be stored in to the one that the tables describe."""
+"""Brings the forms that one layer may be stored in to the one that the rules describe."""
 
 import numpy as np
 

@@ -2,11 +2,8 @@
 
 from weighbridge.checkpoint import Config
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
-from weighbridge.formats.layouts.llama_cpp.families.decoder import (
-    NORMS,
-    LanguageFamily,
-    base_config,
-)
+from weighbridge.formats.layouts.llama_cpp.families import decoder
+from weighbridge.formats.layouts.llama_cpp.families.decoder import NORMS, LanguageFamily
 from weighbridge.formats.layouts.llama_cpp.rope import original_context, rope_config
 from weighbridge.formats.layouts.llama_cpp.rules import Rule
 
@@ -15,7 +12,7 @@ def _config(facts: Facts) -> Config:
     head = facts.sizes["head"]
     rotated = min(facts.metadata.count("rope.dimension_count", head), head)
     config = {
-        **base_config(facts),
+        **decoder.base_config(facts),
         **facts.usual(hidden_act="silu"),
         **rope_config(facts, rotated),
         "partial_rotary_factor": rotated / head,
