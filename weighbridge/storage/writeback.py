@@ -10,7 +10,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 
 
 class Writeback:
-    """A writeback only hints, and only on Linux. Unlike fsync, it leaves errors to the real flush."""
+    """A writeback only hints, on Linux alone. Unlike fsync, it leaves errors to the flush."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -34,7 +34,7 @@ class Writeback:
         self._wanted.set()
 
     def _send(self, descriptor: int) -> None:
-        """Sends the hints. Each blocks while the disk's queue is full, and may outlast the writing."""
+        """Sends the hints. Each blocks while the disk's queue is full, even after the writing."""
         library, whole_file = ctypes.CDLL(None), (ctypes.c_int64(0), ctypes.c_int64(0))
         is_last = False
         while not is_last:
