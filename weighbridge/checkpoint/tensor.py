@@ -108,6 +108,10 @@ class Tensor(ABC):
         """Returns a break of the format's own rules in these rows, which no value would show."""
         return None
 
+    def release(self) -> None:
+        """Frees what is held for rows that have not been read. They can still be read."""
+        return
+
     def bands(self, multiple: int = 1, remote: bool = False) -> Iterator[Band]:
         """Yields ranges of rows of a size that streams well, each starting at a `multiple`."""
         if self.cols == 0:

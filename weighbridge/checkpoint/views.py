@@ -28,6 +28,9 @@ class View(Tensor):
         super().__init__(name or whole.name, shape, dtype, whole.encoding, size, whole.remote)
         self.whole = whole
 
+    def release(self) -> None:
+        self.whole.release()
+
 
 class RowRange(View):
     """This view has the rows from `first` on, under a new name and shape."""
@@ -72,6 +75,10 @@ class Transposed(View):
         # Gathered first, so that the transpose itself stays in the cache.
         return np.ascontiguousarray(np.ascontiguousarray(matrix[:, start:stop]).T)
 
+    def release(self) -> None:
+        self._held = None
+        super().release()
+
 
 def matrices_of(tensor: Tensor) -> list[Tensor]:
     """Returns a matrix for each expert of a 3-D tensor, and any other tensor as it is."""
@@ -105,6 +112,10 @@ class Concatenated(Tensor):
         if len(pieces) == 1:
             return pieces[0]
         return np.concatenate(pieces) if pieces else np.empty((0, self.cols), dtype)
+
+    def release(self) -> None:
+        for part in self.parts:
+            part.release()
 
 
 def stacked(name: str, shape: tuple[int, ...], parts: Sequence[Tensor]) -> Tensor:

@@ -118,6 +118,9 @@ class FindingCode(StrEnum):
     ROW_SQNR_DB = auto()
     """The signal-to-noise ratio of a tensor's worst row is below the gate `min_row_sqnr_db`. This
     warns or fails, by the limit that it crossed."""
+    WRONG_SCALE = auto()
+    """In another tool's checkpoint, one group of weights is larger or smaller than its neighbours,
+    or a smoothed tensor's factors do not cancel its neighbours'. This fails."""
     GAIN_ERROR = auto()
     """A tensor is larger or smaller as a whole than the gate `max_gain_error` allows. This warns or
     fails, by the limit that it crossed."""
@@ -270,6 +273,8 @@ class Cause(StrEnum):
     """Each row is off by a factor of its own."""
     COLUMNS_RESCALED = auto()
     """Each column is off by a factor of its own."""
+    ZERO_POINTS = auto()
+    """Each group of weights is shifted by a constant, as when its zero point is misread."""
     PERMUTED = auto()
     """The rows of a query or key projection are in llama.cpp's order."""
     TRANSPOSED = auto()

@@ -1,0 +1,156 @@
+"""Checks that the factors which smoothing puts on rows and columns cancel each other.
+
+AWQ and SmoothQuant multiply a layer's columns by factors, and divide whatever feeds the layer by
+the same: a norm's weight, or another layer's rows. So a wrong scale hides in any one tensor, but
+it shows as a product other than 1 along the chain from the norm to the last layer.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from weighbridge.contract.document import Document
+from weighbridge.contract.finding_codes import Cause, FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.families.roles import module_of
+from weighbridge_kernels.dtypes import Array
+
+_KEPT_FACTORS = 16
+_NOISE = 0.04
+_MAX_IMBALANCE = math.log(1.12)
+_MAX_CHAIN = 3
+
+
+class Factors(Document):
+    """These are the logarithms of the factors on a tensor's first rows and columns."""
+
+    tensor: str
+    rows: list[float]
+    columns: list[float] = []  # noqa: RUF012 - pydantic copies defaults
+    """A vector has none."""
+    middle: float = 0
+    """This lies halfway between the extremes of all columns. AWQ keeps it at 0."""
+
+
+class Balance(NamedTuple):
+    cancelled: set[str]
+    """These tensors' factors are made up for by their neighbours'."""
+    findings: list[Finding]
+
+
+def fit_factors(expected: Array, stored: Array) -> tuple[Array, Array]:
+    """Returns a factor for each row and each column, by alternating least squares."""
+    product, energy = expected * stored, np.square(expected)
+    rows = np.ones(len(expected), expected.dtype)
+    for _ in range(3):
+        columns = _ratio(np.einsum("i,ij->j", rows, product), np.einsum("i,ij->j", rows**2, energy))
+        rows = _ratio(np.einsum("ij,j->i", product, columns), np.einsum("ij,j->i", energy, columns**2))
+    typical = np.median(rows)
+    return rows / typical, columns * typical
+
+
+def is_even(factors: Array) -> bool:
+    """Returns whether most factors are the same, but for the noise of rounding."""
+    return _spread(np.log(factors)) < _NOISE
+
+
+def factors_of_matrix(name: str, rows: Array, columns: Array) -> list[Factors]:
+    kept = _first(rows), _first(columns)
+    if np.abs(np.concatenate(kept)).mean() < _NOISE / 2:
+        return []
+    middle = math.log(columns.max() * columns.min()) / 2
+    return [Factors(tensor=name, rows=kept[0], columns=kept[1], middle=middle)]
+
+
+def factors_of_vector(name: str, expected: Array, stored: Array) -> list[Factors]:
+    """Some families' norms multiply by one more than their weight, so both forms are returned."""
+    return [Factors(tensor=name, rows=_first(_ratio(stored + n, expected + n))) for n in (0, 1)]
+
+
+def balance(all_factors: Sequence[Factors]) -> Balance:
+    by_parent: dict[str, list[Factors]] = defaultdict(list)
+    for each in all_factors:
+        by_parent[next(_modules_around(each))].append(each)
+
+    def chains(chain: list[Factors]) -> Iterator[list[Factors]]:
+        """Yields the chain with each run of tensors whose factors may feed its last one."""
+        last = chain[-1]
+        if len(chain) > 1 and (not last.columns or _spread(last.columns) < _NOISE):
+            yield chain
+        if last.columns and len(chain) < _MAX_CHAIN:
+            for feeder in (each for around in _modules_around(last) for each in by_parent[around]):
+                if feeder not in chain and _mismatch(last, feeder) < max(_NOISE, _half(last)):
+                    yield from chains([*chain, feeder])
+
+    cancelled, broken = set[str](), []
+    for end in all_factors:
+        if not end.columns or _spread(end.rows) >= _NOISE:
+            continue
+        found = list(chains([end]))
+        whole = [chain for chain in found if abs(_imbalance(chain)) < _MAX_IMBALANCE]
+        if whole:
+            cancelled.update(each.tensor for each in min(whole, key=_total_mismatch))
+        elif sure := [chain for chain in found if _mismatch(*chain[:2]) < _half(end)]:
+            broken.append(min(sure, key=_total_mismatch))
+    return Balance(cancelled, _blame([c for c in broken if c[0].tensor not in cancelled], cancelled))
+
+
+def _blame(broken: Sequence[list[Factors]], cancelled: set[str]) -> list[Finding]:
+    """Names in each chain the tensor that no sound chain vouches for, and that most others share."""
+    counts = Counter(each.tensor for chain in broken for each in chain)
+    findings = {}
+    for chain in broken:
+        error, end = _imbalance(chain), chain[0]
+        # Two layers in a row compute the same, whichever has the factor, but AWQ's middle tells.
+        is_end_likely = abs(end.middle - error) < abs(end.middle)
+        names = [each.tensor for each in (chain if is_end_likely else [*chain[1:], end])]
+        name = max(names, key=lambda name: (name not in cancelled, counts[name]))
+        others = " and ".join(other for other in names if other != name)
+        message = (
+            f"{name} is about {math.exp(error):.3g} times what it should be: its factors from "
+            f"smoothing do not cancel those of {others}. Quantize the model again"
+        )
+        found = finding("fail", FindingCode.WRONG_SCALE, message, name)
+        findings[name] = found.model_copy(update={"cause": Cause.SCALE_FACTOR})
+    return list(findings.values())
+
+
+def _modules_around(factors: Factors) -> Iterator[str]:
+    """Yields the modules that hold the tensor's own, from the nearest to the whole model."""
+    parts = module_of(factors.tensor).split(".")
+    return (".".join(parts[:count]) for count in reversed(range(len(parts))))
+
+
+def _ratio(numerator: Array, denominator: Array) -> Array:
+    with np.errstate(all="ignore"):
+        ratio = numerator / denominator
+    return np.where(np.isfinite(ratio) & (ratio > 0), ratio, 1)
+
+
+def _first(factors: Array) -> list[float]:
+    return [round(math.log(factor), 3) for factor in np.resize(factors, _KEPT_FACTORS)]
+
+
+def _spread(logarithms: Array | list[float]) -> float:
+    return float(np.median(np.abs(logarithms - np.median(logarithms))))
+
+
+def _half(factors: Factors) -> float:
+    return _spread(factors.columns) / 2
+
+
+def _mismatch(fed: Factors, feeder: Factors) -> float:
+    return _spread(np.add(fed.columns, feeder.rows))
+
+
+def _total_mismatch(chain: Sequence[Factors]) -> float:
+    return max(map(_mismatch, chain, chain[1:]))
+
+
+def _imbalance(chain: Sequence[Factors]) -> float:
+    """Returns the logarithm of the factor that is left on the chain's output."""
+    links = [np.add(fed.columns, feeder.rows) for fed, feeder in zip(chain, chain[1:], strict=False)]
+    return float(sum(map(np.median, [chain[0].rows, *links, chain[-1].columns or [0]])))
