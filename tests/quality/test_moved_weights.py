@@ -85,9 +85,7 @@ def test_damage_stands_out_among_moved_weights(tmp_path, move, factor):
     tensors = move()
     tensors[VICTIM] *= factor
     report, _ = weigh(tmp_path, tensors)
-    # A smoothed layer's columns have factors anyway, so there only the model's figures show one.
-    named = None if move is smoothed and factor else VICTIM
-    assert (report.verdict, report.findings[0].tensor) == ("fail", named)
+    assert (report.verdict, report.findings[0].tensor) == ("fail", VICTIM)
 
 
 def test_without_running_it_nothing_vouches_for_an_unrelated_model(tmp_path):

@@ -9,6 +9,7 @@ from weighbridge.checkpoint import Tensor
 from weighbridge.contract.finding_codes import Cause
 from weighbridge.formats.registry import SCHEMES
 from weighbridge.quality.pairing import Pair
+from weighbridge.quality.rescaling import fit_factors
 from weighbridge_kernels.dtypes import F32, Array
 
 _SAMPLE_ELEMENTS = 1 << 18
@@ -47,7 +48,11 @@ def find_twin(pair: Pair, references: Iterable[Tensor]) -> Diagnosis | None:
     stored = _rows(pair.candidate, 0, 8)
     for other in references:
         is_rival = other.shape == pair.reference.shape and other is not pair.reference
-        if is_rival and other.is_float and _explains(pair, _rows(other, 0, 8), stored):
+        if not (is_rival and other.is_float):
+            continue
+        rival = _rows(other, 0, 8)
+        other.release()
+        if _explains(pair, rival, stored):
             if _explains(pair, _rows(pair.reference, 0, 8), stored):
                 return None
             return Diagnosis(Cause.MISPLACED, f"it holds the weights of {other.name}")
@@ -118,6 +123,14 @@ def _suspects(
         )
         typical = float(np.median(factors)), float(np.median(np.abs(expected).max(axis)))
         yield _inverted(pair, *typical) or Diagnosis(code, message), expected, stored / factors
+    rows, columns = fit_factors(expected, stored)
+    message = "both its rows and its columns are scaled by factors of their own"
+    yield Diagnosis(Cause.COLUMNS_RESCALED, message), expected, stored / np.outer(rows, columns)
+    if (groups := pair.candidate.column_groups()) is not None:
+        members = groups[:, None] == np.unique(groups)
+        shifts = ((stored - expected) @ members / members.sum(axis=0)) @ members.T
+        message = "each of its groups is shifted, so its zero points are wrong or were misread"
+        yield Diagnosis(Cause.ZERO_POINTS, message), expected, stored - shifts
 
 
 def _inverted(pair: Pair, factor: float, amax: float) -> Diagnosis | None:

@@ -5,7 +5,7 @@ function. Damage stands out from its peers, or has a cause that no method has a 
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from weighbridge.contract.finding_codes import Cause, FindingCode
@@ -16,6 +16,8 @@ from weighbridge.families.roles import kind_of
 
 _GATE_CODES = [gate.code for gate in TENSOR_GATES.values()]
 _RESCALED = (Cause.ROWS_RESCALED, Cause.COLUMNS_RESCALED)
+MAY_BE_ON_PURPOSE = (None, *_RESCALED)
+_SMOOTHED = (*MAY_BE_ON_PURPOSE, Cause.SCALE_FACTOR)
 _USUAL_SHARE = 0.75
 _STANDS_OUT_DB = 6
 _NO_RESEMBLANCE_DB = 3
@@ -41,31 +43,37 @@ class MovedWeights:
 
 
 def find_moved(
-    tensors: Sequence[TensorQuality], findings: Sequence[Finding]
+    tensors: Sequence[TensorQuality], findings: Sequence[Finding], cancelled: Set[str]
 ) -> MovedWeights | None:
+    """The factors on the tensors in `cancelled` are made up for by their neighbours'."""
     causes = {f.tensor: f.cause for f in findings if f.code in _GATE_CODES}
+    smoothed = {
+        tensor.name: tensor.sqnr_db or 0
+        for tensor in tensors
+        if tensor.name in cancelled and causes.get(tensor.name, "none") in _SMOOTHED
+    }
     movers: dict[str, dict[str, float]] = {}
     peers: dict[str, int] = {}
     for tensor in tensors:
         kind = kind_of(tensor.name)
         peers[kind] = peers.get(kind, 0) + 1
-        if causes.get(tensor.name, "none") in (None, *_RESCALED) and tensor.sqnr_db is not None:
+        if causes.get(tensor.name, "none") in MAY_BE_ON_PURPOSE and tensor.sqnr_db is not None:
             movers.setdefault(kind, {})[tensor.name] = tensor.sqnr_db
     moved_kinds = [
         k for k, moved in movers.items() if len(moved) >= max(2, _USUAL_SHARE * peers[k])
     ]
     if len(moved_kinds) < 2:
-        return None
+        return MovedWeights({*smoothed}, statistics.median(smoothed.values())) if smoothed else None
     vectors = {tensor.name for tensor in tensors if len(tensor.shape) < 2}
-    names = set()
+    names = set(smoothed)
     for kind in moved_kinds:
         middle = statistics.median(movers[kind].values())
         spread = statistics.median(abs(sqnr - middle) for sqnr in movers[kind].values())
         floor = middle - max(_STANDS_OUT_DB, 5 * spread)
         # Smoothing factors differ widely between layers, and each layer's norm takes them up.
-        smoothed = {name for name in movers[kind] if causes[name] in _RESCALED or name in vectors}
-        if 2 * len(smoothed) > len(movers[kind]):
-            names |= smoothed
+        rescaled = {name for name in movers[kind] if causes[name] in _RESCALED or name in vectors}
+        if 2 * len(rescaled) > len(movers[kind]):
+            names |= rescaled
         names |= {name for name, sqnr in movers[kind].items() if sqnr >= floor}
     median = statistics.median(sqnr for kind in moved_kinds for sqnr in movers[kind].values())
     # A rotation also moves what has no peers: the embedding, the last norm and the head.

@@ -8,19 +8,23 @@ it shows as a product other than 1 along the chain from the norm to the last lay
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from weighbridge.checkpoint import Tensor
 from weighbridge.contract.document import Document
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.roles import module_of
 from weighbridge_kernels.dtypes import Array
 
+MIN_ROWS_TO_FIT = 16
 _KEPT_FACTORS = 16
 _NOISE = 0.04
 _MAX_IMBALANCE = math.log(1.12)
+_MAX_UNEXPLAINED = 0.25
 _MAX_CHAIN = 3
 
 
@@ -47,27 +51,31 @@ def fit_factors(expected: Array, stored: Array) -> tuple[Array, Array]:
     rows = np.ones(len(expected), expected.dtype)
     for _ in range(3):
         columns = _ratio(np.einsum("i,ij->j", rows, product), np.einsum("i,ij->j", rows**2, energy))
-        rows = _ratio(np.einsum("ij,j->i", product, columns), np.einsum("ij,j->i", energy, columns**2))
+        rows = _ratio(
+            np.einsum("ij,j->i", product, columns), np.einsum("ij,j->i", energy, columns**2)
+        )
     typical = np.median(rows)
     return rows / typical, columns * typical
 
 
-def is_even(factors: Array) -> bool:
-    """Returns whether most factors are the same, but for the noise of rounding."""
-    return _spread(np.log(factors)) < _NOISE
-
-
-def factors_of_matrix(name: str, rows: Array, columns: Array) -> list[Factors]:
+def fitted_factors(tensor: Tensor, expected: Array, stored: Array) -> list[Factors]:
+    """Returns the factors on a tensor's first rows, unless it has none."""
+    name = tensor.name
+    if len(tensor.shape) == 1:
+        # Some families' norms multiply by one more than their weight, so both forms count.
+        forms = (_ratio(stored[0] + one, expected[0] + one) for one in (0, 1))
+        return [Factors(tensor=name, rows=_first(factors)) for factors in forms]
+    if min(expected.shape) < MIN_ROWS_TO_FIT:
+        return []
+    rows, columns = fit_factors(expected, stored)
     kept = _first(rows), _first(columns)
     if np.abs(np.concatenate(kept)).mean() < _NOISE / 2:
         return []
+    left = stored - expected * columns * rows[:, None]
+    if np.square(left).sum() > _MAX_UNEXPLAINED * np.square(stored).sum():
+        return []
     middle = math.log(columns.max() * columns.min()) / 2
     return [Factors(tensor=name, rows=kept[0], columns=kept[1], middle=middle)]
-
-
-def factors_of_vector(name: str, expected: Array, stored: Array) -> list[Factors]:
-    """Some families' norms multiply by one more than their weight, so both forms are returned."""
-    return [Factors(tensor=name, rows=_first(_ratio(stored + n, expected + n))) for n in (0, 1)]
 
 
 def balance(all_factors: Sequence[Factors]) -> Balance:
@@ -78,7 +86,7 @@ def balance(all_factors: Sequence[Factors]) -> Balance:
     def chains(chain: list[Factors]) -> Iterator[list[Factors]]:
         """Yields the chain with each run of tensors whose factors may feed its last one."""
         last = chain[-1]
-        if len(chain) > 1 and (not last.columns or _spread(last.columns) < _NOISE):
+        if len(chain) > 1 and (not last.columns or spread_of(last.columns) < _NOISE):
             yield chain
         if last.columns and len(chain) < _MAX_CHAIN:
             for feeder in (each for around in _modules_around(last) for each in by_parent[around]):
@@ -87,7 +95,7 @@ def balance(all_factors: Sequence[Factors]) -> Balance:
 
     cancelled, broken = set[str](), []
     for end in all_factors:
-        if not end.columns or _spread(end.rows) >= _NOISE:
+        if not end.columns or spread_of(end.rows) >= _NOISE:
             continue
         found = list(chains([end]))
         whole = [chain for chain in found if abs(_imbalance(chain)) < _MAX_IMBALANCE]
@@ -95,11 +103,13 @@ def balance(all_factors: Sequence[Factors]) -> Balance:
             cancelled.update(each.tensor for each in min(whole, key=_total_mismatch))
         elif sure := [chain for chain in found if _mismatch(*chain[:2]) < _half(end)]:
             broken.append(min(sure, key=_total_mismatch))
-    return Balance(cancelled, _blame([c for c in broken if c[0].tensor not in cancelled], cancelled))
+    return Balance(
+        cancelled, _blame([c for c in broken if c[0].tensor not in cancelled], cancelled)
+    )
 
 
 def _blame(broken: Sequence[list[Factors]], cancelled: set[str]) -> list[Finding]:
-    """Names in each chain the tensor that no sound chain vouches for, and that most others share."""
+    """Names each chain's tensor that no sound chain vouches for, and that most others share."""
     counts = Counter(each.tensor for chain in broken for each in chain)
     findings = {}
     for chain in broken:
@@ -134,16 +144,16 @@ def _first(factors: Array) -> list[float]:
     return [round(math.log(factor), 3) for factor in np.resize(factors, _KEPT_FACTORS)]
 
 
-def _spread(logarithms: Array | list[float]) -> float:
-    return float(np.median(np.abs(logarithms - np.median(logarithms))))
+def spread_of(logarithms: Array | list[float]) -> float:
+    return float(np.median(np.abs(np.subtract(logarithms, np.median(logarithms)))))
 
 
 def _half(factors: Factors) -> float:
-    return _spread(factors.columns) / 2
+    return spread_of(factors.columns) / 2
 
 
 def _mismatch(fed: Factors, feeder: Factors) -> float:
-    return _spread(np.add(fed.columns, feeder.rows))
+    return spread_of(np.add(fed.columns, feeder.rows))
 
 
 def _total_mismatch(chain: Sequence[Factors]) -> float:
@@ -152,5 +162,5 @@ def _total_mismatch(chain: Sequence[Factors]) -> float:
 
 def _imbalance(chain: Sequence[Factors]) -> float:
     """Returns the logarithm of the factor that is left on the chain's output."""
-    links = [np.add(fed.columns, feeder.rows) for fed, feeder in zip(chain, chain[1:], strict=False)]
+    links = [np.add(fed.columns, feeder.rows) for fed, feeder in pairwise(chain)]
     return float(sum(map(np.median, [chain[0].rows, *links, chain[-1].columns or [0]])))

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 
 from weighbridge.checkpoint import Band, Tensor
 from weighbridge.contract.errors import CheckpointError
-from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding, finding_of_error
 from weighbridge.contract.report import GateResult, TensorQuality
 from weighbridge.contract.request import Gates
@@ -17,11 +18,14 @@ from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import Role, role_of
 from weighbridge.quality.diagnosis import Diagnosis, diagnose, find_twin
 from weighbridge.quality.gates import finding_of, judge
+from weighbridge.quality.group_scales import find_wrong_scale
+from weighbridge.quality.moved_weights import MAY_BE_ON_PURPOSE
 from weighbridge.quality.pairing import Pair
+from weighbridge.quality.rescaling import MIN_ROWS_TO_FIT, Factors, fitted_factors
 from weighbridge.storage.parallel import Pool
 from weighbridge.writing.stored import is_sound
 from weighbridge_kernels import floats
-from weighbridge_kernels.dtypes import Array
+from weighbridge_kernels.dtypes import F32, Array
 from weighbridge_kernels.errors import row_errors
 
 _MAX_TWIN_SEARCHES = 16
@@ -35,6 +39,7 @@ class Comparison:
 
     gates: list[GateResult]
     finding: Finding | None
+    factors: Sequence[Factors] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class _ComparedBand:
     """Each row has sum r^2, sum (r - c)^2 and sum r c, unless the bits are equal."""
 
     fault: Finding | None = None
+    wrong_scale: Finding | None = None
+    factors: Sequence[Factors] = ()
 
 
 def compare_tensors(
@@ -52,8 +59,12 @@ def compare_tensors(
     references: Callable[[], Iterable[Tensor]],
     overrides: Gates,
     on_progress: Callable[[int], None],
+    may_be_moved: bool = False,
 ) -> Iterator[Comparison]:
-    """`references` returns all that a misplaced tensor could be."""
+    """`references` returns all that a misplaced tensor could be.
+
+    Another tool's weights `may_be_moved` on purpose, so their scales are looked at more closely.
+    """
     searches = 0
 
     def explain(pair: Pair, sums: Array, sqnr: float) -> Diagnosis | None:
@@ -67,13 +78,19 @@ def compare_tensors(
     remote = any(pair.reference.remote or pair.candidate.remote for pair in pairs)
     work = ((pair, band) for pair in pairs for band in _bands(pair))
     with Pool(remote) as pool:
-        for pair, bands in groupby(pool.map(_compare, work), key=lambda band: band.pair):
+        compared = pool.map(partial(_compare, may_be_moved), work)
+        for pair, bands in groupby(compared, key=lambda band: band.pair):
             yield _judge(pair, list(bands), overrides, explain)
+            pair.reference.release()
+            pair.candidate.release()
             on_progress(pair.reference.stored_bytes)
 
 
 def _bands(pair: Pair) -> list[Band]:
-    return list(pair.reference.bands(pair.candidate.row_block, pair.candidate.remote)) or [(0, 0)]
+    bands = list(pair.reference.bands(pair.candidate.row_block, pair.candidate.remote))
+    if len(bands) > 1 and bands[-1][1] - bands[-1][0] < MIN_ROWS_TO_FIT:
+        bands[-2:] = [(bands[-2][0], bands[-1][1])]
+    return bands or [(0, 0)]
 
 
 def _same_bits(first: Array, second: Array) -> bool:
@@ -89,13 +106,14 @@ def _own_cause(pair: Pair, fault: Finding) -> Finding:
     return fault.model_copy(update={"tensor": pair.candidate.name, "cause": fault.code})
 
 
-def _compare(work: tuple[Pair, Band]) -> _ComparedBand:
+def _compare(may_be_moved: bool, work: tuple[Pair, Band]) -> _ComparedBand:
     pair, band = work
     if band == (0, 0):
         return _ComparedBand(pair, band)
     name = pair.candidate.name
     try:
-        sums, problem = _measure(pair, band)
+        expected = pair.reference.read(*band)
+        sums, problem = _measure(pair, band, expected)
         fault = pair.candidate.fault(*band)
         if band[0] == 0 and not _has_usable_input_scale(pair.candidate):
             message = (
@@ -109,7 +127,28 @@ def _compare(work: tuple[Pair, Band]) -> _ComparedBand:
     if fault is None and problem:
         message = f"{name} should hold the reference's values, and does not"
         return _ComparedBand(pair, band, sums, finding("fail", problem, message, name))
-    return _ComparedBand(pair, band, sums, fault and _own_cause(pair, fault))
+    compared = _ComparedBand(pair, band, sums, fault and _own_cause(pair, fault))
+    if may_be_moved and not fault and sums is not None and 0 < sums[:, 1].sum() < math.inf:
+        return _with_scales(compared, expected)
+    return compared
+
+
+def _with_scales(compared: _ComparedBand, expected: Array) -> _ComparedBand:
+    tensor, (start, stop) = compared.pair.candidate, compared.band
+    groups = tensor.column_groups()
+    if start > 0 and groups is None:
+        return compared
+    expected, stored = floats.cast(expected, F32), tensor.read(start, stop, F32)
+    if start == 0:
+        compared = replace(compared, factors=fitted_factors(tensor, expected, stored))
+    if groups is None or not (wrong := find_wrong_scale(expected, stored, groups)):
+        return compared
+    message = (
+        f"{tensor.name} has a wrong scale: group {wrong.group} of row {start + wrong.row} is "
+        f"{wrong.gain:.3g} times the reference's. Quantize the model again"
+    )
+    found = finding("fail", FindingCode.WRONG_SCALE, message, tensor.name)
+    return replace(compared, wrong_scale=found.model_copy(update={"cause": Cause.SCALE_FACTOR}))
 
 
 def _has_usable_input_scale(weight: Tensor) -> bool:
@@ -119,8 +158,8 @@ def _has_usable_input_scale(weight: Tensor) -> bool:
     return 0 < scale < math.inf or (scale == 0 and expert_stack_of(weight.name) is not None)
 
 
-def _measure(pair: Pair, band: Band) -> tuple[Array | None, FindingCode | None]:
-    expected, is_alone = pair.reference.read(*band), pair.candidate is pair.reference
+def _measure(pair: Pair, band: Band, expected: Array) -> tuple[Array | None, FindingCode | None]:
+    is_alone = pair.candidate is pair.reference
     if pair.candidate.encoding.quantized and pair.reference.is_float:
         sums = pair.candidate.row_errors(expected, *band)
         if is_alone:
@@ -219,4 +258,8 @@ def _judge(
         "row_sqnr_db": round(row_sqnr, 3),
         "gain": round(gain, 6),
     }
-    return Comparison(quality.model_copy(update={"exact": False, **measured}), gates, found)
+    # A cause that explains the whole tensor says more than one of its scales does.
+    if not (found and found.severity == "fail" and found.cause not in MAY_BE_ON_PURPOSE):
+        found = next((band.wrong_scale for band in bands if band.wrong_scale), found)
+    quality = quality.model_copy(update={"exact": False, **measured})
+    return Comparison(quality, gates, found, bands[0].factors)

@@ -17,6 +17,7 @@ from weighbridge.quality.checks import Examination
 from weighbridge.quality.gates import worst_gates
 from weighbridge.quality.integrity import FileVerifier, WatchedFile, verify_manifest
 from weighbridge.quality.moved_weights import MovedWeights, find_moved, without_moved
+from weighbridge.quality.rescaling import Factors, balance
 from weighbridge.quality.weights import Comparison, compare_tensors
 from weighbridge.quality.whole_checkpoint import WholeCheckpoint
 from weighbridge.stages import workspace
@@ -38,6 +39,8 @@ class Checked(Document):
     examinations: list[Examination] = []  # noqa: RUF012 - pydantic copies defaults
     """The first unit makes these checks of the whole checkpoint."""
 
+    factors: list[Factors] = []  # noqa: RUF012 - pydantic copies defaults
+
 
 @dataclass
 class _Tally:
@@ -47,11 +50,13 @@ class _Tally:
     findings: list[Finding] = field(default_factory=list)
     gates: list[GateResult] = field(default_factory=list)
     tensors: list[dict[str, Any]] = field(default_factory=list)
+    factors: list[Factors] = field(default_factory=list)
 
     def add(self, compared: Sequence[Comparison]) -> None:
         self.findings += [tensor.finding for tensor in compared if tensor.finding]
         self.gates = worst_gates([*self.gates, *(gate for each in compared for gate in each.gates)])
         self.tensors += [each.quality.model_dump(mode="json") for each in compared if each.quality]
+        self.factors += [factors for each in compared for factors in each.factors]
 
 
 def check(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
@@ -77,6 +82,7 @@ def check(state: JobState, index: int, results: Results, on_progress: OnProgress
         findings=damage + of_whole + tally.findings,
         gates=tally.gates,
         tensors=[],
+        factors=tally.factors,
     )
     return workspace.save(state.job, checked.model_dump(mode="json") | {"tensors": tally.tensors})
 
@@ -100,8 +106,8 @@ def _compare(
                 state, state.candidate(results, weight_files), of_pairing
             )
         for pairs in shares[str(index)]:
-            gates = state.request.validation.gates
-            tally.add([*compare_tensors(pairs, references, gates, on_progress)])
+            gates, is_foreign = state.request.validation.gates, bool(state.request.reference)
+            tally.add([*compare_tensors(pairs, references, gates, on_progress, is_foreign)])
     except CheckpointError as error:  # from its headers, or from rows that contradict each other
         unreadable = finding("fail", FindingCode.UNREADABLE_OUTPUT, error.message)
         tally.findings, tally.gates, tally.tensors = [unreadable], [], []
@@ -129,8 +135,11 @@ def gather_checks(state: JobState, results: Results) -> tuple[Checked, MovedWeig
     limits = request.validation.gates
     # Our own rounding never moves weights, and a limit that the request sets is meant as it is.
     is_strict = any(getattr(limits, gate) is not None for gate in TENSOR_GATES)
-    moved = find_moved(tensors, findings) if request.reference and not is_strict else None
+    cancelled, unbalanced = balance([each for checked in checks for each in checked.factors])
+    may_move = request.reference and not is_strict
+    moved = find_moved(tensors, findings, cancelled) if may_move else None
     if moved:
+        findings += unbalanced
         findings, gates = without_moved(moved, findings, gates)
     versions = [version for checked in checks for version in checked.versions]
     examinations = [each for checked in checks for each in checked.examinations]
