@@ -273,6 +273,8 @@ class Cause(StrEnum):
     """Each row is off by a factor of its own."""
     COLUMNS_RESCALED = auto()
     """Each column is off by a factor of its own."""
+    COMPENSATED = auto()
+    """The weights make up for each other's rounding, as after GPTQ. This is no damage."""
     ZERO_POINTS = auto()
     """Each group of weights is shifted by a constant, as when its zero point is misread."""
     PERMUTED = auto()

@@ -8,6 +8,8 @@ import numpy as np
 from weighbridge.checkpoint import Tensor
 from weighbridge.contract.finding_codes import Cause
 from weighbridge.formats.registry import SCHEMES
+from weighbridge.quality.compensation import is_compensated
+from weighbridge.quality.moved_weights import RESCALED
 from weighbridge.quality.pairing import Pair
 from weighbridge.quality.rescaling import fit_factors
 from weighbridge_kernels.dtypes import F32, Array
@@ -40,6 +42,8 @@ def diagnose(pair: Pair, sums: Array) -> Diagnosis | None:
             left = _energy(wanted - got) * _energy(expected) / _energy(wanted)
             if left < least and _explains(pair, wanted, got):
                 best, least = cause, 0.8 * left  # a later suspect has more freedom to fit
+    if (not best or best.cause in RESCALED) and is_compensated(pair, sums):
+        return Diagnosis(Cause.COMPENSATED, "its weights make up for each other, as after GPTQ")
     return best or _permuted(pair) or _transposed(pair)
 
 

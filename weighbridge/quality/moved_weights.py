@@ -15,8 +15,8 @@ from weighbridge.contract.report import GateResult, TensorQuality
 from weighbridge.families.roles import kind_of
 
 _GATE_CODES = [gate.code for gate in TENSOR_GATES.values()]
-_RESCALED = (Cause.ROWS_RESCALED, Cause.COLUMNS_RESCALED)
-MAY_BE_ON_PURPOSE = (None, *_RESCALED)
+RESCALED = (Cause.ROWS_RESCALED, Cause.COLUMNS_RESCALED)
+MAY_BE_ON_PURPOSE = (None, Cause.COMPENSATED, *RESCALED)
 _SMOOTHED = (*MAY_BE_ON_PURPOSE, Cause.SCALE_FACTOR)
 _USUAL_SHARE = 0.75
 _STANDS_OUT_DB = 6
@@ -30,7 +30,7 @@ class MovedWeights:
 
     def finding(self, was_run: bool, may_publish: bool) -> Finding:
         seen = (
-            f"{len(self.names)} tensors differ from the reference's alike in every layer (median "
+            f"{len(self.names)} tensors differ from the reference's more than rounding does (median "
             f"SQNR {self.median_sqnr_db:.1f} dB), as after smoothing, GPTQ or a rotation."
         )
         if was_run:
@@ -47,10 +47,11 @@ def find_moved(
 ) -> MovedWeights | None:
     """The factors on the tensors in `cancelled` are made up for by their neighbours'."""
     causes = {f.tensor: f.cause for f in findings if f.code in _GATE_CODES}
-    smoothed = {
+    explained = {
         tensor.name: tensor.sqnr_db or 0
         for tensor in tensors
-        if tensor.name in cancelled and causes.get(tensor.name, "none") in _SMOOTHED
+        if (cause := causes.get(tensor.name, "none")) == Cause.COMPENSATED
+        or (tensor.name in cancelled and cause in _SMOOTHED)
     }
     movers: dict[str, dict[str, float]] = {}
     peers: dict[str, int] = {}
@@ -63,15 +64,17 @@ def find_moved(
         k for k, moved in movers.items() if len(moved) >= max(2, _USUAL_SHARE * peers[k])
     ]
     if len(moved_kinds) < 2:
-        return MovedWeights({*smoothed}, statistics.median(smoothed.values())) if smoothed else None
+        if not explained:
+            return None
+        return MovedWeights(set(explained), statistics.median(explained.values()))
     vectors = {tensor.name for tensor in tensors if len(tensor.shape) < 2}
-    names = set(smoothed)
+    names = set(explained)
     for kind in moved_kinds:
         middle = statistics.median(movers[kind].values())
         spread = statistics.median(abs(sqnr - middle) for sqnr in movers[kind].values())
         floor = middle - max(_STANDS_OUT_DB, 5 * spread)
         # Smoothing factors differ widely between layers, and each layer's norm takes them up.
-        rescaled = {name for name in movers[kind] if causes[name] in _RESCALED or name in vectors}
+        rescaled = {name for name in movers[kind] if causes[name] in RESCALED or name in vectors}
         if 2 * len(rescaled) > len(movers[kind]):
             names |= rescaled
         names |= {name for name, sqnr in movers[kind].items() if sqnr >= floor}
