@@ -38,7 +38,7 @@ def is_compensated(pair: Pair, sums: Array) -> bool:
 
 
 def _share_of_inversions(pair: Pair, groups: Array) -> float:
-    """Plain rounding keeps the order of a group's weights. Returns how often a usual row does not."""
+    """Plain rounding keeps the order of a group's weights. Returns how often a row breaks it."""
     count = min(_SAMPLE_ROWS, pair.reference.rows)
     expected, stored = (each.read(0, count, F32) for each in (pair.reference, pair.candidate))
     order = np.lexsort((stored, expected, np.broadcast_to(groups, expected.shape)))

@@ -30,7 +30,7 @@ class MovedWeights:
 
     def finding(self, was_run: bool, may_publish: bool) -> Finding:
         seen = (
-            f"{len(self.names)} tensors differ from the reference's more than rounding does (median "
+            f"{len(self.names)} tensors differ by more than rounding explains (median "
             f"SQNR {self.median_sqnr_db:.1f} dB), as after smoothing, GPTQ or a rotation."
         )
         if was_run:
