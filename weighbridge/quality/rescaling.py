@@ -8,6 +8,7 @@ it shows as a product other than 1 along the chain from the norm to the last lay
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,8 +22,9 @@ from weighbridge.families.roles import module_of
 from weighbridge_kernels.dtypes import Array
 
 MIN_ROWS_TO_FIT = 16
-_KEPT_FACTORS = 16
+_KEPT_FACTORS = 32
 _NOISE = 0.04
+_EVEN = 0.015
 _MAX_IMBALANCE = math.log(1.12)
 _MAX_UNEXPLAINED = 0.25
 _MAX_CHAIN = 3
@@ -32,6 +34,7 @@ class Factors(Document):
     """These are the logarithms of the factors on a tensor's first rows and columns."""
 
     tensor: str
+    shape: tuple[int, ...]
     rows: list[float]
     columns: list[float] = []  # noqa: RUF012 - pydantic copies defaults
     """A vector has none."""
@@ -60,11 +63,11 @@ def fit_factors(expected: Array, stored: Array) -> tuple[Array, Array]:
 
 def fitted_factors(tensor: Tensor, expected: Array, stored: Array) -> list[Factors]:
     """Returns the factors on a tensor's first rows, unless it has none."""
-    name = tensor.name
+    name, shape = tensor.name, tensor.shape[-2:]
     if len(tensor.shape) == 1:
         # Some families' norms multiply by one more than their weight, so both forms count.
         forms = (_ratio(stored[0] + one, expected[0] + one) for one in (0, 1))
-        return [Factors(tensor=name, rows=_first(factors)) for factors in forms]
+        return [Factors(tensor=name, shape=shape, rows=_first(factors)) for factors in forms]
     if min(expected.shape) < MIN_ROWS_TO_FIT:
         return []
     rows, columns = fit_factors(expected, stored)
@@ -75,7 +78,7 @@ def fitted_factors(tensor: Tensor, expected: Array, stored: Array) -> list[Facto
     if np.square(left).sum() > _MAX_UNEXPLAINED * np.square(stored).sum():
         return []
     middle = math.log(columns.max() * columns.min()) / 2
-    return [Factors(tensor=name, rows=kept[0], columns=kept[1], middle=middle)]
+    return [Factors(tensor=name, shape=shape, rows=kept[0], columns=kept[1], middle=middle)]
 
 
 def balance(all_factors: Sequence[Factors]) -> Balance:
@@ -83,29 +86,35 @@ def balance(all_factors: Sequence[Factors]) -> Balance:
     for each in all_factors:
         by_parent[next(_modules_around(each))].append(each)
 
+    def feeders(fed: Factors) -> list[Factors]:
+        """Returns the neighbour whose rows best undo these columns, or else all that might."""
+        near = (each for around in _modules_around(fed) for each in by_parent[around])
+        fitting = [e for e in near if e is not fed and fed.shape[1] % e.shape[0] == 0]
+        best = min(fitting, key=partial(_mismatch, fed), default=None)
+        if best and _is_clear(fed, best):
+            return [best]
+        return [each for each in fitting if _mismatch(fed, each) < _EVEN]
+
     def chains(chain: list[Factors]) -> Iterator[list[Factors]]:
-        """Yields the chain with each run of tensors whose factors may feed its last one."""
+        """Yields the chain with each run of tensors that may feed its last one."""
         last = chain[-1]
-        if len(chain) > 1 and (not last.columns or spread_of(last.columns) < _NOISE):
+        if len(chain) > 1 and (not last.columns or spread_of(last.columns) < _EVEN):
             yield chain
         if last.columns and len(chain) < _MAX_CHAIN:
-            for feeder in (each for around in _modules_around(last) for each in by_parent[around]):
-                if feeder not in chain and _mismatch(last, feeder) < max(_NOISE, _half(last)):
+            for feeder in feeders(last):
+                if feeder not in chain:
                     yield from chains([*chain, feeder])
 
-    cancelled, broken = set[str](), []
-    for end in all_factors:
-        if not end.columns or spread_of(end.rows) >= _NOISE:
-            continue
-        found = list(chains([end]))
-        whole = [chain for chain in found if abs(_imbalance(chain)) < _MAX_IMBALANCE]
-        if whole:
-            cancelled.update(each.tensor for each in min(whole, key=_total_mismatch))
-        elif sure := [chain for chain in found if _mismatch(*chain[:2]) < _half(end)]:
-            broken.append(min(sure, key=_total_mismatch))
-    return Balance(
-        cancelled, _blame([c for c in broken if c[0].tensor not in cancelled], cancelled)
-    )
+    ends = (each for each in all_factors if each.columns and spread_of(each.rows) < _NOISE)
+    found = [chain for end in ends for chain in chains([end])]
+    clear = [chain for chain in found if all(map(_is_clear, chain, chain[1:]))]
+    # A layer that feeds another is no end, however even its rows look.
+    inner = {each.tensor for chain in clear for each in chain[1:]}
+    whole = [c for c in found if c[0].tensor not in inner and abs(_imbalance(c)) < _MAX_IMBALANCE]
+    cancelled = {each.tensor for chain in whole for each in chain}
+    accounted = inner | cancelled
+    broken = [chain for chain in clear if chain[0].tensor not in accounted]
+    return Balance(cancelled, _blame(broken, cancelled))
 
 
 def _blame(broken: Sequence[list[Factors]], cancelled: set[str]) -> list[Finding]:
@@ -148,16 +157,14 @@ def spread_of(logarithms: Array | list[float]) -> float:
     return float(np.median(np.abs(np.subtract(logarithms, np.median(logarithms)))))
 
 
-def _half(factors: Factors) -> float:
-    return spread_of(factors.columns) / 2
+def _is_clear(fed: Factors, feeder: Factors) -> bool:
+    """Returns whether the feeder's rows undo most of a pattern that is more than noise."""
+    spread = spread_of(fed.columns)
+    return spread > _EVEN / 3 and _mismatch(fed, feeder) < 0.6 * spread
 
 
 def _mismatch(fed: Factors, feeder: Factors) -> float:
     return spread_of(np.add(fed.columns, feeder.rows))
-
-
-def _total_mismatch(chain: Sequence[Factors]) -> float:
-    return max(map(_mismatch, chain, chain[1:]))
 
 
 def _imbalance(chain: Sequence[Factors]) -> float:
