@@ -106,7 +106,7 @@ def balance(all_factors: Sequence[Factors]) -> Balance:
                     yield from chains([*chain, feeder])
 
     ends = (each for each in all_factors if each.columns and spread_of(each.rows) < _NOISE)
-    found = [chain for end in ends for chain in chains([end])]
+    found = [chain for end in ends for chain in chains([end]) if _may_be_smoothed(chain)]
     clear = [chain for chain in found if all(map(_is_clear, chain, chain[1:]))]
     # A layer that feeds another is no end, however even its rows look.
     inner = {each.tensor for chain in clear for each in chain[1:]}
@@ -119,9 +119,12 @@ def balance(all_factors: Sequence[Factors]) -> Balance:
 
 def _blame(broken: Sequence[list[Factors]], cancelled: set[str]) -> list[Finding]:
     """Names each chain's tensor that no sound chain vouches for, and that most others share."""
-    counts = Counter(each.tensor for chain in broken for each in chain)
+    # Of the chains that share an end, the one nearest to balance counts.
+    worst_first = sorted(broken, key=lambda chain: -abs(_imbalance(chain)))
+    chains = {chain[0].tensor: chain for chain in worst_first}.values()
+    counts = Counter(each.tensor for chain in chains for each in chain)
     findings = {}
-    for chain in broken:
+    for chain in chains:
         error, end = _imbalance(chain), chain[0]
         # Two layers in a row compute the same, whichever has the factor, but AWQ's middle tells.
         is_end_likely = abs(end.middle - error) < abs(end.middle)
@@ -155,6 +158,11 @@ def _first(factors: Array) -> list[float]:
 
 def spread_of(logarithms: Array | list[float]) -> float:
     return float(np.median(np.abs(np.subtract(logarithms, np.median(logarithms)))))
+
+
+def _may_be_smoothed(chain: Sequence[Factors]) -> bool:
+    """Columns with no pattern may all have a factor, if AWQ gave a few others its inverse."""
+    return _is_clear(*chain[:2]) or abs(chain[0].middle) < _MAX_IMBALANCE
 
 
 def _is_clear(fed: Factors, feeder: Factors) -> bool:
