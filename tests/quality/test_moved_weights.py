@@ -96,3 +96,32 @@ def test_without_running_it_nothing_vouches_for_an_unrelated_model(tmp_path):
 
 def test_a_limit_in_the_request_is_kept_strictly(tmp_path):
     assert weigh(tmp_path, nudged(), gates={"min_sqnr_db": 40})[0].verdict == "fail"
+
+
+def smoothed_throughout():
+    """As AWQ leaves them: each `down_proj` also hands factors to the rows of its `up_proj`."""
+    tensors, random = smoothed(), np.random.default_rng(2)
+    for n in range(LAYERS):
+        up, down = (tensors[f"model.layers.{n}.mlp.{name}_proj.weight"] for name in ("up", "down"))
+        factors = np.exp(random.normal(0, 0.1, len(up))).astype(np.float32)
+        factors[-1] = 9
+        factors /= np.sqrt(factors.max() * factors.min())
+        up /= factors[:, None]
+        down *= factors
+    return tensors
+
+
+def test_factors_that_cancel_along_a_chain_pass(tmp_path):
+    assert weigh(tmp_path, smoothed_throughout())[0].verdict == "pass"
+
+
+@pytest.mark.parametrize("factor", [0.75, 1.25])
+@pytest.mark.parametrize(
+    "layer",
+    ["self_attn.k_proj", "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"],
+)
+def test_a_factor_that_nothing_cancels_is_named(tmp_path, layer, factor):
+    tensors, victim = smoothed_throughout(), f"model.layers.3.{layer}.weight"
+    tensors[victim] *= factor
+    _, failures = weigh(tmp_path, tensors, level="weights")
+    assert {name for _, name in failures} == {victim}

@@ -12,7 +12,7 @@ from weighbridge_kernels.dtypes import F32, Array
 _MAX_FAR_ROWS = 0.05
 _EXTRA_NOISE_DB = 3
 _MAX_ROW_GAIN_ERROR = 0.5
-_MIN_INVERSIONS = 0.04
+_MIN_INVERSIONS = 0.01
 _SAMPLE_ROWS = 32
 
 

@@ -72,12 +72,12 @@ def fitted_factors(tensor: Tensor, expected: Array, stored: Array) -> list[Facto
         return []
     rows, columns = fit_factors(expected, stored)
     kept = _first(rows), _first(columns)
-    if np.abs(np.concatenate(kept)).mean() < _NOISE / 2:
+    middle = math.log(columns.max() * columns.min()) / 2
+    if np.abs(np.concatenate(kept)).mean() < _NOISE / 2 and abs(middle) < _MAX_IMBALANCE:
         return []
     left = stored - expected * columns * rows[:, None]
     if np.square(left).sum() > _MAX_UNEXPLAINED * np.square(stored).sum():
         return []
-    middle = math.log(columns.max() * columns.min()) / 2
     return [Factors(tensor=name, shape=shape, rows=kept[0], columns=kept[1], middle=middle)]
 
 

@@ -128,7 +128,7 @@ def _framing(tokenizer: Any) -> dict[str, Any]:
 
 
 def _compare_settings(theirs: Any, ours: Any) -> list[Finding]:
-    """Compares what serves pairs, batches and overlong texts, but not which token pads."""
+    """Compares what serves pairs, batches and overlong texts. Any token may pad, or begin to."""
 
     def settings(tokenizer: Any) -> dict[str, Any]:
         roles = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in _ROLES}
@@ -137,7 +137,7 @@ def _compare_settings(theirs: Any, ours: Any) -> list[Finding]:
             "model_max_length": min(tokenizer.model_max_length, 1 << 40),
             "truncation_side": tokenizer.truncation_side,
             "padding_side": tokenizer.padding_side,
-            "can pad": tokenizer.pad_token_id is not None,
+            "can pad": None not in (theirs.pad_token_id, tokenizer.pad_token_id),
         }
 
     if not (changed := list(differences(settings(theirs), settings(ours)))):
