@@ -112,7 +112,7 @@ def smoothed_throughout():
 
 
 def test_factors_that_cancel_along_a_chain_pass(tmp_path):
-    assert weigh(tmp_path, smoothed_throughout())[0].verdict == "pass"
+    assert weigh(tmp_path, smoothed_throughout())[1] == []
 
 
 @pytest.mark.parametrize("factor", [0.75, 1.25])

@@ -27,6 +27,8 @@ _NO_RESEMBLANCE_DB = 3
 class MovedWeights:
     names: set[str]
     median_sqnr_db: float
+    is_explained: bool
+    """Most of them are known to hold the reference's weights, under factors or noise."""
 
     def finding(self, was_run: bool, may_publish: bool) -> Finding:
         seen = (
@@ -37,7 +39,9 @@ class MovedWeights:
             message = f"{seen} The model's own figures decide."
             return finding("info", FindingCode.WEIGHTS_MOVED, message)
         # Another model altogether looks the same as a rotated one.
-        is_blind = may_publish or self.median_sqnr_db < _NO_RESEMBLANCE_DB
+        is_blind = may_publish or (
+            self.median_sqnr_db < _NO_RESEMBLANCE_DB and not self.is_explained
+        )
         message = f"{seen} Only running the model can tell whether it is sound, and it was not run."
         return finding("fail" if is_blind else "warn", FindingCode.WEIGHTS_MOVED, message)
 
@@ -66,7 +70,7 @@ def find_moved(
     if len(moved_kinds) < 2:
         if not explained:
             return None
-        return MovedWeights(set(explained), statistics.median(explained.values()))
+        return MovedWeights(set(explained), statistics.median(explained.values()), True)
     vectors = {tensor.name for tensor in tensors if len(tensor.shape) < 2}
     names = set(explained)
     for kind in moved_kinds:
@@ -83,7 +87,7 @@ def find_moved(
     for kind, moved in movers.items():
         if peers[kind] == 1 and median < _NO_RESEMBLANCE_DB:
             names |= moved.keys()
-    return MovedWeights(names, median)
+    return MovedWeights(names, median, 2 * len(explained) > len(names))
 
 
 def without_moved(

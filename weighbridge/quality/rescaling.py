@@ -98,12 +98,13 @@ def balance(all_factors: Sequence[Factors]) -> Balance:
     def chains(chain: list[Factors]) -> Iterator[list[Factors]]:
         """Yields the chain with each run of tensors that may feed its last one."""
         last = chain[-1]
-        if len(chain) > 1 and (not last.columns or spread_of(last.columns) < _EVEN):
+        found = [each for each in feeders(last) if each not in chain] if last.columns else []
+        is_fed = any(_is_clear(last, feeder) for feeder in found)
+        if len(chain) > 1 and not is_fed and spread_of(last.columns or [0]) < _EVEN:
             yield chain
-        if last.columns and len(chain) < _MAX_CHAIN:
-            for feeder in feeders(last):
-                if feeder not in chain:
-                    yield from chains([*chain, feeder])
+        if len(chain) < _MAX_CHAIN:
+            for feeder in found:
+                yield from chains([*chain, feeder])
 
     ends = (each for each in all_factors if each.columns and spread_of(each.rows) < _NOISE)
     found = [chain for end in ends for chain in chains([end]) if _may_be_smoothed(chain)]
