@@ -39,3 +39,13 @@ def test_only_a_wrong_scale_is_found(method, seed):
     stored[77, GROUPS == 5] *= 1.3 if seed % 2 else 0.7
     wrong = find_wrong_scale(weight[:, order], stored[:, order], GROUPS[order])
     assert (wrong.row, wrong.group) == (77, 5)
+
+
+@pytest.mark.parametrize("every", [SIZE, 2 * SIZE, COLUMNS])
+@pytest.mark.parametrize("factor", [3, 6, 10, 20, 40, 200])
+@pytest.mark.parametrize("method", ["rounded", "smoothed"])
+def test_columns_of_outliers_raise_no_alarm(method, factor, every):
+    random = np.random.default_rng(factor)
+    weight = random.normal(size=(ROWS, COLUMNS))
+    weight[:, 3::every] *= factor
+    assert find_wrong_scale(weight, METHODS[method](weight, random), GROUPS) is None

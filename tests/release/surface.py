@@ -12,6 +12,7 @@ import yaml
 from pydantic import BaseModel
 
 import weighbridge
+from weighbridge.storage.settings import EnvironmentSettings
 from weighbridge_service.api.app import openapi_yaml
 from weighbridge_service.cli.commands import COMMANDS
 
@@ -51,7 +52,10 @@ def _flags():
 
 
 def _settings():
-    """A setting counts while the source holds its name as a whole string, as it does to read it."""
+    """A setting counts while a class of settings has its field, or the source holds its name."""
+    importlib.import_module("weighbridge.runner.memory")
+    for settings in EnvironmentSettings.__subclasses__():
+        yield from (f"setting {field.alias}" for field in settings.model_fields.values())
     for folder in SOURCE_FOLDERS:
         for file in (ROOT / folder).rglob("*.py"):
             names = re.findall(r'"(WEIGHBRIDGE_[A-Z0-9_]+)"', file.read_text())

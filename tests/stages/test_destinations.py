@@ -269,7 +269,7 @@ def as_the_first_release_wrote_it(output):
     claim = json.loads(path.read_text())
     for other in (output / ".weighbridge").iterdir():
         other.unlink()
-    known = ("job_id", "owner", "files", "last_file", "ended", "receipts")
+    known = ("job_id", "owner", "files", "seal", "ended", "receipts")
     path.write_text(json.dumps({name: claim[name] for name in known}))
 
 

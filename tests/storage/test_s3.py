@@ -264,6 +264,7 @@ def test_a_link_is_signed_for_the_buckets_region_and_the_readers_address(minio, 
 def test_a_link_to_aws_names_the_buckets_own_host(monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     reply = {"parsed_response": {"Error": {"Region": "af-south-1"}}, "context": {"bucket": "far"}}
+    reply |= {"response_dict": None, "exception": None}  # botocore's own handlers take these too.
     s3_client.client("far").meta.events.emit("response-received.s3.ListObjectsV2", **reply)
     sign = s3_client.signing_client("far", None)[0].generate_presigned_url  # It calls nobody.
     link = sign("get_object", {"Bucket": "far", "Key": "a"})

@@ -14,6 +14,7 @@ from weighbridge_kernels.dtypes import Array
 _MIN_GAIN_ERROR = 0.14
 _MIN_STANDARD_ERRORS = 7
 _MIN_ENERGY_SHARE = 0.05
+_MAX_ZEROS = 0.35
 _MIN_GROUPS_IN_ROW = 3
 _MAX_ROW_SPREAD = 0.01
 _MAX_SUSPECTS = 16
@@ -47,6 +48,9 @@ def find_wrong_scale(expected: Array, stored: Array, groups: Array) -> WrongScal
         usual_noise = np.median(noise / energy, axis=0) * energy
         errors = np.abs(gains - 1) * np.sqrt(energy / np.maximum(noise, usual_noise).clip(1e-30))
     is_off = (np.abs(gains - 1) > _MIN_GAIN_ERROR) & (errors > _MIN_STANDARD_ERRORS)
+    # Where a far larger column rounds its neighbours to zero, their factors mean nothing.
+    zeros = np.add.reduceat((stored == 0).mean(axis=0), starts) / sizes
+    is_off &= zeros < _MAX_ZEROS
     suspects = np.flatnonzero(is_off & (energy > _MIN_ENERGY_SHARE * np.median(energy)))
     for place in suspects[np.argsort(-errors.flat[suspects])][:_MAX_SUSPECTS]:
         row, group = divmod(int(place), len(names))

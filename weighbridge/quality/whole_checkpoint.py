@@ -111,6 +111,8 @@ class WholeCheckpoint:
         with self._noting_broken_files(findings):
             of_tokenizer = check_tokenizer(self._candidate, self._ours, theirs)
             findings += of_tokenizer + check_chat_template(self._ours, theirs)
+        with self._noting_broken_files(findings):
+            _ = theirs and theirs.settings  # If they are broken, the report should name the file.
         findings += self._differences("tokenizer")
         if any(each.code == FindingCode.TOKENIZER_NOT_COMPARED for each in findings):
             basis = "transformers could not compare it with the reference's"

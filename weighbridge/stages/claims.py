@@ -31,7 +31,9 @@ class Claim(BaseModel):
     job_id: _Word
     owner: str | None
     files: list[str]
-    last_file: str
+    seal: str
+    """This file is written last. Claims are stored, so the field keeps its released name."""
+
     ended: bool = False
     receipts: str | None = None
     workspace: str | None = None
@@ -45,7 +47,7 @@ class Claim(BaseModel):
     """The job may have unfinished uploads under these names."""
 
     def known_by_name(self) -> set[str]:
-        return set(self.unmarked if self.writers else self.files) - {self.last_file}
+        return set(self.unmarked if self.writers else self.files) - {self.seal}
 
     def upload_names(self) -> set[str]:
         if self.uploads is None:

@@ -61,7 +61,7 @@ class Destination:
             job_id=job.id,
             owner=job.owner,
             files=files,
-            last_file=last_file,
+            seal=last_file,
             receipts=job.receipts,
             workspace=job.workspace,
             writers=[self._writer],
@@ -172,7 +172,7 @@ class Destination:
             self._clear_and_free(held)
         elif held is None and (copy := open_folder(self._job.workspace).file(_CLAIM_COPY)):
             claim = Claim.model_validate_json(copy.read_all())
-            if not self.folder.file(claim.last_file):
+            if not self.folder.file(claim.seal):
                 self._clear(claim)
         # A job leaves these even if it never got the destination, and perhaps never could.
         with suppress(StorageError, RequestError):
@@ -186,7 +186,7 @@ class Destination:
         try:
             finished = receipts.shard_names(self._job) if self._job.keeps_shards else set()
             # Its retry has the same mark, and may have published.
-            has_last_file = self.folder.is_marked(held.claim.last_file, held.claim.writers)
+            has_last_file = self.folder.is_marked(held.claim.seal, held.claim.writers)
             if not has_last_file and not published_outcome(self._job):
                 self._clear(held.claim, but=finished)
         except StorageError:
@@ -200,7 +200,7 @@ class Destination:
     def expire(self) -> None:
         """Clears what an ended job left, unless someone has since made it loadable."""
         held = self._own_claim()
-        if held and not self.folder.file(held.claim.last_file):
+        if held and not self.folder.file(held.claim.seal):
             self._clear(held.claim)
             self._drop(held)
 
@@ -218,8 +218,8 @@ class Destination:
         if earlier is None:
             return []
         self._require_free(earlier)
-        if self.folder.file(earlier.claim.last_file):
-            raise not_empty(self.folder, earlier.claim.last_file)
+        if self.folder.file(earlier.claim.seal):
+            raise not_empty(self.folder, earlier.claim.seal)
         return self._written(earlier.claim, earlier.claim.files)
 
     def _require_empty(self, but: Collection[str]) -> None:

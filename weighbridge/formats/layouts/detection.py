@@ -147,10 +147,7 @@ def _mismatches(checkpoint: Checkpoint, declares: Declares, layout: Layout) -> l
     grave = [each for each in wrong if not is_passed_over(*each)]
     wrong, cause = (grave, None) if grave else (wrong, Cause.NOT_LINEAR)
     name, quantized = wrong[0]
-    fact = (
-        "quantized, but the config excludes it" if quantized else "neither quantized nor excluded"
-    )
-    message = (
-        f"In {checkpoint.uri}, {name} is {fact} ({len(wrong)} layers disagree with the config)."
-    )
+    fact = "quantized, but not declared so" if quantized else "neither quantized nor excluded"
+    others = f", as are {len(wrong) - 1} more" if len(wrong) > 1 else ""
+    message = f"In {checkpoint.uri}, {name} is {fact}{others}; mend `quantization_config`."
     return [finding("info", FindingCode.CONFIG_MISMATCH, message, name, cause=cause)]

@@ -84,4 +84,4 @@ class WritableLayout(Layout, Protocol[S_contra]):
 
 
 def named_method(declared: Config) -> str:
-    return str(declared.get("quant_method") or declared.get("layout") or "")
+    return str(declared.get("quant_method") or declared.get("layout") or "").lower()
