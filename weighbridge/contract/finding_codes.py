@@ -276,7 +276,8 @@ class Cause(StrEnum):
     COMPENSATED = auto()
     """The weights make up for each other's rounding, as after GPTQ. This is no damage."""
     ZERO_POINTS = auto()
-    """Each group of weights is shifted by a constant, as when its zero point is misread."""
+    """Each group of weights is shifted by a constant, as when its zero point is misread. This
+    fails."""
     PERMUTED = auto()
     """The rows of a query or key projection are in llama.cpp's order."""
     TRANSPOSED = auto()

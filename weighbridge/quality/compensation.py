@@ -10,7 +10,6 @@ from weighbridge.quality.pairing import Pair
 from weighbridge_kernels.dtypes import F32, Array
 
 _MAX_FAR_ROWS = 0.05
-_EXTRA_NOISE_DB = 3
 _MAX_ROW_GAIN_ERROR = 0.5
 _MIN_INVERSIONS = 0.01
 _SAMPLE_ROWS = 32
@@ -23,7 +22,7 @@ def is_compensated(pair: Pair, sums: Array) -> bool:
     energy, error, product = sums.T
     limits = pair.tolerance
     is_far = error * 10 ** (limits.min_row_sqnr_db.warn / 10) > np.maximum(energy, energy.mean())
-    least = 10 ** (((limits.min_sqnr_db.fail or 0) - _EXTRA_NOISE_DB) / 10)
+    least = 10 ** ((limits.min_sqnr_db.fail or 0) / 10)
     if is_far.mean() > _MAX_FAR_ROWS or error[~is_far].sum() * least > energy[~is_far].sum():
         return False
     if abs(product.sum() / energy.sum() - 1) > limits.max_gain_error.warn:

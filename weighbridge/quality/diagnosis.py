@@ -134,7 +134,8 @@ def _suspects(
         members = groups[:, None] == np.unique(groups)
         shifts = ((stored - expected) @ members / members.sum(axis=0)) @ members.T
         message = "each of its groups is shifted, so its zero points are wrong or were misread"
-        yield Diagnosis(Cause.ZERO_POINTS, message), expected, stored - shifts
+        if _energy(shifts) > _energy(stored - expected) / 2:
+            yield Diagnosis(Cause.ZERO_POINTS, message), expected, stored - shifts
 
 
 def _inverted(pair: Pair, factor: float, amax: float) -> Diagnosis | None:

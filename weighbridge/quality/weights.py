@@ -246,7 +246,9 @@ def _judge(
     found = found or finding_of(gates)
     if found and (likely := explain(pair, sums, sqnr)):
         message = f"{found.message}. Likely cause: {likely.explanation}"
-        found = found.model_copy(update={"cause": likely.cause, "message": message})
+        # Zero points that are one step off cost no more decibels than an outlier can.
+        severity = "fail" if likely.cause is Cause.ZERO_POINTS else found.severity
+        found = finding(severity, FindingCode(found.code), message, name, likely.cause)
     if pair.is_narrowed and not (found and found.severity == "fail"):
         message = (
             f"{name} was narrowed from {pair.reference.dtype} to {stored.dtype}, and small changes "
