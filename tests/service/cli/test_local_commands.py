@@ -77,9 +77,9 @@ def test_a_long_job_gets_a_second_process_unless_held_to_one_thread(tmp_path):
     source = write_checkpoint(tmp_path / "source", llama_tensors(layers=40), config)
     flags = ["--format", "fp8", "--level", "weights", "--max-shard-size", "20000"]
     shards = []
-    for threads in ("1", "2"):
+    for threads, processes in (("1", 1), ("3", 2)):
         packages = imported("convert", source, threads, *flags, WEIGHBRIDGE_THREADS=threads)
-        assert packages.count("site") == 1 + int(threads)  # One is the command's own.
+        assert packages.count("site") == 1 + processes  # One is the command's own.
         shards.append({path.name: path.read_bytes() for path in Path(threads).glob("model*")})
     assert len(shards[0]) > 100 and shards[0] == shards[1]
 
