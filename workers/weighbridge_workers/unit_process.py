@@ -22,6 +22,8 @@ DEFAULT_ENVIRONMENT = {
     # Idle threads of OpenMP and OpenBLAS would spin, and starve the job in the next slot.
     "GOMP_SPINCOUNT": "10000",
     "OPENBLAS_NUM_THREADS": "1",
+    # To look for plugins, pydantic reads the metadata of every installed package.
+    "PYDANTIC_DISABLE_PLUGINS": "__all__",
 }
 """A unit process gets these variables, unless the operator has set them."""
 

@@ -5,7 +5,6 @@ import json
 import logging
 import signal
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -33,7 +32,7 @@ from weighbridge_workers.transitions import JobStateError
 from weighbridge_workers.unit_process import UnitProcess
 
 _REFRESH_SECONDS = 0.2
-_LONG_JOB_SECONDS = 3
+_LONG_JOB_SECONDS = 5
 
 
 def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStatus:
@@ -60,7 +59,7 @@ def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStat
 
 
 def _run(context: JobContext, process: UnitProcess, stall_seconds: float) -> Job:
-    progress, has_one_slot, started = ProgressLine(), True, time.monotonic()
+    progress, has_one_slot = ProgressLine(), True
     with (
         _noting_interrupts() as interrupts,
         closing(SqliteStore()) as store,
@@ -69,8 +68,8 @@ def _run(context: JobContext, process: UnitProcess, stall_seconds: float) -> Job
         slots.ledger.submit(context)
         while not (job := slots.wait(context.id, _REFRESH_SECONDS)).finished_at:
             progress.show(job)
-            seconds = time.monotonic() - started
-            if has_one_slot and _gains_from_second_slot(context, slots.ledger, seconds):
+            seconds_left = progress.seconds_left or 0
+            if has_one_slot and _gains_from_second_slot(context, slots.ledger, seconds_left):
                 slots.add(UnitProcess())
                 has_one_slot = False
             if interrupts:
@@ -85,7 +84,7 @@ def _run(context: JobContext, process: UnitProcess, stall_seconds: float) -> Job
     return job
 
 
-def _gains_from_second_slot(context: JobContext, ledger: Ledger, seconds: float) -> bool:
+def _gains_from_second_slot(context: JobContext, ledger: Ledger, seconds_left: float) -> bool:
     """Tells whether two shards would go faster at once, as each is hashed on one core.
 
     This is asked as the job runs, so that a short job starts no second process. Remote files
@@ -97,7 +96,7 @@ def _gains_from_second_slot(context: JobContext, ledger: Ledger, seconds: float)
     if not any(queue.running and queue.waiting for queue in ledger.roster.queues()):
         return False
     # On two cores, starting a process takes one of them from the job for half a second.
-    return thread_count() > (1 if seconds > _LONG_JOB_SECONDS else 2)
+    return thread_count() > (1 if seconds_left > _LONG_JOB_SECONDS else 2)
 
 
 @contextmanager

@@ -24,6 +24,9 @@ class ProgressLine:
         # Each stage has its own rate, counted from the time and the bytes of its first advance.
         self._first_advance: tuple[float, int] | None = None
         self._done = 0
+        self.seconds_left: float | None = None
+        """The stage will take about so long, once its rate is known."""
+
         self._bar = Progress(
             BarColumn(_BAR_WIDTH),
             TextColumn(
@@ -53,12 +56,15 @@ class ProgressLine:
             self._stage, self._first_advance = stage, None
         elif self._first_advance is None and done > self._done:
             self._first_advance = now, done
-        self._done = done
+        self._done, rate = done, self._rate(now, done)
+        self.seconds_left = (total - done) / rate if rate else None
         interval = _REDRAW_SECONDS if self._has_bar else _LOG_SECONDS
         if not is_new_stage and now - self._shown_at < interval:
             return
         self._shown_at, share = now, done / max(total, 1)
-        note = printable(note) or self._rate_and_time_left(now, done, total)
+        if rate and not note:
+            note = f"{byte_count(rate)}/s, about {_duration((total - done) / rate)} left"
+        note = printable(note)
         line = f"{stage:<10}{share:4.0%} {_duration(now - self._started_at):>6}  {note}".rstrip()
         if self._has_bar:
             self._draw_bar(share, line)
@@ -76,12 +82,11 @@ class ProgressLine:
             self._bar.start()
             self._bar.console.show_cursor()  # A command that is killed could not bring it back.
 
-    def _rate_and_time_left(self, now: float, done: int, total: int) -> str:
+    def _rate(self, now: float, done: int) -> float | None:
         since, done_then = self._first_advance or (now, done)
         if now - since < _RATE_AFTER_SECONDS or done <= done_then:
-            return ""
-        rate = (done - done_then) / (now - since)
-        return f"{byte_count(rate)}/s, about {_duration((total - done) / rate)} left"
+            return None
+        return (done - done_then) / (now - since)
 
 
 def _duration(seconds: float) -> str:
