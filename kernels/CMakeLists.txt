@@ -10,6 +10,7 @@ set(FAMILIES
   fp8
   ggml
   int8
+  integers
 )
 
 set(CMAKE_CXX_STANDARD 20)

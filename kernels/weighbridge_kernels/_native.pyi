@@ -47,3 +47,21 @@ def ggml_dequantize(
 # int8
 def int8_quantize_rows(values: Array, codes: Array, scales: Array) -> None: ...
 def int8_dequantize(codes: Array, scales: Array, values: Array) -> None: ...
+
+# integers: without zeros, codes are symmetric
+def integers_quantize_int4(
+    values: Array, group_size: int, search: bool, codes: Array, scales: Array, zeros: Array | None
+) -> None: ...
+def integers_quantize_int8(values: Array, codes: Array, scales: Array) -> None: ...
+def integers_dequantize(
+    codes: Array, scales: Array, zeros: Array | None, bits: int, group_size: int, values: Array
+) -> None: ...
+def integers_row_errors(
+    reference: Array,
+    codes: Array,
+    scales: Array,
+    zeros: Array | None,
+    bits: int,
+    group_size: int,
+    sums: Array,
+) -> None: ...
