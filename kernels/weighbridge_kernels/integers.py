@@ -9,7 +9,7 @@ from weighbridge_kernels.dtypes import F32, I8, U8, Array, DType, native_view
 
 INT4_GROUP_SIZES = (32, 64, 128)
 
-OVERSHOOTS = (-1, -0.75, -0.5, -0.25, 0, 0.25, 0.5, 0.75)
+OVERSHOOTS = (-0.75, -0.375, 0, 0.375, 0.75)
 """The search tries scales that put a group's extremes this many steps past the outermost codes."""
 
 

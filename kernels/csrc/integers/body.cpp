@@ -57,6 +57,7 @@ WEIGHBRIDGE_KERNEL void row_errors(FloatMatrix reference, IntegerMatrix stored, 
       for (size_t row = 0; row < stored.shape.rows; ++row) {
         write_error_sums(output, row, [=](auto& sums) {
           walk(row, [&](size_t index, size_t lanes, F32s decoded) {
+            __builtin_prefetch(reference.data + index * Format::kBytes + kBytesAhead);
             sums.add(load<Format>(reference.data, index, lanes), decoded);
           });
         });

@@ -18,10 +18,16 @@ U32s spread_codes(const Byte* source) {
     return zero_extend(sign_extend(read<U8s>(source)));
 #endif
   } else {
-    uint32_t words[2] = {};
-    __builtin_memcpy(words, source, kLanes / 2);
     const U32s lanes = lane_numbers();
-    return (lanes < 8 ? U32s{} + words[0] : U32s{} + words[1]) >> (lanes % 8 * 4);
+#if defined(WEIGHBRIDGE_AVX512)
+    const __m512i both = _mm512_set1_epi64(read<int64_t>(source));
+    const U32s words = (U32s)_mm512_permutexvar_epi32((__m512i)(lanes / 8), both);
+#else
+    uint32_t word = 0;
+    __builtin_memcpy(&word, source, kLanes / 2);
+    const U32s words = U32s{} + word;
+#endif
+    return words >> (lanes % 8 * 4);
   }
 }
 

@@ -9,7 +9,7 @@ namespace weighbridge {
 namespace {
 
 // By how many steps each candidate lets the extreme values overshoot the outermost codes.
-constexpr float kOvershoots[] = {-1, -0.75, -0.5, -0.25, 0, 0.25, 0.5, 0.75};
+constexpr float kOvershoots[] = {-0.75, -0.375, 0, 0.375, 0.75};
 constexpr size_t kCandidates = 1 + sizeof kOvershoots / sizeof(float);
 
 // How far a group reaches above and below zero. Neither is negative.
@@ -32,6 +32,19 @@ inline F32s nearest_code(F32s values) {
   return nearest_integer(clamp(values, broadcast(-8), broadcast(7)));
 }
 
+using SignedHalves = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedHalves = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// Word i of the result is the largest among the words of of_group(i), or among their halves.
+template <class OfGroup>
+auto largest_of_each(OfGroup of_group) {
+  using Bits = decltype(of_group(0));
+  U32s words[kLanes];
+#pragma GCC unroll 16
+  for (size_t group = 0; group < kLanes; ++group) words[group] = (U32s)of_group(group);
+  return (Bits)fold_lanes(words, [](U32s a, U32s b) { return (U32s)larger((Bits)a, (Bits)b); });
+}
+
 template <class Format, size_t kGroup>
 class Int4Batch {
  public:
@@ -39,11 +52,25 @@ class Int4Batch {
 
   // As signed integers, the largest bits are the highest value's. As unsigned, the lowest's.
   Ranges ranges() const {
-    return {(F32s)larger(largest_bits<I32s>(), I32s{}),
-            (F32s)(larger(largest_bits<U32s>(), U32s{} + 0x80000000) & 0x7FFFFFFF)};
+    if constexpr (Format::kBytes == 4) {
+      const I32s highest = larger(largest_bits<I32s>(), I32s{});
+      const U32s lowest = larger(largest_bits<U32s>(), U32s{} + 0x80000000);
+      return {(F32s)highest, (F32s)(lowest & 0x7FFFFFFF)};
+    } else {
+      // One word holds both extremes. Flipping the sign lets one signed comparison serve both.
+      const auto both_extremes = [&](size_t group) {
+        const U32s highest = larger_half<SignedHalves>(group);
+        const U32s lowest = larger_half<UnsignedHalves>(group) ^ 0x8000;
+        return (SignedHalves)((highest & 0xFFFF0000) | (lowest & 0xFFFF));
+      };
+      const U32s words = (U32s)larger(largest_of_each(both_extremes), SignedHalves{});
+      return {Format::decode(low_halves(words >> 16)), Format::decode(low_halves(words))};
+    }
   }
 
-  // The first candidate with the least loss.
+  // The first candidate with the least sum of |value| * error^2. Without that weight the largest
+  // values are clipped, and a model can end up worse than with no search. The sums are in units of
+  // the first scale, so that they stay within float32's range.
   Grids best_of(const Grids (&candidates)[kCandidates]) const {
     const F32s units = 1.0f / candidates[0].scales;
     F32s reciprocals[kCandidates], lowest[kCandidates], highest[kCandidates];
@@ -57,9 +84,9 @@ class Int4Batch {
       Pairs values[kPairs], weights[kPairs];
 #pragma GCC unroll 4
       for (size_t pair = 0; pair < kPairs; ++pair) {
-        values[pair] = pairs(group, pair);
-        weights[pair] = {weight(values[pair].even * units[group]),
-                         weight(values[pair].odd * units[group])};
+        values[pair] = load_pairs<Format>(start_of(group), pair * 2 * kLanes);
+        weights[pair] = {(F32s)magnitude_bits(values[pair].even * units[group]),
+                         (F32s)magnitude_bits(values[pair].odd * units[group])};
       }
 #pragma GCC unroll 1
       for (size_t tried = 0; tried < kCandidates; ++tried) {
@@ -107,29 +134,32 @@ class Int4Batch {
 
  private:
   static constexpr size_t kPairs = kGroup / (2 * kLanes);
-  static constexpr size_t kBytesAhead = 8192;
   static constexpr auto add = [](F32s a, F32s b) { return a + b; };
 
-  static F32s weight(F32s steps) { return steps * steps + 8.0f; }
-
   // Lanes beyond the last group repeat it.
-  Pairs pairs(size_t group, size_t pair) const {
-    return load_pairs<Format>(values_, smaller(group, groups_ - 1) * kGroup + pair * 2 * kLanes);
+  const Byte* start_of(size_t group) const {
+    return values_ + smaller(group, groups_ - 1) * kGroup * Format::kBytes;
+  }
+
+  // The largest of a group's stored bits, lane by lane.
+  template <class Bits>
+  Bits largest_vector(size_t group) const {
+    const Byte* start = start_of(group);
+    const auto vector = [=](size_t index) { return read<Bits>(start + index * sizeof(Bits)); };
+    return fold_vectors<kGroup * Format::kBytes / sizeof(Bits)>(
+        vector, [](Bits a, Bits b) { return larger(a, b); });
+  }
+
+  // The same for 16-bit values, with the larger half of each word in both halves.
+  template <class Halves>
+  U32s larger_half(size_t group) const {
+    const U32s words = (U32s)largest_vector<Halves>(group);
+    return (U32s)larger((Halves)words, (Halves)(words << 16 | words >> 16));
   }
 
   template <class Bits>
   Bits largest_bits() const {
-    const auto keep_larger = [](Bits a, Bits b) { return larger(a, b); };
-    Bits largest[kLanes];
-#pragma GCC unroll 4
-    for (size_t group = 0; group < kLanes; ++group) {
-      const auto of_pair = [&](size_t pair) {
-        const Pairs values = pairs(group, pair);
-        return larger((Bits)values.even, (Bits)values.odd);
-      };
-      largest[group] = fold_vectors<kPairs>(of_pair, keep_larger);
-    }
-    return fold_lanes(largest, keep_larger);
+    return largest_of_each([&](size_t group) { return largest_vector<Bits>(group); });
   }
 
   const Byte* values_;
@@ -164,7 +194,8 @@ void quantize_groups(FloatMatrix values, bool search, Byte* codes, FloatOutput s
     if (search) {
       Grids candidates[kCandidates] = {grids};
       for (size_t tried = 1; tried < kCandidates; ++tried) {
-        candidates[tried] = searched_grids(ranges, kOvershoots[tried - 1], symmetric, scales.format);
+        const float overshoot = kOvershoots[tried - 1];
+        candidates[tried] = searched_grids(ranges, overshoot, symmetric, scales.format);
       }
       grids = batch.best_of(candidates);
     }

@@ -10,6 +10,9 @@ namespace {
 // integer, in two's complement.
 constexpr float kRounder = 0x1.8p23f;
 
+// How far ahead of their use values are fetched.
+constexpr size_t kBytesAhead = 8192;
+
 inline F32s broadcast(float value) { return value - F32s{}; }
 
 // NaN becomes `low`. GCC makes a comparison and a blend of the portable form.
@@ -24,7 +27,17 @@ inline F32s clamp(F32s values, F32s low, F32s high) {
 }
 
 // For magnitudes below 2^22.
-inline F32s nearest_integer(F32s values) { return (values + kRounder) - kRounder; }
+inline F32s nearest_integer(F32s values) {
+#if defined(WEIGHBRIDGE_AVX512)
+  return _mm512_roundscale_ps(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(WEIGHBRIDGE_AVX2)
+  return _mm256_round_ps(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(WEIGHBRIDGE_NEON)
+  return (F32s)vrndnq_f32((float32x4_t)values);
+#else
+  return (values + kRounder) - kRounder;
+#endif
+}
 
 // The codes of kBits bits, with their offset, in the low bits of each lane. Higher bits are zero,
 // up to bit 21.

@@ -1,9 +1,8 @@
 """This is the reference for `weighbridge_kernels.integers`."""
 
-import ml_dtypes
 import numpy as np
 
-from weighbridge_kernels.dtypes import F32, I8, U8, Array, DType
+from weighbridge_kernels.dtypes import F16, F32, I8, U8, Array, DType
 from weighbridge_kernels.fp8 import SMALLEST_SCALE, scales_for
 from weighbridge_kernels.integers import OVERSHOOTS
 from weighbridge_kernels.reference import errors, floats
@@ -81,8 +80,9 @@ def _nearest_code(values: Array, bits: int) -> Array:
 
 
 def _plain_scales(reach: Array, limit: float, dtype: DType) -> Array:
-    scales = np.minimum(scales_for(reach, limit, dtype), ml_dtypes.finfo(dtype).max)
-    return np.where(np.isfinite(reach), scales.astype(F32), np.nan)
+    scales = scales_for(reach, limit, dtype).astype(F32)
+    capped = np.minimum(scales, np.finfo(np.float16).max) if dtype == F16 else scales
+    return np.where(np.isfinite(reach), capped, np.nan)
 
 
 def _stored_scales(exact: Array, dtype: DType) -> Array:
@@ -105,7 +105,7 @@ def _loss(groups: Array, scales: Array, zeros: Array, plain_scales: Array) -> Ar
     unit = 1 / plain_scales
     quotients = groups * (1 / scales)
     misses = quotients - np.rint(np.clip(quotients, -8 - zeros, 7 - zeros))
-    terms = np.square(misses) * (np.square(groups * unit) + 8)
+    terms = np.square(misses) * np.abs(groups * unit)
     # Neighbours are added first, and then halves: the order decides between near ties.
     sums = terms[:, 0::2] + terms[:, 1::2]
     while sums.shape[1] > 1:
