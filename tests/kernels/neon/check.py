@@ -4,6 +4,7 @@ Needs Debian's g++-aarch64-linux-gnu and qemu-user. Run: python -m tests.kernels
 """
 
 import io
+import itertools
 import subprocess
 import tempfile
 from pathlib import Path
@@ -19,11 +20,12 @@ from tests.kernels.arrays import (
     ragged_cases,
     staircase_cases,
 )
+from tests.kernels.integer_cases import hard_groups, ordinary_groups, stored_matrices
 from tests.kernels.test_ggml import TYPES, expected_values, random_blocks
 from weighbridge_kernels import ggml
 from weighbridge_kernels.dtypes import BF16, E4M3, F32, FLOATS, I8, U8
 from weighbridge_kernels.fp4 import nvfp4_factors
-from weighbridge_kernels.reference import amx, floats, fp4, fp8, int8
+from weighbridge_kernels.reference import amx, floats, fp4, fp8, int8, integers
 
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE.parents[2] / "kernels" / "csrc"
@@ -37,7 +39,7 @@ def build_drivers(folder):
             objects.append(folder / f"{body.parent.name}-{name}.o")
             command = [*COMPILE, f"-DWEIGHBRIDGE_{name}", "-c", body, "-o", objects[-1]]
             subprocess.run(command, check=True)
-    drivers = [folder / f"{name}driver" for name in ("", "packing_", "ggml_", "fp4_")]
+    drivers = [folder / f"{name}driver" for name in ("", "packing_", "ggml_", "fp4_", "integers_")]
     for driver in drivers:
         sources = [HERE / f"{driver.name}.cpp", SOURCES / "dispatch.cpp"]
         subprocess.run([*COMPILE, "-static", *sources, *objects, "-o", driver], check=True)
@@ -124,10 +126,48 @@ def check_fp4(driver, values, unit):
         assert_same_bits(found, array)
 
 
+def check_integer_quantizers(driver, values, group_size, scale_dtype):
+    expected = [*integers.quantize_int8(values, scale_dtype, True)]
+    for symmetric, search in itertools.product((True, False), (False, True)):
+        made = integers.quantize_int4(values, group_size, symmetric, search, scale_dtype)
+        expected += made[:2] if symmetric else made
+    numbers = (*values.shape, group_size, FLOATS.index(values.dtype), FLOATS.index(scale_dtype))
+    command = ["qemu-aarch64", driver, "quantize", *map(str, numbers)]
+    output = io.BytesIO(subprocess.check_output(command, input=values.tobytes()))
+    for array in expected:
+        found = np.frombuffer(output.read(array.nbytes), array.dtype).reshape(array.shape)
+        assert_same_bits(found, array)
+
+
+def check_integer_decoding(driver, codes, scales, zeros, bits, group_size, columns):
+    stored = codes, scales, zeros, bits, group_size
+    values = np.random.default_rng(0).normal(size=(len(codes), columns)).astype(F32)
+    kind = 2 if codes.dtype == I8 else int(zeros is not None)
+    numbers = (*values.shape, group_size, bits, codes.shape[1], kind)
+    inputs = b"".join(a.tobytes() for a in (values, codes, scales, zeros) if a is not None)
+    command = ["qemu-aarch64", driver, "decode", *map(str, numbers)]
+    output = subprocess.check_output(command, input=inputs)
+    decoded = np.frombuffer(output[: values.nbytes], F32).reshape(values.shape)
+    assert_same_bits(decoded, integers.dequantize(*stored, columns))
+    sums = np.frombuffer(output[values.nbytes :], np.float64).reshape(-1, 3)
+    assert_same_sums(sums, integers.row_errors(values, *stored))
+
+
+def check_integers(driver):
+    hard = [(hard_groups(dtype), 32, scales) for dtype in FLOATS for scales in FLOATS]
+    for case in [*ordinary_groups(), *hard]:
+        check_integer_quantizers(driver, *case)
+    for stored in stored_matrices():
+        check_integer_decoding(driver, *stored)
+
+
 def main():
     all_cases = list(cases())
     with tempfile.TemporaryDirectory() as folder:
-        driver, packing_driver, ggml_driver, fp4_driver = build_drivers(Path(folder))
+        driver, packing_driver, ggml_driver, fp4_driver, integers_driver = build_drivers(
+            Path(folder)
+        )
+        check_integers(integers_driver)
         check_packing(packing_driver, 96, 192)
         for name in sorted({*TYPES} - {"F8_E4M3"}):
             check_ggml(ggml_driver, name)
