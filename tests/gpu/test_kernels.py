@@ -12,16 +12,25 @@ from tests.kernels.arrays import (
     ragged_cases,
     unaligned_and_read_only,
 )
+from tests.kernels.integer_cases import (
+    hard_groups,
+    near_ties_of_the_search,
+    ordinary_groups,
+    stored_matrices,
+    ties,
+)
 from weighbridge.storage.parallel import Pool
-from weighbridge_kernels import backend, errors, floats, fp4, fp8, swizzle
-from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, FLOATS, U8
+from weighbridge_kernels import backend, errors, floats, fp4, fp8, integers, swizzle
+from weighbridge_kernels.dtypes import BF16, E4M3, F16, F32, FLOATS, I8, U8
 from weighbridge_kernels.gpu import fp4 as gpu_fp4
 from weighbridge_kernels.gpu import fp8 as gpu_fp8
+from weighbridge_kernels.gpu import integers as gpu_integers
 from weighbridge_kernels.gpu.host import backend_on
 from weighbridge_kernels.reference import errors as reference_errors
 from weighbridge_kernels.reference import floats as reference_floats
 from weighbridge_kernels.reference import fp4 as reference_fp4
 from weighbridge_kernels.reference import fp8 as reference_fp8
+from weighbridge_kernels.reference import integers as reference_integers
 
 
 @pytest.fixture
@@ -45,6 +54,8 @@ def agree(on_gpu):
                 zip(found, expected, strict=True) if type(found) is tuple else [(found, expected)]
             )
             for ours, theirs in pairs:
+                if ours is None and theirs is None:
+                    continue
                 assert_same_bits(ours, theirs)
                 assert ours.itemsize > 1 or ours.tobytes() == theirs.tobytes()
         return found
@@ -132,6 +143,8 @@ def test_empty_matrices(agree, shape):
     agree(floats.amax, reference_floats.amax, values, (1, 16))
     agree(fp8.quantize_rows, reference_fp8.quantize_rows, values, 448)
     agree(fp4.quantize_mxfp4, fp4.quantize_mxfp4, values)
+    agree(integers.quantize_int4, reference_integers.quantize_int4, values, 32, False, True, F16)
+    agree(integers.quantize_int8, reference_integers.quantize_int8, values, F16, True)
     agree(errors.row_errors, reference_errors.row_errors, values, values)
 
 
@@ -183,6 +196,39 @@ def test_every_fp4_code_decodes_under_every_scale(agree, on_gpu, factors, block)
     assert_same_sums(on_gpu(fp4.row_errors, *stored), reference_fp4.row_errors(*stored))
 
 
+@pytest.mark.parametrize("search", [False, True])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_int4_of_hard_and_of_ordinary_groups(agree, symmetric, search):
+    hard = [(hard_groups(dtype, 120), 32, dtype) for dtype in FLOATS]
+    hard += [(hard_groups(BF16, 120), 32, F16), (ties(7.5), 32, F32)]
+    for values, group_size, scale_dtype in [*hard, *list(ordinary_groups())[::4]]:
+        arguments = values, group_size, symmetric, search, scale_dtype
+        agree(integers.quantize_int4, reference_integers.quantize_int4, *arguments)
+
+
+@pytest.mark.parametrize(("group_size", "symmetric"), [(32, False), (128, True)])
+def test_the_int4_search_adds_in_the_order_of_the_cpu(agree, group_size, symmetric):
+    arguments = near_ties_of_the_search(group_size, symmetric), group_size, symmetric, True, F32
+    agree(integers.quantize_int4, reference_integers.quantize_int4, *arguments)
+
+
+@pytest.mark.parametrize(("scale_dtype", "signed"), [(BF16, True), (F16, False), (F32, True)])
+def test_int8_of_hard_ragged_and_long_rows(agree, scale_dtype, signed):
+    hard = [hard_groups(dtype, 120) for dtype in FLOATS]
+    for values in [*hard, ties(127.5), normal((5, 77)), normal((2, 33000))]:
+        agree(integers.quantize_int8, reference_integers.quantize_int8, values, scale_dtype, signed)
+
+
+def test_integer_codes_decode_in_any_groups(agree, on_gpu):
+    long_rows = *integers.quantize_int4(normal((2, 4224)), 128, False, False, F32), 4, 128, 4224
+    for index, (*stored, columns) in enumerate([*list(stored_matrices())[::2], long_rows]):
+        dtype = FLOATS[index // 3 % 3]
+        agree(integers.dequantize, reference_integers.dequantize, *stored, columns, dtype)
+        compared = normal((len(stored[0]), columns), dtype), *stored
+        sums = on_gpu(integers.row_errors, *compared)
+        assert_same_sums(sums, reference_integers.row_errors(*compared))
+
+
 def test_error_sums_at_any_magnitude(on_gpu):
     expected = normal((6, 300), F32) * np.float32([1, 1e-42, 1e37, 1, 1, 1])[:, None]
     found = expected.astype(BF16)
@@ -218,7 +264,7 @@ def test_offsets_past_32_bits(device, monkeypatch):
             monkeypatch.setattr(builder, "grid_idx", (programs - 1, 0, 0), raising=False)
             launch.launch(kernel, 1, *arguments, **constants)
 
-        for module in ("tiling", "fp4"):
+        for module in ("tiling", "fp4", "integers"):
             monkeypatch.setattr(f"weighbridge_kernels.gpu.{module}.launch", last_program_only)
     values = torch.empty(((1 << 19) + 1, 4096), dtype=torch.float16, device=device)
     last = normal((1, 4096), F16)
@@ -229,6 +275,11 @@ def test_offsets_past_32_bits(device, monkeypatch):
 
     assert tail(gpu_fp8.quantize_rows(values, 448)) == fp8.quantize_rows(last, 448)[0].tobytes()
     assert tail(gpu_fp4.quantize_mxfp4(values)) == fp4.quantize_mxfp4(last)[0].tobytes()
+    found = tail(gpu_integers.quantize_int4(values, 128, True, False, torch.float32))
+    assert found[-1024:] == integers.quantize_int4(last, 128, True, False, F32)[0].tobytes()[-1024:]
+
+
+CODES, SCALES, ZEROS = np.ones((2, 32), U8), np.ones((2, 2), F32), np.ones((2, 2), U8)
 
 
 @pytest.mark.parametrize(
@@ -246,6 +297,16 @@ def test_offsets_past_32_bits(device, monkeypatch):
             fp4.dequantize,
             (np.ones((2, 16), U8), np.ones((2, 1), U8), fp4.MXFP4_FACTORS, 16),
         ),
+        (ValueError, integers.quantize_int4, (np.ones((2, 32), F32), 16, True, False, F32)),
+        (ValueError, integers.quantize_int4, (np.ones((2, 32), F32), 64, True, False, F32)),
+        (TypeError, integers.quantize_int8, (np.ones((2, 32), F32), U8, True)),
+        (ValueError, integers.dequantize, (CODES, SCALES, None, 3, 32, 64)),
+        (ValueError, integers.dequantize, (CODES, SCALES, None, 4, 0, 64)),
+        (ValueError, integers.dequantize, (CODES, SCALES, None, 4, 33, 65)),
+        (ValueError, integers.dequantize, (CODES, SCALES, None, 4, 16, 64)),
+        (ValueError, integers.dequantize, (CODES, SCALES, ZEROS[:1], 4, 32, 64)),
+        (ValueError, integers.dequantize, (CODES.view(I8), SCALES, ZEROS, 4, 32, 64)),
+        (ValueError, integers.row_errors, (np.ones((1, 64), F32), CODES, SCALES, None, 4, 32)),
         (ValueError, errors.row_errors, (np.ones((2, 3), F32), np.ones((2, 2), F32))),
     ],
 )

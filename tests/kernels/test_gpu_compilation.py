@@ -12,7 +12,7 @@ from weighbridge_kernels import gpu
 
 
 def launch_everything():
-    from weighbridge_kernels.gpu import activations, errors, floats, fp4, fp8, swizzle
+    from weighbridge_kernels.gpu import activations, errors, floats, fp4, fp8, integers, swizzle
 
     values, factors = torch.empty((256, 4096), dtype=torch.bfloat16), torch.empty((1, 256))
     fp8.quantize_rows(values, 448)
@@ -28,6 +28,12 @@ def launch_everything():
     fp4.row_errors(values, *stored)
     swizzle.swizzle(stored[1])
     errors.row_errors(values.float(), values)
+    integers.quantize_int4(values, 128, True, True, torch.bfloat16)
+    integers.quantize_int4(values, 32, False, True, torch.float16)
+    stored = *integers.quantize_int4(values, 64, False, False, torch.float32), 4, 64
+    integers.dequantize(*stored, 4096, torch.bfloat16)
+    integers.row_errors(values, *stored)
+    integers.row_errors(values, *integers.quantize_int8(values, torch.float32, True), None, 8, 4096)
     for block, codes, scale_dtype, static in [
         ((1, 4096), "int8", "bfloat16", None),
         ((1, 128), "e4m3", "e8m0", None),
@@ -41,6 +47,7 @@ def launch_everything():
     one = torch.empty((1, 1))
     floats.amax(one, (1, 1))
     fp8.row_errors(one, *fp8.quantize_rows(one, 448), (1, 1))
+    integers.dequantize(*integers.quantize_int8(one, torch.float32, False), None, 8, 1, 1)
     swizzle.swizzle(fp4.quantize_mxfp4(torch.empty((1, 32)))[1])
 
 
@@ -83,5 +90,5 @@ def test_every_kernel_compiles_to_exact_arithmetic(capability, monkeypatch, tmp_
         # Without `.rn`, the assembler may still fuse a product with a sum.
         assert all(re.fullmatch(r"(add|sub|mul|div|rcp)\.rn\.f\d\d", op) for op in arithmetic), name
         assert ".ftz" not in code, name
-        divides = re.search(r"\._(quantize|quantize_blocks|nvfp4|mxfp4|round)_kernel", name)
+        divides = re.search(r"\._(quantize|quantize_blocks|nvfp4|mxfp4|int[48]|round)_kernel", name)
         assert ("div.rn.f32" in arithmetic) == bool(divides), name

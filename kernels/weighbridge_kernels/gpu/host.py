@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from weighbridge_kernels import errors, floats, fp4, fp8, swizzle
+from weighbridge_kernels import errors, floats, fp4, fp8, integers, swizzle
 from weighbridge_kernels.backend import Backend
 from weighbridge_kernels.gpu import errors as gpu_errors
 from weighbridge_kernels.gpu import floats as gpu_floats
 from weighbridge_kernels.gpu import fp4 as gpu_fp4
 from weighbridge_kernels.gpu import fp8 as gpu_fp8
+from weighbridge_kernels.gpu import integers as gpu_integers
 from weighbridge_kernels.gpu import swizzle as gpu_swizzle
 from weighbridge_kernels.gpu.transfer import download, own_stream, upload
 
@@ -30,6 +31,10 @@ _TWINS: dict[Kernel, Kernel] = {
     fp8.quantize_blocks: gpu_fp8.quantize_blocks,
     fp8.dequantize: gpu_fp8.dequantize,
     fp8.row_errors: gpu_fp8.row_errors,
+    integers.quantize_int4: gpu_integers.quantize_int4,
+    integers.quantize_int8: gpu_integers.quantize_int8,
+    integers.dequantize: gpu_integers.dequantize,
+    integers.row_errors: gpu_integers.row_errors,
     swizzle.swizzle: gpu_swizzle.swizzle,
 }
 
