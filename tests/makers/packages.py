@@ -1,0 +1,83 @@
+"""Installs other people's packages apart from ours, and runs code that imports them."""
+
+import atexit
+import hashlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+AUTOAWQ = ("autoawq==0.2.9",)
+# Only its Python files are used, and its source archive wants CUDA.
+AUTOGPTQ = ("auto-gptq==0.7.1", "--platform=manylinux2014_x86_64", "--python-version=3.11")
+BITSANDBYTES = ("bitsandbytes==0.51.0",)
+GPTQMODEL = ("gptqmodel==7.7.0",)
+
+_CHECKOUT = Path(__file__).resolve().parents[2]
+_INSTALLED = _CHECKOUT / ".tools" / "makers"
+_SETTINGS = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+
+
+def install(name: str, *arguments: str) -> Path:
+    """Returns the folder where pip put the packages, without their dependencies."""
+    digest = hashlib.sha256(repr((sys.implementation.cache_tag, arguments)).encode()).hexdigest()
+    folder = _INSTALLED / f"{name}-{digest[:8]}"
+    _INSTALLED.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            unfinished = Path(f"{folder}.partial")
+            shutil.rmtree(unfinished, ignore_errors=True)
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+            done = subprocess.run(
+                [*pip, "--target", unfinished, *arguments], capture_output=True, text=True
+            )
+            if done.returncode:
+                raise RuntimeError(f"pip could not install {name}:\n{done.stderr}")
+            unfinished.rename(folder)
+    return folder
+
+
+def environment(*folders: Path) -> dict[str, str]:
+    """Returns the variables under which packages in the folders hide ours of the same name."""
+    return os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+def call(packages: Path, script: str, *arguments, **options):
+    """Calls `write` of a script beside this file, in a process that sees the packages."""
+    process = _worker(packages, script)
+    try:
+        pickle.dump((arguments, options), process.stdin)
+        process.stdin.flush()
+        result, failure = pickle.load(process.stdout)
+    except BaseException:
+        # An answer that came after a timeout would be taken for the next call's.
+        process.kill()
+        _worker.cache_clear()
+        raise
+    if failure:
+        raise RuntimeError(f"{script} failed:\n{failure}")
+    return result
+
+
+@cache
+def _worker(packages: Path, script: str) -> subprocess.Popen:
+    """The process is kept, since imports take seconds and a call takes a fraction of one."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "tests.makers.worker", packages, script],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd=_CHECKOUT,
+        env=environment(),
+    )
+    atexit.register(_stop, process)
+    return process
+
+
+def _stop(process: subprocess.Popen) -> None:
+    process.kill()
+    process.communicate()

@@ -1,0 +1,26 @@
+"""Answers the calls of `packages.call`, which come pickled on standard input."""
+
+import os
+import pickle
+import sys
+import traceback
+from importlib import import_module
+
+
+def serve(packages, script):
+    # On PYTHONPATH, the `tests` package that AutoGPTQ ships would have hidden ours.
+    sys.path.insert(0, packages)
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # The makers print.
+    while sys.stdin.buffer.peek(1):
+        arguments, options = pickle.load(sys.stdin.buffer)
+        try:
+            answer = import_module(f"tests.makers.{script}").write(*arguments, **options), None
+        except Exception:
+            answer = None, traceback.format_exc()
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
