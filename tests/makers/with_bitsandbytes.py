@@ -6,7 +6,7 @@ from bitsandbytes.nn import Linear4bit, Params4bit
 from safetensors.torch import load_file
 from transformers import BitsAndBytesConfig
 
-from tests.makers import common
+from tests.makers import modules
 
 
 def write(source, out, *, nested, quant_type, quant_storage, blocksize):
@@ -21,14 +21,14 @@ def write(source, out, *, nested, quant_type, quant_storage, blocksize):
         "compress_statistics": nested,
         "quant_storage": config.bnb_4bit_quant_storage,
     }
-    model = common.read_model(source)
-    linears = common.linear_layers(model)
+    model = modules.read_model(source)
+    linears = modules.linear_layers(model)
     for name, linear in linears.items():
         layer = Linear4bit(linear.in_features, linear.out_features, bias=False, **options)
         layer.weight = Params4bit(linear.weight.data, blocksize=blocksize, **options).to("cpu")
         layer.bias = linear.bias
         model.set_submodule(name, layer)
-    common.save(source, out, model.state_dict(), quantization_config=config.to_dict())
+    modules.save(source, out, model.state_dict(), quantization_config=config.to_dict())
     tensors = load_file(out / "model.safetensors")
 
     def decode(name):
@@ -37,4 +37,4 @@ def write(source, out, *, nested, quant_type, quant_storage, blocksize):
         state.dtype = torch.float32
         return dequantize_4bit(tensors[f"{name}.weight"], state)
 
-    return common.decoded(linears, decode)
+    return modules.decoded(linears, decode)

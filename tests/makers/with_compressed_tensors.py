@@ -9,7 +9,7 @@ from compressed_tensors.quantization import (
 )
 from compressed_tensors.quantization.utils import calculate_qparams
 
-from tests.makers import common
+from tests.makers import modules
 
 _INPUTS = {
     None: None,
@@ -28,8 +28,8 @@ def write(source, out, *, bits, symmetric, strategy, group_size, format, activat
     scheme = QuantizationScheme(
         targets=["Linear"], weights=weights, input_activations=_INPUTS[activations]
     )
-    model = common.read_model(source)
-    linears = common.linear_layers(model)
+    model = modules.read_model(source)
+    linears = modules.linear_layers(model)
     config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     apply_quantization_config(model, config)
     for linear in linears.values():
@@ -38,22 +38,22 @@ def write(source, out, *, bits, symmetric, strategy, group_size, format, activat
     is_in_place = hasattr(compressor, "compress_model")
     if is_in_place:
         compressor.compress_model(model)
-    common.save(source, out, model.state_dict() if is_in_place else compressor.compress(model))
+    modules.save(source, out, model.state_dict() if is_in_place else compressor.compress(model))
     compressor.update_config(out)
     decoder = BaseCompressor.load_from_registry(format)
 
     def decode(name):
         if is_in_place:
-            return decoder.decompress(common.stored(out, name), scheme)["weight"]
-        return decoder.decompress_weight(common.stored(out, name), scheme.weights)
+            return decoder.decompress(modules.stored(out, name), scheme)["weight"]
+        return decoder.decompress_weight(modules.stored(out, name), scheme.weights)
 
-    return common.decoded(linears, decode)
+    return modules.decoded(linears, decode)
 
 
 def _choose_scales(linear, scheme, g_idx):
     weight = linear.weight
     if g_idx:
-        groups = common.column_groups(linear.in_features, scheme.weights.group_size, shuffled=True)
+        groups = modules.column_groups(linear.in_features, scheme.weights.group_size, shuffled=True)
         linear.weight_g_idx.copy_(groups)
         weight = weight[:, groups.argsort()]
     _set_range(linear, "weight", weight, scheme.weights)

@@ -6,14 +6,14 @@ import sys
 
 import torch
 
-from tests.makers import common
+from tests.makers import modules
 
 # These and pcre would be built from source, which takes longer than all else here.
-common.stand_in_for("logbar", "logbar.progress", "device_smi", "tokenicer")
+modules.stand_in_for("logbar", "logbar.progress", "device_smi", "tokenicer")
 sys.modules["pcre"] = re
 # These compile and choose kernels.
-common.stand_in_for("gptqmodel.utils.cpp", "gptqmodel.utils.importer")
-common.skip_init("gptqmodel", "gptqmodel.models")
+modules.stand_in_for("gptqmodel.utils.cpp", "gptqmodel.utils.importer")
+modules.skip_init("gptqmodel", "gptqmodel.models")
 vars(sys.modules["gptqmodel"]).update(DEBUG_ON=False, DEVICE_THREAD_POOL=None)
 
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
@@ -31,8 +31,8 @@ def write(source, out, *, version, pack_dtype, **options):
         offload_to_disk=False,
     )
     config.meta_set_versionable("quantizer", [f"gptqmodel:{__version__}"])
-    model = common.read_model(source)
-    linears = common.linear_layers(model, config.lm_head)
+    model = modules.read_model(source)
+    linears = modules.linear_layers(model, config.lm_head)
     names = [name for name in linears if config.dynamic_get(name) is not False]
     for name in names:
         own = {
@@ -42,8 +42,8 @@ def write(source, out, *, version, pack_dtype, **options):
         linear = linears[name]
         quantizer = Quantizer(GPTQConfig(**own, offload_to_disk=False))
         quantizer.configure(perchannel=True)
-        g_idx = common.column_groups(linear.in_features, own["group_size"], own["desc_act"])
-        linear.weight.data, scales, zeros = common.round_groups(quantizer, linear.weight, g_idx)
+        g_idx = modules.column_groups(linear.in_features, own["group_size"], own["desc_act"])
+        linear.weight.data, scales, zeros = modules.round_groups(quantizer, linear.weight, g_idx)
         layer = TorchLinear(
             **own,
             in_features=linear.in_features,
@@ -55,14 +55,14 @@ def write(source, out, *, version, pack_dtype, **options):
         if version == 1:
             conversions.convert_gptq_v2_to_v1_format_module(layer, config)
         model.set_submodule(name, layer)
-    common.save(source, out, model.state_dict(), quantization_config=config.to_dict())
+    modules.save(source, out, model.state_dict(), quantization_config=config.to_dict())
     config.save_pretrained(out)
 
     def decode(name):
         layer = model.get_submodule(name)
-        layer.load_state_dict(common.stored(out, name), assign=True)
+        layer.load_state_dict(modules.stored(out, name), assign=True)
         if version == 1:
             conversions.convert_gptq_v1_to_v2_format_module(layer, layer.bits, layer.pack_dtype)
         return layer.dequantize_weight().T
 
-    return common.decoded(names, decode)
+    return modules.decoded(names, decode)

@@ -28,6 +28,7 @@ _OUTDATED = {
     MANIFEST_NAME,
     REPORT_NAME,
     "hf_quant_config.json",
+    "quant_config.json",
     "quantize_config.json",
     "quantization_config.json",
     "recipe.yaml",

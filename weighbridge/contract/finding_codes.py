@@ -42,6 +42,12 @@ class FindingCode(StrEnum):
     KV_SCALES_DROPPED = auto()
     """The source's KV-cache scales are not carried over. This is a note; the `fp8` target's
     `kv_cache` measures new ones."""
+    REPACKED = auto()
+    """The target holds the source's own codes and scales, so these weights lose nothing. This is a
+    note."""
+    ROUNDED_AGAIN = auto()
+    """The target has as many bits as the source, but cannot hold its codes, and the message says
+    why. This is a note."""
     LAUNCH_COMMAND = auto()
     """The message gives the command with which SGLang serves an AMX result. This is a note."""
     MODULE_NOT_PACKED = auto()

@@ -137,6 +137,28 @@ class Mxfp4Target(QuantizingTarget):
     format: Literal["mxfp4"]
 
 
+class Int4Target(QuantizingTarget):
+    """4-bit integer weights with a scale for each group (W4A16)."""
+
+    format: Literal["int4"]
+    group_size: Literal[32, 64, 128] | None = None
+    """Default: the largest that fits every layer, and that keeps a 4-bit source's codes."""
+
+    symmetric: bool | None = None
+    """`false` gives each group a zero point. Default: true, unless the source's codes need them."""
+
+    scale_search: bool = True
+    """Gives each group the best of several scales. Without it, they are llm-compressor's."""
+
+
+class Int8Target(QuantizingTarget):
+    """8-bit integer weights with a scale for each channel."""
+
+    format: Literal["int8"]
+    activations: Literal["dynamic", "none"] = "dynamic"
+    """`dynamic` has the runtime quantize inputs too (W8A8), and `none` does not (W8A16)."""
+
+
 class TorchTarget(_Target):
     """Plain floating-point weights."""
 
@@ -189,5 +211,6 @@ class AmxTarget(QuantizingTarget):
 
 
 Target = Annotated[
-    Fp8Target | Nvfp4Target | Mxfp4Target | TorchTarget | AmxTarget, Field(discriminator="format")
+    Fp8Target | Nvfp4Target | Mxfp4Target | Int4Target | Int8Target | TorchTarget | AmxTarget,
+    Field(discriminator="format"),
 ]

@@ -12,10 +12,11 @@ from weighbridge.contract.targets import Target
 from weighbridge.families.experts import unstack_experts
 from weighbridge.formats.schemes.fp4 import Mxfp4, Nvfp4
 from weighbridge.formats.schemes.fp8 import Fp8
+from weighbridge.formats.schemes.integers.scheme import Integers
 from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.formats.sources import amx as amx_source
 from weighbridge.formats.sources import gguf, pytorch, safetensors
-from weighbridge.formats.targets import amx, fp4, fp8, torch
+from weighbridge.formats.targets import amx, fp4, fp8, integers, torch
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.writing.blueprint import Blueprint
 
@@ -47,11 +48,13 @@ TARGETS: tuple[TargetFormat[Any], ...] = (
     TargetFormat(options.Fp8Target, fp8.design, [unstack_experts]),
     TargetFormat(options.Nvfp4Target, fp4.design_nvfp4, [unstack_experts]),
     TargetFormat(options.Mxfp4Target, fp4.design_mxfp4, [unstack_experts]),
+    TargetFormat(options.Int4Target, integers.design_int4, [unstack_experts]),
+    TargetFormat(options.Int8Target, integers.design_int8, [unstack_experts]),
     TargetFormat(options.TorchTarget, torch.design),
     TargetFormat(options.AmxTarget, amx.design),
 )
 
-SCHEMES: tuple[type[Scheme], ...] = (Fp8, Nvfp4, Mxfp4)
+SCHEMES: tuple[type[Scheme], ...] = (Fp8, Nvfp4, Mxfp4, Integers)
 
 
 def source_of(snapshot: Snapshot) -> Source:

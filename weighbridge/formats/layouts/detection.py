@@ -20,14 +20,8 @@ from weighbridge.formats.layouts.registry import LAYOUTS
 from weighbridge.formats.schemes.scheme import WrongPartError
 from weighbridge.storage.files import File
 
-_NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
-# Names that end so tell of a method that cannot be read, the surest first.
-_OTHER_MARKERS = {
-    (".g_idx",): "GPTQ",
-    (".qzeros",): "GPTQ or AWQ",
-    (".absmax", ".SCB"): "bitsandbytes",
-    (".biases",): "MLX",
-}
+# Names that end so tell of a method that cannot be read.
+_OTHER_MARKERS = {(".absmax", ".SCB"): "bitsandbytes", (".biases",): "MLX"}
 _ADAPTER = re.compile(r"\.lora[_.](A|B|down|up|embedding_[AB])\b")
 _KV_SCALES = tuple(
     f".{of}_{what}" for of in ("k", "v", "kv", "q") for what in ("scale", "zero_point")
@@ -87,12 +81,18 @@ def _find_layout(stored: Checkpoint, declared: Config) -> Layout | None:
     for layout in LAYOUTS:
         if layout.is_named_by(declared) if declared else is_marked(layout.markers):
             return layout
+    if not named_method(declared) and is_marked((".qzeros",)):
+        raise CheckpointError(
+            ErrorCode.UNSUPPORTED_QUANTIZATION,
+            f"{stored.uri} has the tensors of GPTQ or AWQ, and no config to say how they are "
+            "packed; restore `quantization_config` in config.json, with its `quant_method`",
+        )
     marked = (method for endings, method in _OTHER_MARKERS.items() if is_marked(endings))
     method = named_method(declared) or next(marked, "an unnamed method" if declared else None)
     if method is None:
         return None
-    refuse_leftover_config(stored, _NAMES.get(method, method))
-    raise unsupported(stored, f"is quantized with {_NAMES.get(method, method)}")
+    refuse_leftover_config(stored, method)
+    raise unsupported(stored, f"is quantized with {method}")
 
 
 def _decode(stored: Checkpoint, layout: Layout, declared: Config) -> Checkpoint:

@@ -11,7 +11,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.findings import Finding
 from weighbridge.families.class_facts import module_names
-from weighbridge.formats.layouts.compressed_tensors import floats
+from weighbridge.formats.layouts.compressed_tensors import floats, integers
 from weighbridge.formats.layouts.compressed_tensors.compressor import NUMBER_SHAPE, Compressor
 from weighbridge.formats.layouts.compressed_tensors.faults import loading_faults
 from weighbridge.formats.layouts.compressed_tensors.groups import group_finder, quantized_modules
@@ -27,6 +27,7 @@ COMPRESSORS: tuple[Compressor[Any], ...] = (
     floats.Fp8Compressor(),
     floats.Nvfp4Compressor(),
     floats.Mxfp4Compressor(),
+    integers.IntegerCompressor(),
 )
 _BY_SCHEME = {compressor.scheme_type: compressor for compressor in COMPRESSORS}
 _CODES = {kind for compressor in COMPRESSORS for kind in compressor.codes}

@@ -1,4 +1,4 @@
-"""What the makers' scripts share."""
+"""Reads a checkpoint into modules for a maker to pack, and saves what it packed."""
 
 import json
 import shutil

@@ -1,0 +1,117 @@
+"""The `int4` and `int8` targets, which keep a source's integer codes wherever they can."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.checkpoint.config import model_dtype
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import RequestError
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.targets import Int4Target, Int8Target, QuantizingTarget
+from weighbridge.families.experts import expert_stack_of
+from weighbridge.families.fusion import fusion_key, layer_name
+from weighbridge.formats.layouts.compressed_tensors.layout import CompressedTensors
+from weighbridge.formats.schemes.integers.repacking import integers_in
+from weighbridge.formats.schemes.integers.scheme import Integers
+from weighbridge.formats.targets.quantizing import Uniform, design_quantized, kept_tensors
+from weighbridge.writing.blueprint import Blueprint
+from weighbridge_kernels.dtypes import BF16, F16, DType
+from weighbridge_kernels.integers import INT4_GROUP_SIZES
+
+_LAYOUT = CompressedTensors()
+
+
+def design_int4(source: Checkpoint, target: Int4Target) -> Blueprint:
+    smallest = Integers(4, min(INT4_GROUP_SIZES), is_symmetric=False)
+    kept, weights = _selection(source, target, smallest)
+    keepable = list(filter(smallest.keeps, weights))
+    size = target.group_size or _group_size(weights, keepable)
+    scheme = Integers(4, size, False, target.scale_search, _scale_dtype(source))
+    symmetric = replace(scheme, is_symmetric=True)
+    needs_zeros = any(scheme.keeps(weight) and not symmetric.keeps(weight) for weight in keepable)
+    if target.symmetric or (target.symmetric is None and not needs_zeros):
+        scheme = symmetric
+    return _design(source, target, Uniform(scheme, kept), weights)
+
+
+def design_int8(source: Checkpoint, target: Int8Target) -> Blueprint:
+    is_dynamic = target.activations == "dynamic"
+    scheme = Integers(8, "channel", scale_dtype=_scale_dtype(source), has_dynamic_inputs=is_dynamic)
+    kept, weights = _selection(source, target, scheme)
+    return _design(source, target, Uniform(scheme, kept), weights)
+
+
+def _design(
+    source: Checkpoint,
+    target: QuantizingTarget,
+    assignment: Uniform[Integers],
+    weights: Sequence[Tensor],
+) -> Blueprint:
+    blueprint = design_quantized(source, target, _LAYOUT, assignment)
+    notes = _repacking_notes(weights, assignment.scheme)
+    return replace(blueprint, findings=[*notes, *blueprint.findings])
+
+
+def _scale_dtype(source: Checkpoint) -> DType:
+    """Runtimes cast scales to the dtype in which they run, so codes are chosen under those."""
+    return F16 if model_dtype(source) == F16 else BF16
+
+
+def _selection(
+    source: Checkpoint, target: QuantizingTarget, scheme: Integers
+) -> tuple[dict[str, str], list[Tensor]]:
+    """Returns the reason for each tensor that stays as it is, and the weights to be written.
+
+    In a source whose codes can be kept, layers that its maker left unquantized stay so.
+    """
+    kept = kept_tensors(source, target, _LAYOUT)
+    weights = [tensor for name, tensor in source.tensors.items() if name not in kept]
+    if not any(map(scheme.keeps, weights)):
+        return kept, weights
+
+    def fused_into(weight: Tensor) -> object:
+        return expert_stack_of(weight.name) or fusion_key(weight)
+
+    quantized = {fused_into(weight) for weight in weights if weight.encoding.quantized}
+    plain = [weight.name for weight in weights if fused_into(weight) not in quantized]
+    kept |= dict.fromkeys(plain, "a layer that the quantized source leaves unquantized")
+    return kept, [weight for weight in weights if weight.name not in kept]
+
+
+def _group_size(weights: Sequence[Tensor], keepable: Sequence[Tensor]) -> int:
+    """Returns the largest size that fits every layer, and loses no codes that could be kept."""
+    for size in sorted(INT4_GROUP_SIZES, reverse=True):
+        is_lossless = all(map(Integers(4, size, is_symmetric=False).keeps, keepable))
+        if is_lossless and not any(weight.cols % size for weight in weights):
+            return size
+    misfits = [weight for weight in weights if weight.cols % min(INT4_GROUP_SIZES)]
+    patterns = ", ".join(sorted({f"'*.{layer_name(weight)}'" for weight in misfits}))
+    raise RequestError(
+        ErrorCode.UNALIGNED_SHAPE,
+        f"{misfits[0].name} has {misfits[0].cols} columns, which no group size (128, 64 or 32) "
+        f"divides; add {patterns} to `target.skip`, or use `int8`",
+    )
+
+
+def _repacking_notes(weights: Sequence[Tensor], scheme: Integers) -> Iterator[Finding]:
+    if count := sum(map(scheme.keeps, weights)):
+        message = (
+            f"{count} of {len(weights)} weights were repacked without loss: they have the "
+            "source's own codes and scales."
+        )
+        yield finding("info", FindingCode.REPACKED, message)
+    others = (integers_in(weight) for weight in weights if not scheme.keeps(weight))
+    if lost := [each for each in others if each and each.codes.width == scheme.bits]:
+        if lost[0].groups:
+            reason = "its columns are grouped out of order, which runtimes no longer load"
+        elif lost[0].zeros and scheme.is_symmetric:
+            reason = "it has zero points, and the target is symmetric"
+        else:
+            reason = f"its groups of {lost[0].group_size} do not hold the target's"
+        message = (
+            f"{len(lost)} weights of integers were decoded and rounded again, which adds to their "
+            f"error. For {lost[0].name}, {reason}. The unquantized model would do better."
+        )
+        yield finding("info", FindingCode.ROUNDED_AGAIN, message, lost[0].name)
