@@ -8,6 +8,7 @@ from pathlib import Path
 import gguf
 import torch
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from safetensors import safe_open
 
 _SAMPLE = "model.layers.0.mlp.down_proj.weight"
@@ -34,6 +35,16 @@ def check_nvfp4(source: Path, output: Path) -> None:
     codes = unpack_fp4_from_uint8(packed, len(packed), packed.shape[1] * 2)
     scales = _load(output, f"{_SAMPLE}_scale").float() / _load(output, f"{_SAMPLE}_global_scale")
     _require_sqnr(source, _scaled(codes, scales), 20)
+
+
+def check_int4(source: Path, output: Path) -> None:
+    shape = torch.Size(_load(output, f"{_SAMPLE}_shape").tolist())
+    codes = unpack_from_int32(_load(output, f"{_SAMPLE}_packed"), 4, shape)
+    _require_sqnr(source, _scaled(codes, _load(output, f"{_SAMPLE}_scale")), 18)
+
+
+def check_int8(source: Path, output: Path) -> None:
+    _require_sqnr(source, _scaled(_load(output, _SAMPLE), _load(output, f"{_SAMPLE}_scale")), 38)
 
 
 def check_amx(source: Path, output: Path) -> None:

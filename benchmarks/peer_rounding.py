@@ -17,7 +17,9 @@ from benchmarks.processes import OUTPUT, WORK, conversion, run_measured
 _FORMATS = {
     "FP8 in blocks": ("--format fp8 --granularity block", "FP8_BLOCK"),
     "NVFP4": ("--format nvfp4", "NVFP4A16"),
+    "INT4 in groups of 64": ("--format int4", "W4A16"),
 }
+_GROUP_SIZES = {"W4A16": 64}  # Its 128 does not divide the hidden size, 576.
 _DECODED = WORK / "decoded"
 
 
@@ -48,7 +50,7 @@ def main() -> None:
     for name, (options, scheme) in _FORMATS.items():
         commands = {
             "Weighbridge": conversion(source, options),
-            "llm-compressor": llm_compressor(source, OUTPUT, scheme),
+            "llm-compressor": llm_compressor(source, OUTPUT, scheme, _GROUP_SIZES.get(scheme)),
         }
         for tool, command in commands.items():
             shutil.rmtree(OUTPUT, ignore_errors=True)

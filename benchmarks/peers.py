@@ -11,8 +11,12 @@ _REQUIREMENTS = (["torch==2.13.0"], [f"llmcompressor=={LLM_COMPRESSOR_VERSION}",
 # On two cores, one worker with all of torch's threads beat two and three workers by 12% or more.
 _MODEL_FREE_PTQ = """
 import sys
+from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor import model_free_ptq
-source, output, scheme = sys.argv[1:]
+source, output, scheme, group_size = sys.argv[1:]
+if group_size:
+    scheme = preset_name_to_scheme(scheme, ["Linear"])
+    scheme.weights.group_size = int(group_size)
 ignore = ["lm_head", "model.embed_tokens"]
 model_free_ptq(source, output, scheme, ignore=ignore, max_workers=1, device="cpu")
 """
@@ -39,8 +43,8 @@ def peer_python() -> Path:
     return python
 
 
-def llm_compressor(source: Path, output: Path, scheme: str) -> Command:
-    return [peer_python(), "-c", _MODEL_FREE_PTQ, source, output, scheme]
+def llm_compressor(source: Path, output: Path, scheme: str, group_size: int | None = None) -> Command:
+    return [peer_python(), "-c", _MODEL_FREE_PTQ, source, output, scheme, str(group_size or "")]
 
 
 def transformers_gguf(source: Path, output: Path) -> Command:

@@ -14,12 +14,14 @@ TARGETS = {
     "block": {"format": "fp8", "layout": "deepseek"},
     "nvfp4": {"format": "nvfp4", "layout": "modelopt"},
     "mxfp4": {"format": "mxfp4"},
+    "int4": {"format": "int4"},
+    "int8": {"format": "int8"},
     "amx-ranks": {"format": "amx"},
     "amx-int8": {"format": "amx", "layout": "tensors", "quantize": "int8"},
 }
 # The relative error of each on Gaussian weights, with a margin.
 ERRORS = {"gguf": 0.01, "packed": 0.01, "block": 0.04, "nvfp4": 0.11, "mxfp4": 0.13}
-ERRORS |= {"amx-int8": 0.015}
+ERRORS |= {"amx-int8": 0.015, "int4": 0.12, "int8": 0.015}
 
 
 def write_source(kind, original, folder):
