@@ -43,7 +43,9 @@ def peer_python() -> Path:
     return python
 
 
-def llm_compressor(source: Path, output: Path, scheme: str, group_size: int | None = None) -> Command:
+def llm_compressor(
+    source: Path, output: Path, scheme: str, group_size: int | None = None
+) -> Command:
     return [peer_python(), "-c", _MODEL_FREE_PTQ, source, output, scheme, str(group_size or "")]
 
 

@@ -14,7 +14,17 @@ from benchmarks.table import HEADER
 from weighbridge_kernels import cpu
 
 # Each is a module here, with `measure(rounds) -> Iterator[Row]`. Its docstring heads its table.
-BENCHMARKS = ("jobs", "int_jobs", "scaling", "tiny_job", "s3_job", "fp8_kernel", "int_kernel", "amx_kernel", "gguf_kernel")
+BENCHMARKS = (
+    "jobs",
+    "int_jobs",
+    "scaling",
+    "tiny_job",
+    "s3_job",
+    "fp8_kernel",
+    "int_kernel",
+    "amx_kernel",
+    "gguf_kernel",
+)
 _PACKAGES = ("weighbridge", "kernels", "service", "workers")
 
 

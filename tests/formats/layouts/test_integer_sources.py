@@ -1,4 +1,4 @@
-"""Integer and NF4 checkpoints that their makers wrote: their values, their repacking, their faults."""
+"""Integer and NF4 checkpoints that their makers wrote: their values, repacking and faults."""
 
 import json
 from functools import cache, partial
@@ -19,7 +19,7 @@ from tests.formats.tiny import (
     stored_tensors,
 )
 from tests.makers import writers
-from weighbridge import CheckpointError
+from weighbridge.contract.errors import CheckpointError
 from weighbridge.torch.loading import load_state_dict
 
 packed, gptq = writers.write_compressed_tensors, writers.write_gptq

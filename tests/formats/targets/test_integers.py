@@ -1,4 +1,4 @@
-"""The `int4` and `int8` targets, held to stock transformers and to compressed-tensors' own bytes."""
+"""The `int4` and `int8` targets, held to stock transformers and to compressed-tensors."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ from tests.formats.tiny import (
     stored_tensors,
 )
 from tests.makers.writers import write_compressed_tensors
-from weighbridge import RequestError
+from weighbridge.contract.errors import RequestError
 from weighbridge.torch.loading import load_state_dict
 
 TARGETS = {

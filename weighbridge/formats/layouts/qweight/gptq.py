@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.refusals import contradicted, inconsistent, unsupported
 from weighbridge.checkpoint.views import Transposed, View
@@ -153,7 +155,8 @@ class _IncrementedZeros(PackedDown):
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         offset = 2 ** (self.width - 1) - 2 ** (self.bits - 1)
-        return ((super()._read(start, stop, dtype) - offset + 1) & (2**self.bits - 1)) + offset
+        zeros: Array = (super()._read(start, stop, dtype) - offset + 1) & (2**self.bits - 1)
+        return zeros + np.uint8(offset)
 
 
 class _IncrementedWords(View):

@@ -37,6 +37,10 @@ class IntegerTensor(Tensor):
         self.group_size, self.groups = group_size, groups
         self.codes, self.scales, self.zeros = codes, scales, zeros
 
+    def release(self) -> None:
+        for part in filter(None, (self.codes, self.scales, self.zeros)):
+            part.release()
+
     def column_groups(self) -> Array:
         if self.groups is None:
             return np.arange(self.cols) // self.group_size
