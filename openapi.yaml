@@ -1565,6 +1565,216 @@ components:
       required:
       - status
       title: Health
+    Int4Target-Input:
+      properties:
+        max_shard_size:
+          anyOf:
+          - anyOf:
+            - type: string
+              pattern: ^\s*(\d*\.?\d+)\s*(\w+)?
+            - type: integer
+              minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: int4
+          title: Format
+        group_size:
+          anyOf:
+          - type: integer
+            enum:
+            - 32
+            - 64
+            - 128
+          - type: 'null'
+          title: Group Size
+          description: 'Default: the largest that fits every layer, and that keeps a 4-bit source''s codes.'
+        symmetric:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Symmetric
+          description: '`false` gives each group a zero point. Default: true, unless the source''s codes
+            need them.'
+        scale_search:
+          type: boolean
+          title: Scale Search
+          description: Gives each group the best of several scales. Without it, they span its range.
+          default: true
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: Int4Target
+      description: 4-bit integer weights with a scale for each group (W4A16).
+    Int4Target-Output:
+      properties:
+        max_shard_size:
+          anyOf:
+          - type: integer
+            minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: int4
+          title: Format
+        group_size:
+          anyOf:
+          - type: integer
+            enum:
+            - 32
+            - 64
+            - 128
+          - type: 'null'
+          title: Group Size
+          description: 'Default: the largest that fits every layer, and that keeps a 4-bit source''s codes.'
+        symmetric:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Symmetric
+          description: '`false` gives each group a zero point. Default: true, unless the source''s codes
+            need them.'
+        scale_search:
+          type: boolean
+          title: Scale Search
+          description: Gives each group the best of several scales. Without it, they span its range.
+          default: true
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: Int4Target
+      description: 4-bit integer weights with a scale for each group (W4A16).
+    Int8Target-Input:
+      properties:
+        max_shard_size:
+          anyOf:
+          - anyOf:
+            - type: string
+              pattern: ^\s*(\d*\.?\d+)\s*(\w+)?
+            - type: integer
+              minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: int8
+          title: Format
+        activations:
+          type: string
+          enum:
+          - dynamic
+          - none
+          title: Activations
+          description: '`dynamic` has the runtime quantize inputs too (W8A8), and `none` does not (W8A16).'
+          default: dynamic
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: Int8Target
+      description: 8-bit integer weights with a scale for each channel.
+    Int8Target-Output:
+      properties:
+        max_shard_size:
+          anyOf:
+          - type: integer
+            minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        format:
+          type: string
+          const: int8
+          title: Format
+        activations:
+          type: string
+          enum:
+          - dynamic
+          - none
+          title: Activations
+          description: '`dynamic` has the runtime quantize inputs too (W8A8), and `none` does not (W8A16).'
+          default: dynamic
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: Int8Target
+      description: 8-bit integer weights with a scale for each channel.
     Job:
       properties:
         schema_version:
@@ -1682,6 +1892,8 @@ components:
             - $ref: '#/components/schemas/Fp8Target-Input'
             - $ref: '#/components/schemas/Nvfp4Target-Input'
             - $ref: '#/components/schemas/Mxfp4Target-Input'
+            - $ref: '#/components/schemas/Int4Target-Input'
+            - $ref: '#/components/schemas/Int8Target-Input'
             - $ref: '#/components/schemas/TorchTarget-Input'
             - $ref: '#/components/schemas/AmxTarget-Input'
             discriminator:
@@ -1689,6 +1901,8 @@ components:
               mapping:
                 amx: '#/components/schemas/AmxTarget-Input'
                 fp8: '#/components/schemas/Fp8Target-Input'
+                int4: '#/components/schemas/Int4Target-Input'
+                int8: '#/components/schemas/Int8Target-Input'
                 mxfp4: '#/components/schemas/Mxfp4Target-Input'
                 nvfp4: '#/components/schemas/Nvfp4Target-Input'
                 torch: '#/components/schemas/TorchTarget-Input'
@@ -1777,6 +1991,8 @@ components:
             - $ref: '#/components/schemas/Fp8Target-Output'
             - $ref: '#/components/schemas/Nvfp4Target-Output'
             - $ref: '#/components/schemas/Mxfp4Target-Output'
+            - $ref: '#/components/schemas/Int4Target-Output'
+            - $ref: '#/components/schemas/Int8Target-Output'
             - $ref: '#/components/schemas/TorchTarget-Output'
             - $ref: '#/components/schemas/AmxTarget-Output'
             discriminator:
@@ -1784,6 +2000,8 @@ components:
               mapping:
                 amx: '#/components/schemas/AmxTarget-Output'
                 fp8: '#/components/schemas/Fp8Target-Output'
+                int4: '#/components/schemas/Int4Target-Output'
+                int8: '#/components/schemas/Int8Target-Output'
                 mxfp4: '#/components/schemas/Mxfp4Target-Output'
                 nvfp4: '#/components/schemas/Nvfp4Target-Output'
                 torch: '#/components/schemas/TorchTarget-Output'

@@ -189,7 +189,6 @@ OUTPUTS: Mapping[str, Callable[[], Path]] = {
     "llm-compressor-w4a16-gptq": partial(llm_compressor, "W4A16", "gptq"),
     "llm-compressor-w4a16-asym-awq-round": partial(llm_compressor, "W4A16_ASYM", "awq", "round"),
     "llm-compressor-w8a8-smoothquant-gptq": partial(llm_compressor, "W8A8", "smoothquant", "gptq"),
-    "gptqmodel": partial(gptqmodel, desc_act=False),
     "gptqmodel-desc-act": partial(gptqmodel, desc_act=True),
     "autoawq-gemm": autoawq,
     "bitsandbytes-nf4-nested": bitsandbytes,

@@ -22,6 +22,11 @@ _TARGETS: dict[str, dict[str, Any]] = {
     "NVFP4, no scale search": {"format": "nvfp4", "scale_search": False},
     "NVFP4, inputs too": {"format": "nvfp4", "activations": "static"},
     "MXFP4": {"format": "mxfp4"},
+    "INT4": {"format": "int4"},
+    "INT4, no scale search": {"format": "int4", "scale_search": False},
+    "INT4, asymmetric": {"format": "int4", "symmetric": False},
+    "INT8, W8A8": {"format": "int8"},
+    "INT8, W8A16": {"format": "int8", "activations": "none"},
 }
 _VALIDATION = {"prompts": [], "enforce": False}
 

@@ -148,7 +148,7 @@ class Int4Target(QuantizingTarget):
     """`false` gives each group a zero point. Default: true, unless the source's codes need them."""
 
     scale_search: bool = True
-    """Gives each group the best of several scales. Without it, they are llm-compressor's."""
+    """Gives each group the best of several scales. Without it, they span its range."""
 
 
 class Int8Target(QuantizingTarget):

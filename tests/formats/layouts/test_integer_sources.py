@@ -178,6 +178,21 @@ def test_a_wrong_scale_is_named(made, saved, tmp_path, kind, part, place, factor
     assert (failure.tensor, failure.cause) == (WEIGHT, "scale_factor")
 
 
+def test_a_row_that_gptq_moved_far_is_told_from_a_damaged_one(saved, tmp_path):
+    def verdict(name, noise, change):
+        generator, tensors = torch.Generator().manual_seed(0), stored_tensors(saved("llama"))
+        weight = tensors[WEIGHT]
+        weight += noise * weight.std() * torch.randn(weight.shape, generator=generator)
+        weight[7] = change(weight[7], weight.std() * torch.randn(384, generator=generator))
+        moved = rewrite(tmp_path / name, tensors, read_config(saved("llama")))
+        packed(moved, tmp_path / f"{name}-packed")
+        return [f.tensor for f in failures(tmp_path / f"{name}-packed", saved("llama"))]
+
+    assert verdict("compensated", 0.05, lambda row, noise: row + 1.5 * noise) == []
+    assert verdict("only-rounded", 0, lambda row, noise: row + 1.5 * noise) == [WEIGHT]
+    assert verdict("replaced", 0.05, lambda row, noise: noise) == [WEIGHT]
+
+
 def test_zero_points_of_the_other_version_are_diagnosed(made, saved, tmp_path):
     folder = changed(made("gptq-v2")[0], tmp_path, checkpoint_format="gptq", format="gptq")
     assert {failure.cause for failure in failures(folder, saved("llama"))} >= {"zero_points"}

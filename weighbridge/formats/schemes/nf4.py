@@ -94,7 +94,10 @@ class TableTensor(Tensor):
         return self.blocks.read(start * self.cols, stop * self.cols).reshape(-1, self.cols)
 
     def column_groups(self) -> Array | None:
-        return None if self.cols % self.blocks.size else np.arange(self.cols) // self.blocks.size
+        # Nesting alone puts some small scales of a sound weight a quarter off.
+        if isinstance(self.blocks.scales, NestedScales) or self.cols % self.blocks.size:
+            return None
+        return np.arange(self.cols) // self.blocks.size
 
 
 def as_column(part: Tensor) -> Tensor:

@@ -127,7 +127,8 @@ class Integers(Scheme):
 
 @lru_cache(maxsize=64)  # A large model's weights share a few encodings.
 def _encoding(scheme: Integers, inputs: InputQuantization | None) -> Encoding:
-    has_groups = isinstance(scheme.covers, int)
-    scope = f"g{scheme.covers}" if has_groups else scheme.covers
+    covers = scheme.covers
+    scope = f"g{covers}" if isinstance(covers, int) else covers
     name = f"int{scheme.bits}-{scope}{'' if scheme.is_symmetric else '-asymmetric'}"
-    return Encoding(name, tolerance_of(scheme.bits, has_groups, bool(inputs)), inputs=inputs)
+    tolerance = tolerance_of(scheme.bits, "group" if isinstance(covers, int) else covers)
+    return Encoding(name, tolerance, inputs=inputs)
