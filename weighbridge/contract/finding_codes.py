@@ -46,7 +46,7 @@ class FindingCode(StrEnum):
     """The target holds the source's own codes and scales, so these weights lose nothing. This is a
     note."""
     ROUNDED_AGAIN = auto()
-    """The target has as many bits as the source, but cannot hold its codes, and the message says
+    """Some weights of an integer source cannot be repacked, and are rounded anew. The message says
     why. This is a note."""
     LAUNCH_COMMAND = auto()
     """The message gives the command with which SGLang serves an AMX result. This is a note."""

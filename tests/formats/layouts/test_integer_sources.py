@@ -141,12 +141,34 @@ def test_q4_0_is_repacked_without_loss(saved, tmp_path):
         ("gptq-desc_act", {}, "out of order"),
         ("awq", {"symmetric": True}, "zero points"),
         ("gptq", {"group_size": 128}, "groups of 32"),
+        ("packed-8", {}, "has 8 bits"),
     ],
 )
 def test_the_plan_says_why_codes_are_rounded_again(made, kind, options, reason):
     findings = weighbridge.plan(made(kind)[0], {"format": "int4"} | options).findings
     assert "repacked" not in codes_of(findings, "info")
     assert any(f.code == "rounded_again" and reason in f.message for f in findings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "name"),
+    [
+        ("gptq-dynamic", {}, "model.layers.0.mlp.up_proj.weight"),
+        ("gptq", {"quantize_lm_head": True}, "lm_head.weight"),
+    ],
+)
+def test_a_layer_that_is_rounded_beside_repacked_ones_is_named(made, kind, options, name):
+    findings = weighbridge.plan(made(kind)[0], {"format": "int4"} | options).findings
+    named = {finding.code: finding.tensor for finding in findings}
+    assert (named["repacked"], named["rounded_again"]) == (None, name)
+
+
+@pytest.mark.parametrize(
+    "declared", [{"lm_head": True}, {"modules_in_block_to_quantize": [["mlp.up_proj"]]}]
+)
+def test_a_config_that_names_other_layers_is_rejected(made, saved, tmp_path, declared):
+    found = failures(changed(made("gptq")[0], tmp_path, **declared), saved("llama"))
+    assert [finding.code for finding in found] == ["config_mismatch"]
 
 
 @pytest.mark.parametrize("kind", ["packed-g_idx", "gptq-desc_act", "awq", "nf4-nested"])
@@ -224,6 +246,7 @@ def test_a_config_that_contradicts_its_tensors_is_an_error(made, tmp_path, kind,
         ("packed", {"group_size": 64}, "weight_scale.* should be .* group of 64"),
         ("packed", {"num_bits": 8}, "weight_packed.* 8 bits"),
         ("packed", {"symmetric": False}, "weight_zero_point is missing"),
+        ("packed", {"actorder": "group"}, "weight_g_idx is missing"),
         ("packed-asymmetric", {"symmetric": True}, "set `symmetric` to false"),
         ("bytes-dynamic", {"num_bits": 4}, "more than the 4 bits"),
     ],

@@ -163,10 +163,10 @@ def test_block_fp8_by_transformers_with_stacked_experts(tmp_path, scale_format):
         (
             {
                 "quant_method": "compressed-tensors",
-                "config_groups": {"all": {"weights": {"type": "int", "num_bits": 4}}},
+                "config_groups": {"all": {"weights": {"type": "int", "num_bits": 16}}},
             },
             [],
-            "INT4",
+            "INT16",
         ),
         ({"quant_method": "compressed-tensors", "transform_config": {"u": 1}}, [], "rotated"),
     ],

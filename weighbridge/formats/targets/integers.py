@@ -12,6 +12,7 @@ from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.targets import Int4Target, Int8Target, QuantizingTarget
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.fusion import fusion_key, layer_name
+from weighbridge.families.roles import Role, role_of
 from weighbridge.formats.layouts.compressed_tensors.layout import CompressedTensors
 from weighbridge.formats.schemes.integers.repacking import integers_in
 from weighbridge.formats.schemes.integers.scheme import Integers
@@ -28,7 +29,9 @@ def design_int4(source: Checkpoint, target: Int4Target) -> Blueprint:
     kept, weights = _selection(source, target, smallest)
     keepable = list(filter(smallest.keeps, weights))
     size = target.group_size or _group_size(weights, keepable)
-    scheme = Integers(4, size, False, target.scale_search, _scale_dtype(source))
+    scheme = Integers(
+        4, size, False, scale_search=target.scale_search, scale_dtype=_scale_dtype(source)
+    )
     symmetric = replace(scheme, is_symmetric=True)
     needs_zeros = any(scheme.keeps(weight) and not symmetric.keeps(weight) for weight in keepable)
     if target.symmetric or (target.symmetric is None and not needs_zeros):
@@ -76,6 +79,8 @@ def _selection(
 
     quantized = {fused_into(weight) for weight in weights if weight.encoding.quantized}
     plain = [weight.name for weight in weights if fused_into(weight) not in quantized]
+    if target.quantize_lm_head:
+        plain = [name for name in plain if role_of(source.tensors[name]) is not Role.HEAD]
     kept |= dict.fromkeys(plain, "a layer that the quantized source leaves unquantized")
     return kept, [weight for weight in weights if weight.name not in kept]
 
@@ -96,22 +101,32 @@ def _group_size(weights: Sequence[Tensor], keepable: Sequence[Tensor]) -> int:
 
 
 def _repacking_notes(weights: Sequence[Tensor], scheme: Integers) -> Iterator[Finding]:
-    if count := sum(map(scheme.keeps, weights)):
+    kept = [held for weight in weights if scheme.keeps(weight) and (held := integers_in(weight))]
+    if kept:
         message = (
-            f"{count} of {len(weights)} weights were repacked without loss: they have the "
+            f"{len(kept)} of {len(weights)} weights are repacked without loss: they keep the "
             "source's own codes and scales."
         )
+        if (dtype := kept[0].scales.dtype) != scheme.scale_dtype:
+            message += f" Those are {dtype}, so a run in {scheme.scale_dtype} rounds them slightly."
         yield finding("info", FindingCode.REPACKED, message)
-    others = (integers_in(weight) for weight in weights if not scheme.keeps(weight))
-    if lost := [each for each in others if each and each.codes.width == scheme.bits]:
-        if lost[0].groups:
-            reason = "its columns are grouped out of order, which runtimes no longer load"
-        elif lost[0].zeros and scheme.is_symmetric:
-            reason = "it has zero points, and the target is symmetric"
-        else:
-            reason = f"its groups of {lost[0].group_size} do not hold the target's"
+    lost = [w for w in weights if not scheme.keeps(w) and (kept or integers_in(w))]
+    if lost:
         message = (
-            f"{len(lost)} weights of integers were decoded and rounded again, which adds to their "
-            f"error. For {lost[0].name}, {reason}. The unquantized model would do better."
+            f"{len(lost)} weights cannot be repacked, and are rounded anew. For {lost[0].name}, "
+            f"{_why_not_kept(lost[0], scheme)}. An unquantized source gives the least error."
         )
         yield finding("info", FindingCode.ROUNDED_AGAIN, message, lost[0].name)
+
+
+def _why_not_kept(weight: Tensor, scheme: Integers) -> str:
+    if (held := integers_in(weight)) is None:
+        return f"the source has {weight.encoding.name}, but the target has to quantize it"
+    if held.codes.width != scheme.bits:
+        return f"the source has {held.codes.bits} bits"
+    if held.groups:
+        return "the source's config lets columns be grouped out of order, which vLLM refuses"
+    if held.zeros and scheme.is_symmetric:
+        return "the source has zero points, and the target is symmetric"
+    size = scheme.group_size(weight.cols)
+    return f"the source has groups of {held.group_size} columns, and the target of {size}"

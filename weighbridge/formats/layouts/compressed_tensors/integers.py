@@ -56,7 +56,8 @@ class IntegerCompressor(Compressor[Integers]):
             return None
         match weights.get("strategy"), weights.get("group_size"):
             case "group" | None, int(size) if size > 0:
-                return Integers(bits, size, is_symmetric)
+                is_reordered = weights.get("actorder") in (True, "group", "dynamic")
+                return Integers(bits, size, is_symmetric, is_reordered)
             case ("channel", _) | (None, -1):
                 return Integers(bits, "channel", is_symmetric)
             case ("tensor", _) | (None, None):
@@ -93,7 +94,7 @@ class IntegerCompressor(Compressor[Integers]):
             matrix = PackedAcross(codes, shape, scheme.bits)
             scales = Guarded(scales, stated, shape, f"should hold {list(shape)}; correct it")
         found: dict[Part, Tensor] = {"codes": matrix, "scales": scheme.as_table(scales, matrix)}
-        if parts.has(module, self.names["groups"]):
+        if scheme.is_reordered or parts.has(module, self.names["groups"]):
             found["groups"] = parts.take(module, self.names["groups"])
         if not scheme.is_symmetric:
             found["zeros"] = _zeros(parts.take(module, self.names["zeros"]), matrix, scheme)

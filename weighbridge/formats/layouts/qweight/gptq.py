@@ -59,8 +59,13 @@ class Gptq(Layout):
         return parts.tensors()
 
     def declares(self, stored: Checkpoint, declared: Config) -> Declares:
-        """Which other layers are quantized, loaders know by the model's family."""
-        quantized = set(modules_of(stored)) - (set() if declared.get("lm_head") else {"lm_head"})
+        """Unless the config lists the quantized layers, runtimes go by the tensors."""
+        quantized, listed = set(modules_of(stored)), declared.get("modules_in_block_to_quantize")
+        if isinstance(listed, list) and listed:
+            runs = (run if isinstance(run, list) else [run] for run in listed)
+            kinds = [str(kind) for run in runs for kind in run]
+            quantized = {module for module in quantized if any(kind in module for kind in kinds)}
+        quantized = quantized | {"lm_head"} if declared.get("lm_head") else quantized - {"lm_head"}
         return lambda names: not quantized.isdisjoint(names)
 
 

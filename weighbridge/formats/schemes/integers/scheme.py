@@ -30,6 +30,8 @@ class Integers(Scheme):
     covers: int | Literal["channel", "tensor"]
     """One scale covers so many columns of a row, or a whole row, or the whole weight."""
     is_symmetric: bool = True
+    is_reordered: bool = False
+    """A part gives each column's group."""
     # The rest matter only for writing.
     scale_search: bool = False
     scale_dtype: DType = BF16
