@@ -5,6 +5,7 @@ import torch
 
 import weighbridge
 from tests.formats.tiny import (
+    WEIGHTS_ONLY,
     assert_same_bytes,
     codes_of,
     convert,
@@ -12,6 +13,7 @@ from tests.formats.tiny import (
     logits,
     our_model,
     read_config,
+    rewrite,
     stock_model,
     stored_tensors,
 )
@@ -99,6 +101,14 @@ def test_a_group_size_that_does_not_fit_is_refused(saved):
         weighbridge.plan(
             saved("llama", intermediate_size=96), {"format": "int4", "group_size": 128}
         )
+
+
+def test_a_column_of_outliers_is_no_damage(saved, tmp_path):
+    tensors = stored_tensors(saved("llama"))
+    tensors["model.layers.1.mlp.down_proj.weight"][:, 3] *= 20
+    source = rewrite(tmp_path / "source", tensors, read_config(saved("llama")))
+    output = convert(source, "int4", tmp_path / "out")
+    assert weighbridge.validate(output, source, validation=WEIGHTS_ONLY).verdict == "warn"
 
 
 def test_scales_have_the_dtype_in_which_the_model_runs(saved, tmp_path):

@@ -20,9 +20,8 @@ _GAIN_ERRORS = {2: Limits(0.2, 0.3), 3: Limits(0.05, 0.1), 4: Limits(0.04, 0.08)
 @cache
 def tolerance_of(bits: int, scope: Literal["group", "channel", "tensor"]) -> Tolerance:
     whole, row = (each - cost for each, cost in zip(_DECIBELS[bits], _COSTS[scope], strict=True))
-    margin = 2 if bits <= 4 else 4
     tolerance = Tolerance(
-        min_sqnr_db=Limits(whole, whole - margin), min_row_sqnr_db=Limits(row, row - 2 * margin)
+        min_sqnr_db=Limits(whole, whole - 4), min_row_sqnr_db=Limits(row, row - max(4, bits))
     )
     if bits > 5:
         return tolerance
