@@ -45,12 +45,25 @@ def test_stock_transformers_gives_our_logits(saved, tmp_path, family, name):
             stock_model(output)
         return
     assert not warned
-    ours = logits(our_model(output))
-    rounding = distance(logits(our_model(saved(family))), ours)
-    # Beside int8's small error, it shows that transformers decodes experts in bfloat16, and that
-    # another order of summation rounds a few inputs the other way.
-    share = 0.02 if name.startswith("int4") else 0.1
-    assert distance(logits(stock_model(output)), ours) < share * rounding
+    ours, stock = our_model(output), stock_model(output)
+    if name == "w8a8":
+        assert_each_layer_agrees(ours, stock)
+        return
+    rounding = distance(logits(our_model(saved(family))), logits(ours))
+    # Beside int8's small error, it shows that transformers decodes experts in bfloat16.
+    share = 0.1 if name == "w8a16" else 0.02
+    assert distance(logits(stock), logits(ours)) < share * rounding
+
+
+@torch.no_grad()
+def assert_each_layer_agrees(ours, stock):
+    """Rounded inputs blow the last bit of a sum up, so each layer is given the same inputs."""
+    layers = [name for name, _ in stock.named_modules() if name.endswith("_proj")]
+    assert len(layers) == 14
+    for name in layers:
+        layer = stock.get_submodule(name)
+        inputs = torch.randn(1, 8, layer.in_features, generator=torch.Generator().manual_seed(0))
+        assert distance(ours.get_submodule(name)(inputs), layer(inputs)) < 1e-5
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
