@@ -58,6 +58,7 @@ def test_stock_transformers_gives_our_logits(saved, tmp_path, family, name):
 @torch.no_grad()
 def assert_each_layer_agrees(ours, stock):
     """Rounded inputs blow the last bit of a sum up, so each layer is given the same inputs."""
+    logits(stock)  # It decodes its weights when it first runs.
     layers = [name for name, _ in stock.named_modules() if name.endswith("_proj")]
     assert len(layers) == 14
     for name in layers:
