@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from weighbridge.checkpoint.encoding import Encoding
 from weighbridge.checkpoint.tensor import Tensor
 from weighbridge.contract.findings import Finding
+from weighbridge.storage.storable import storable
 from weighbridge_kernels.dtypes import Array, DType
 
 
@@ -59,24 +60,38 @@ class RowRange(View):
         return self.whole.fault(self.first + start, self.first + stop)
 
 
-class Transposed(View):
-    """A matrix is read whole, and held until each of its rows has been asked for."""
+@storable
+class HeldMatrix:
+    """A matrix that can only be read whole is held until each of its rows has been asked for."""
 
-    def __init__(self, whole: Tensor) -> None:
-        super().__init__(whole, (whole.cols, whole.rows))
-        self._lock = threading.Lock()
+    def __init__(self, rows: int) -> None:
+        self._rows, self._lock = rows, threading.Lock()
         self._held: tuple[Array, Array] | None = None
 
-    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+    def take(self, start: int, stop: int, read_whole: Callable[[], Array]) -> Array:
+        """Returns the whole matrix, and counts these rows as read."""
         with self._lock:
-            matrix, is_unread = self._held or (self.whole.read(), np.ones(self.rows, bool))
+            matrix, is_unread = self._held or (read_whole(), np.ones(self._rows, bool))
             is_unread[start:stop] = False
             self._held = (matrix, is_unread) if is_unread.any() else None
+        return matrix
+
+    def release(self) -> None:
+        self._held = None
+
+
+class Transposed(View):
+    def __init__(self, whole: Tensor) -> None:
+        super().__init__(whole, (whole.cols, whole.rows))
+        self._held = HeldMatrix(self.rows)
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        matrix = self._held.take(start, stop, self.whole.read)
         # Gathered first, so that the transpose itself stays in the cache.
         return np.ascontiguousarray(np.ascontiguousarray(matrix[:, start:stop]).T)
 
     def release(self) -> None:
-        self._held = None
+        self._held.release()
         super().release()
 
 

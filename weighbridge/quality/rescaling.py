@@ -136,8 +136,7 @@ def _blame(broken: Sequence[list[Factors]], cancelled: set[str]) -> list[Finding
             f"{name} is about {math.exp(error):.3g} times what it should be: its factors from "
             f"smoothing do not cancel those of {others}. Quantize the model again"
         )
-        found = finding("fail", FindingCode.WRONG_SCALE, message, name)
-        findings[name] = found.model_copy(update={"cause": Cause.SCALE_FACTOR})
+        findings[name] = finding("fail", FindingCode.WRONG_SCALE, message, name, Cause.SCALE_FACTOR)
     return list(findings.values())
 
 

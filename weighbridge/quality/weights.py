@@ -147,8 +147,8 @@ def _with_scales(compared: _ComparedBand, expected: Array) -> _ComparedBand:
         f"{tensor.name} has a wrong scale: group {wrong.group} of row {start + wrong.row} is "
         f"{wrong.gain:.3g} times the reference's. Quantize the model again"
     )
-    found = finding("fail", FindingCode.WRONG_SCALE, message, tensor.name)
-    return replace(compared, wrong_scale=found.model_copy(update={"cause": Cause.SCALE_FACTOR}))
+    found = finding("fail", FindingCode.WRONG_SCALE, message, tensor.name, Cause.SCALE_FACTOR)
+    return replace(compared, wrong_scale=found)
 
 
 def _has_usable_input_scale(weight: Tensor) -> bool:

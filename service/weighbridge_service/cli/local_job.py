@@ -68,7 +68,7 @@ def _run(context: JobContext, process: UnitProcess, stall_seconds: float) -> Job
         slots.ledger.submit(context)
         while not (job := slots.wait(context.id, _REFRESH_SECONDS)).finished_at:
             progress.show(job)
-            seconds_left = progress.seconds_left or 0
+            seconds_left = progress.seconds_left
             if has_one_slot and _gains_from_second_slot(context, slots.ledger, seconds_left):
                 slots.add(UnitProcess())
                 has_one_slot = False

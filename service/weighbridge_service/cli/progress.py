@@ -24,8 +24,8 @@ class ProgressLine:
         # Each stage has its own rate, counted from the time and the bytes of its first advance.
         self._first_advance: tuple[float, int] | None = None
         self._done = 0
-        self.seconds_left: float | None = None
-        """The stage will take about so long, once its rate is known."""
+        self.seconds_left = 0.0
+        """The stage will take about so long. It is 0 until the stage's rate is known."""
 
         self._bar = Progress(
             BarColumn(_BAR_WIDTH),
@@ -57,13 +57,13 @@ class ProgressLine:
         elif self._first_advance is None and done > self._done:
             self._first_advance = now, done
         self._done, rate = done, self._rate(now, done)
-        self.seconds_left = (total - done) / rate if rate else None
+        self.seconds_left = (total - done) / rate if rate else 0
         interval = _REDRAW_SECONDS if self._has_bar else _LOG_SECONDS
         if not is_new_stage and now - self._shown_at < interval:
             return
         self._shown_at, share = now, done / max(total, 1)
         if rate and not note:
-            note = f"{byte_count(rate)}/s, about {_duration((total - done) / rate)} left"
+            note = f"{byte_count(rate)}/s, about {_duration(self.seconds_left)} left"
         note = printable(note)
         line = f"{stage:<10}{share:4.0%} {_duration(now - self._started_at):>6}  {note}".rstrip()
         if self._has_bar:

@@ -4,7 +4,6 @@ import io
 import math
 import pickle
 import struct
-import threading
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ import numpy as np
 
 from weighbridge.checkpoint.json_files import MAX_DOCUMENT_BYTES, refuse_lfs_pointer
 from weighbridge.checkpoint.tensor import MAX_ROW_ELEMENTS, PlainTensor
+from weighbridge.checkpoint.views import HeldMatrix
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.formats.containers.pytorch.state_dict import PickledTensor, find_tensors
@@ -142,10 +142,7 @@ def _tensor(file: File, name: str, pickled: PickledTensor, extents: Extents) -> 
 
 
 class _StridedTensor(PlainTensor):
-    """This tensor was saved as a transpose or a slice, so its rows are scattered.
-
-    It is read whole, and held until each of its rows has been asked for.
-    """
+    """This tensor was saved as a transpose or a slice, so its rows are scattered."""
 
     def __init__(self, name: str, saved: PickledTensor, file: File, offset: int, span: int) -> None:
         super().__init__(name, saved.shape, saved.dtype, file, offset)
@@ -154,15 +151,13 @@ class _StridedTensor(PlainTensor):
             stride * self.dtype.itemsize if length > 1 else 0
             for length, stride in zip(saved.shape, saved.strides, strict=True)
         ]
-        self._lock = threading.Lock()
-        self._held: tuple[Array, Array] | None = None
+        self._held = HeldMatrix(self.rows)
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        with self._lock:
-            matrix, is_unread = self._held or (self._gather(), np.ones(self.rows, bool))
-            is_unread[start:stop] = False
-            self._held = (matrix, is_unread) if is_unread.any() else None
-        return matrix[start:stop]
+        return self._held.take(start, stop, self._gather)[start:stop]
+
+    def release(self) -> None:
+        self._held.release()
 
     def _gather(self) -> Array:
         values = np.frombuffer(b"".join(self.file.chunks(self.offset, self._end)), self.dtype)

@@ -24,7 +24,6 @@ from weighbridge.formats.schemes.integers.codes import (
     SignedBytes,
     as_words,
     pack_down,
-    width_for,
     words_for,
 )
 from weighbridge.formats.schemes.integers.scheme import BITS, Integers
@@ -101,8 +100,7 @@ class IntegerCompressor(Compressor[Integers]):
         elif parts.has(module, self.names["zeros"]):
             zeros = _zeros(parts.take(module, self.names["zeros"]), matrix, scheme)
             problem = "is not zero, but the config says symmetric; set `symmetric` to false"
-            middle = 2 ** (width_for(scheme.bits) - 1)
-            found["scales"] = Guarded(found["scales"], zeros, middle, problem)
+            found["scales"] = Guarded(found["scales"], zeros, matrix.middle, problem)
         return scheme.decode(f"{module}.weight", found, inputs)
 
     def store(

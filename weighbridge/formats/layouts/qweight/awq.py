@@ -8,11 +8,11 @@ from weighbridge.checkpoint.views import Transposed
 from weighbridge.formats.layouts.layout import Declares, Layout
 from weighbridge.formats.layouts.parts import Parts, refuse_leftover_config
 from weighbridge.formats.layouts.qweight.parts import (
+    checked_zeros,
     matrix,
     modules_of,
     read_scheme,
     side_config,
-    transposed_zeros,
 )
 from weighbridge.formats.layouts.replaced_layers import as_in_class, linear_layers_but
 from weighbridge.formats.schemes.integers.codes import (
@@ -46,7 +46,7 @@ class Awq(Layout):
             if 8 * words.cols != shape[0]:
                 raise WrongPartError(words, f"{[shape[1], shape[0] // 8]}, as AWQ packs it")
             codes = PackedDown(Transposed(words), shape, 4, _PLACES)
-            zeros = transposed_zeros(parts.take(module, "qzeros"), scales, codes, scheme)
+            zeros = checked_zeros(parts.take(module, "qzeros"), scales, codes, scheme)
             found: dict[Part, Tensor] = {
                 "codes": codes,
                 "scales": Transposed(scales),

@@ -14,11 +14,11 @@ from weighbridge.families.expressions import match_expressions
 from weighbridge.formats.layouts.layout import Declares, Layout
 from weighbridge.formats.layouts.parts import Parts, refuse_leftover_config
 from weighbridge.formats.layouts.qweight.parts import (
+    checked_zeros,
     matrix,
     modules_of,
     read_scheme,
     side_config,
-    transposed_zeros,
 )
 from weighbridge.formats.layouts.replaced_layers import as_in_class
 from weighbridge.formats.schemes.integers.codes import (
@@ -99,14 +99,14 @@ def _read_weight(parts: Parts, words: Tensor, settings: Config, is_biasless: boo
     groups = parts.take(module, "g_idx") if is_reordered or parts.has(module, "g_idx") else None
     scales = matrix(parts.take(module, "scales"))
     codes = _codes(matrix(words), scales, groups, scheme.bits)
-    zeros = transposed_zeros(parts.take(module, "qzeros"), scales, codes, scheme)
+    zeros = checked_zeros(parts.take(module, "qzeros"), scales, codes, scheme)
     zeros, scales = _zeros(zeros, (scales.cols, scales.rows), settings), Transposed(scales)
     if settings.get("sym"):
         problem = (
             "does not hold the zeros of `sym: true`; correct `sym` or `checkpoint_format` "
             "(`gptq` or `gptq_v2`) in the config"
         )
-        scales = Guarded(scales, zeros, 2 ** (codes.width - 1), problem)
+        scales = Guarded(scales, zeros, codes.middle, problem)
         scheme = replace(scheme, is_symmetric=True)
     if groups and not is_reordered:
         problem = "is out of order, which runtimes heed only under `desc_act`; set that"
@@ -159,9 +159,8 @@ class _IncrementedZeros(PackedDown):
     """AutoGPTQ adds the one within the zero's own bits."""
 
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        offset = 2 ** (self.width - 1) - 2 ** (self.bits - 1)
-        zeros: Array = (super()._read(start, stop, dtype) - offset + 1) & (2**self.bits - 1)
-        return zeros + np.uint8(offset)
+        zeros: Array = (super()._read(start, stop, dtype) - self.offset + 1) & (2**self.bits - 1)
+        return zeros + np.uint8(self.offset)
 
 
 class _IncrementedWords(View):

@@ -40,7 +40,7 @@ def matrix(part: Tensor, dtype: DType | None = None) -> Tensor:
     return part
 
 
-def transposed_zeros(zeros: Tensor, scales: Tensor, codes: Codes, scheme: Integers) -> Tensor:
+def checked_zeros(zeros: Tensor, scales: Tensor, codes: Codes, scheme: Integers) -> Tensor:
     """Returns the zeros, once they and the scales have been found to fit the codes."""
     rows, groups = scheme.table_shape(codes.rows, codes.cols)
     if scales.shape != (groups, rows):

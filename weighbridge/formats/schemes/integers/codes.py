@@ -28,6 +28,16 @@ class Codes(View):
         self.stored_bytes = whole.stored_bytes
         self.bits, self.width = bits, width_for(bits)
 
+    @property
+    def middle(self) -> int:
+        """This code stands for zero in a symmetric weight."""
+        return 1 << (self.width - 1)
+
+    @property
+    def offset(self) -> int:
+        """This is added to a stored code to move it."""
+        return self.middle - (1 << (self.bits - 1))
+
     def packed(self, start: int, stop: int, may_be_signed: bool = False) -> Array:
         """Returns the rows as the kernels take them, which may end in padding."""
         codes = self.read(start, stop)
@@ -42,8 +52,7 @@ class Codes(View):
         fields = words[rows] >> shifts
         if size % self.bits:  # Some fields end in the next word.
             fields |= words[np.minimum(rows + 1, len(words) - 1)] << 1 << (size - 1 - shifts)
-        offset = 2 ** (self.width - 1) - 2 ** (self.bits - 1)
-        codes: Array = (fields.astype(U8) & (2**self.bits - 1)) + offset
+        codes: Array = (fields.astype(U8) & (2**self.bits - 1)) + self.offset
         return codes
 
 
@@ -98,7 +107,7 @@ class SignedBytes(Codes):
                 "gives; correct `quantization_config`, or export it again",
                 self.name,
             )
-        return codes.view(U8) + np.uint8(2 ** (self.width - 1))
+        return codes.view(U8) + np.uint8(self.middle)
 
 
 def pack_across(codes: Array) -> Array:

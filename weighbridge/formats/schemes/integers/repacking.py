@@ -33,7 +33,7 @@ def repack(weight: IntegerTensor, band: Band, group_size: int) -> tuple[Array, A
     if weight.zeros:
         zeros = table_rows(weight.zeros, *band).take(groups, axis=1)
     else:
-        zeros = np.full(scales.shape, 2 ** (weight.codes.width - 1), U8)
+        zeros = np.full(scales.shape, weight.codes.middle, U8)
     codes = weight.codes.packed(*band)[:, : weight.cols * weight.codes.width // 8]
     return np.ascontiguousarray(codes), scales, zeros
 

@@ -43,10 +43,10 @@ class IntegerTensor(Tensor):
 
     def column_groups(self) -> Array:
         if self.groups is None:
-            return np.arange(self.cols) // self.group_size
+            return in_order(self.cols, self.group_size)
         groups: Array = self.groups.read()[0]
         if (groups == -1).all():  # compressed-tensors writes this where it has not reordered.
-            return np.arange(self.cols) // self.group_size
+            return in_order(self.cols, self.group_size)
         if groups.min() < 0 or groups.max() >= self.scales.cols:
             raise CheckpointError(
                 ErrorCode.INCONSISTENT_CHECKPOINT,
@@ -74,7 +74,7 @@ class IntegerTensor(Tensor):
         if self.zeros:
             values -= table_rows(self.zeros, start, stop).take(groups, axis=1)
         else:
-            values -= 2 ** (self.codes.width - 1)
+            values -= self.codes.middle
         with np.errstate(all="ignore"):  # The checks report a scale that is not finite.
             values *= table_rows(self.scales, start, stop, F32).take(groups, axis=1)
         return values
