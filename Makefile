@@ -10,7 +10,7 @@ READY := .venv/.ready
 # Test processes share the cores, and torch's threads spin while they wait for one.
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo demo-cluster test bench lint install servers test-servers openapi codes constraints
+.PHONY: demo demo-cluster test conformance bench lint install servers test-servers openapi codes choosing constraints
 
 demo: $(READY)
 	$(BIN)/python -m scripts.demo
@@ -21,6 +21,9 @@ demo-cluster: $(READY) servers
 test:
 	$(MAKE) --no-print-directory --jobs 2 test-servers lint install
 	$(ONE_THREAD) $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15
+
+conformance: $(READY)
+	$(ONE_THREAD) $(BIN)/python -m tests.conformance.run
 
 bench: $(READY) servers
 	$(BIN)/python -m benchmarks.suite
@@ -45,6 +48,9 @@ openapi:
 
 codes:
 	$(BIN)/python -m scripts.codes
+
+choosing:
+	$(BIN)/python -m scripts.choosing
 
 # Pins what .venv holds. A local version such as +cpu is dropped, so that any build of torch fits.
 constraints:

@@ -1909,6 +1909,18 @@ components:
           - type: 'null'
           title: Target
           description: Without it, the job only validates `source`, and writes nothing.
+        runtime:
+          anyOf:
+          - type: string
+            enum:
+            - vllm
+            - sglang
+            - tensorrt-llm
+            - transformers
+          - type: 'null'
+          title: Runtime
+          description: What will load the result. Options left out are chosen for it, and a misfit is
+            refused.
         reference:
           anyOf:
           - type: string
@@ -2008,6 +2020,18 @@ components:
           - type: 'null'
           title: Target
           description: Without it, the job only validates `source`, and writes nothing.
+        runtime:
+          anyOf:
+          - type: string
+            enum:
+            - vllm
+            - sglang
+            - tensorrt-llm
+            - transformers
+          - type: 'null'
+          title: Runtime
+          description: What will load the result. Options left out are chosen for it, and a misfit is
+            refused.
         reference:
           anyOf:
           - type: string
@@ -2407,6 +2431,13 @@ components:
             $ref: '#/components/schemas/Finding'
           type: array
           title: Findings
+        runtimes:
+          items:
+            $ref: '#/components/schemas/Runtime'
+          type: array
+          title: Runtimes
+          description: Whether each runtime will load the result, and how.
+          default: []
       type: object
       required:
       - source
@@ -2419,6 +2450,7 @@ components:
       - side_files
       - tensors
       - findings
+      - runtimes
       title: Plan
     PlannedFile:
       properties:
@@ -2550,6 +2582,19 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Outputs'
           - type: 'null'
+        runtimes:
+          items:
+            $ref: '#/components/schemas/Runtime'
+          type: array
+          title: Runtimes
+          description: Whether each runtime loads the result, and how. Empty in a report older than this
+            field.
+          default: []
+        with_rounded_inputs:
+          anyOf:
+          - $ref: '#/components/schemas/Generation'
+          - type: 'null'
+          description: The figures on GPUs where the request's `runtime` rounds inputs of its own accord.
       type: object
       required:
       - schema_version
@@ -2565,6 +2610,8 @@ components:
       - tensors
       - generation
       - outputs
+      - runtimes
+      - with_rounded_inputs
       title: Report
     RunningUnit:
       properties:
@@ -2588,6 +2635,50 @@ components:
       - unit
       - started_at
       title: RunningUnit
+    Runtime:
+      properties:
+        name:
+          type: string
+          title: Name
+          description: '`vllm`, `sglang`, `tensorrt-llm` or `transformers`, or `diffusers` for its models.'
+        version:
+          type: string
+          title: Version
+          description: The release that was tested or read. Others may differ.
+        status:
+          type: string
+          enum:
+          - loads
+          - refuses
+          - misreads
+          - unknown
+          title: Status
+          description: '`refuses` is an error as it loads. `misreads` is a wrong model, with no error.'
+        basis:
+          type: string
+          enum:
+          - tested
+          - read
+          title: Basis
+          description: '`tested` if its own loader was run on a tiny model of this class with these options.'
+        message:
+          type: string
+          title: Message
+        snippet:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Snippet
+          description: The Python or the shell command that loads the result. Null unless it loads.
+      type: object
+      required:
+      - name
+      - version
+      - status
+      - basis
+      - message
+      - snippet
+      title: Runtime
     Sample:
       properties:
         prompt:

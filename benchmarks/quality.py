@@ -1,8 +1,9 @@
 """What each format costs SmolLM2-135M-Instruct, and the verdict that it gets.
 
-Run from the checkout: python -m benchmarks.quality
+Run from the checkout: python -m benchmarks.quality, and then `make choosing` for the docs.
 """
 
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,27 @@ from benchmarks.llama_cpp import smollm2_gguf
 from weighbridge.contract.report import Report
 
 _FP8 = {"format": "fp8"}
-_TARGETS: dict[str, dict[str, Any]] = {
-    "FP8 per channel": _FP8,
-    "FP8 `scale-weight`": _FP8 | {"layout": "scale-weight"},
-    "FP8 in blocks, `deepseek`": _FP8 | {"layout": "deepseek"},
-    "FP8, static inputs and KV cache": _FP8 | {"activations": "static", "kv_cache": True},
-    "NVFP4": {"format": "nvfp4"},
-    "NVFP4, no scale search": {"format": "nvfp4", "scale_search": False},
-    "NVFP4, inputs too": {"format": "nvfp4", "activations": "static"},
+_NVFP4, _INT4 = {"format": "nvfp4"}, {"format": "int4"}
+FIGURES = Path(__file__).with_suffix(".json")
+TARGETS: dict[str, dict[str, Any]] = {
+    "INT8, weights only": {"format": "int8", "activations": "none"},
+    "INT8": {"format": "int8"},
+    "FP8": _FP8,
+    "FP8, weights only": _FP8 | {"activations": "none"},
+    "FP8 in blocks": _FP8 | {"layout": "deepseek"},
+    "FP8, static": _FP8 | {"granularity": "tensor", "activations": "static"},
+    "FP8, static, with KV cache": _FP8 | {"layout": "modelopt", "kv_cache": True},
+    "FP8 for Gaudi": _FP8 | {"layout": "scale-weight"},
+    "NVFP4": _NVFP4,
+    "NVFP4, ModelOpt's names": _NVFP4 | {"layout": "modelopt"},
+    "NVFP4, inputs too": _NVFP4 | {"activations": "static"},
+    "INT4": _INT4,
+    "INT4, asymmetric": _INT4 | {"symmetric": False},
     "MXFP4": {"format": "mxfp4"},
-    "INT4": {"format": "int4"},
-    "INT4, no scale search": {"format": "int4", "scale_search": False},
-    "INT4, asymmetric": {"format": "int4", "symmetric": False},
-    "INT8, W8A8": {"format": "int8"},
-    "INT8, W8A16": {"format": "int8", "activations": "none"},
+}
+_OTHERS = {
+    "NVFP4, no scale search": _NVFP4 | {"scale_search": False},
+    "INT4, no scale search": _INT4 | {"scale_search": False},
 }
 _VALIDATION = {"prompts": [], "enforce": False}
 
@@ -45,6 +53,18 @@ def print_row(name: str, report: Report) -> None:
     )
 
 
+def figures_of(report: Report) -> dict[str, float]:
+    found = report.generation
+    figures = {
+        "bytes": report.output_bytes,
+        "kl": found.kl_mean,
+        "kl_error": found.kl_standard_error,
+        "perplexity_ratio": found.perplexity_ratio,
+        "top1": found.top1_agreement,
+    }
+    return {name: round(value, 5) for name, value in figures.items()}
+
+
 def with_own_head(folder: Path) -> Path:
     """SmolLM2's head is its embedding. Untied, it can be quantized."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -60,14 +80,26 @@ def with_own_head(folder: Path) -> Path:
 def main() -> None:
     print("| | Worst SQNR | KL | Perplexity ratio | Top-1 | Verdict |\n|---|--:|--:|--:|--:|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = [(name, smollm2(), target) for name, target in _TARGETS.items()]
+
+        def weigh(name: str, target: dict[str, Any], source: Path, **fields: str) -> Report:
+            output = Path(scratch, name)
+            report = weighbridge.convert(
+                source, target, output, validation=_VALIDATION, **fields
+            ).report
+            print_row(name, report)
+            return report
+
+        figures = {
+            name: figures_of(weigh(name, target, smollm2())) for name, target in TARGETS.items()
+        }
+        FIGURES.write_text(json.dumps(figures, indent=1) + "\n")
+        for name, target in _OTHERS.items():
+            weigh(name, target, smollm2())
         untied = with_own_head(Path(scratch, "untied"))
-        jobs.insert(2, ("The same, head included", untied, _FP8 | {"layout": "scale-weight"}))
-        for name, source, target in jobs:
-            result = weighbridge.convert(
-                source, target, Path(scratch, name), validation=_VALIDATION
-            )
-            print_row(name, result.report)
+        weigh("FP8 for Gaudi, head included", TARGETS["FP8 for Gaudi"], untied)
+        in_vllm = weigh("MXFP4 for vLLM", TARGETS["MXFP4"], smollm2(), runtime="vllm")
+        rounded = in_vllm.model_copy(update={"generation": in_vllm.with_rounded_inputs})
+        print_row("The same, with inputs rounded", rounded)
     for kind in ("Q8_0", "Q4_0"):
         print_row(
             f"GGUF {kind}",

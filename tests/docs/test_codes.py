@@ -5,6 +5,7 @@ import pytest
 
 from scripts.codes import PAGE, SECTIONS, meanings, page
 from tests.source import imported_names, modules
+from weighbridge.runtimes.table import RULES
 
 each_list = pytest.mark.parametrize("codes", SECTIONS.values(), ids=SECTIONS)
 # Calibration raises the loading check's failure as an error, under the finding's own code.
@@ -23,7 +24,7 @@ def test_every_member_has_a_meaning_that_fits_a_table(codes):
 
 @pytest.fixture(scope="module")
 def used():
-    found = set(RAISED_FROM_FINDINGS)
+    found = RAISED_FROM_FINDINGS | {f"FindingCode.{r.finding.upper()}" for r in RULES if r.finding}
     for _, tree in modules():
         names = imported_names(tree)
         for node in ast.walk(tree):

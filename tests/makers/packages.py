@@ -20,7 +20,16 @@ GPTQMODEL = ("gptqmodel==7.7.0",)
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _INSTALLED = _CHECKOUT / ".tools" / "makers"
-_SETTINGS = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+_SETTINGS = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    # Otherwise runtimes report usage, and look for their own address by way of a public one.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 def install(name: str, *arguments: str) -> Path:
@@ -47,11 +56,12 @@ def environment(*folders: Path) -> dict[str, str]:
     return os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
-def call(packages: Path, script: str, *arguments, **options):
-    """Calls `write` of a script beside this file, in a process that sees the packages."""
-    process = _worker(packages, script)
+def call(packages: Path | None, function: str, *arguments, **options):
+    """Calls a function, named with its module, in a process that sees the packages."""
+    module, _, name = function.rpartition(".")
+    process = _worker(packages, module)
     try:
-        pickle.dump((arguments, options), process.stdin)
+        pickle.dump((name, arguments, options), process.stdin)
         process.stdin.flush()
         result, failure = pickle.load(process.stdout)
     except BaseException:
@@ -60,15 +70,15 @@ def call(packages: Path, script: str, *arguments, **options):
         _worker.cache_clear()
         raise
     if failure:
-        raise RuntimeError(f"{script} failed:\n{failure}")
+        raise RuntimeError(f"{function} failed:\n{failure}")
     return result
 
 
 @cache
-def _worker(packages: Path, script: str) -> subprocess.Popen:
+def _worker(packages: Path | None, module: str) -> subprocess.Popen:
     """The process is kept, since imports take seconds and a call takes a fraction of one."""
     process = subprocess.Popen(
-        [sys.executable, "-m", "tests.makers.worker", packages, script],
+        [sys.executable, "-m", "tests.makers.worker", module, *filter(None, [packages])],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         cwd=_CHECKOUT,

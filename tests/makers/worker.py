@@ -7,15 +7,15 @@ import traceback
 from importlib import import_module
 
 
-def serve(packages, script):
+def serve(module, *packages):
     # On PYTHONPATH, the `tests` package that AutoGPTQ ships would have hidden ours.
-    sys.path.insert(0, packages)
+    sys.path[:0] = packages
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # The makers print.
     while sys.stdin.buffer.peek(1):
-        arguments, options = pickle.load(sys.stdin.buffer)
+        name, arguments, options = pickle.load(sys.stdin.buffer)
         try:
-            answer = import_module(f"tests.makers.{script}").write(*arguments, **options), None
+            answer = getattr(import_module(module), name)(*arguments, **options), None
         except Exception:
             answer = None, traceback.format_exc()
         pickle.dump(answer, answers)

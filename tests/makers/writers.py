@@ -86,4 +86,5 @@ def write_compressed_tensors(
 
 
 def _write(folder, script, source, out, options):
-    return packages.call(folder, script, Path(source).resolve(), Path(out).resolve(), **options)
+    function = f"tests.makers.{script}.write"
+    return packages.call(folder, function, Path(source).resolve(), Path(out).resolve(), **options)

@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 from weighbridge.contract.gates import GATES, TENSOR_GATES, Gate
 from weighbridge.storage.storable import storable
 
+Activations = Literal["dynamic", "static", "none"]
+"""A layer's inputs are rounded under scales that are found or that are stored, or not at all."""
+
 
 @storable
 class Limits(NamedTuple):

@@ -112,6 +112,9 @@ class ErrorCode(StrEnum):
     """The checkpoint has over a million tensors."""
     CANNOT_GENERATE = auto()
     """`validation.level` is `generation`, and the model cannot be run. Use `weights` or `auto`."""
+    UNFIT_FOR_RUNTIME = auto()
+    """The request's `runtime` would not load the result. The message gives the nearest target that
+    it would."""
     CANNOT_CALIBRATE = auto()
     """The target needs static scales, and the model, or one kind of layer in it, cannot be run to
     measure them."""

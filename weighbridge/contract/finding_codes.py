@@ -16,12 +16,24 @@ class FindingCode(StrEnum):
     NEEDS_OTHER_LOADER = auto()
     """transformers or diffusers does not load this layout, so the result needs a runtime that does.
     This is a note."""
+    NO_RUNTIME = auto()
+    """No runtime that we know of loads the result. This warns."""
+    UNFIT_FOR_RUNTIME = auto()
+    """The request's `runtime` would refuse or misread the checkpoint, which fails. It warns if we
+    do not know what that runtime does with it."""
+    OPTIONS_CHOSEN = auto()
+    """An option that the request left out was not given its default, so that its `runtime` loads
+    the result. This is a note."""
+    RUNTIME_ROUNDS_INPUTS = auto()
+    """On some GPUs a runtime rounds inputs to 4 bits, although the config does not ask for it. This
+    is a note. If the request names that runtime, the model is weighed so too: past a default gate
+    this warns, and past one of the request's it fails."""
     VLLM_REFUSES = auto()
-    """vLLM will not load the result, as the rows of a layer that it fuses do not fill whole blocks.
-    This warns."""
+    """vLLM has a class for this model, but will not load it with these options. This warns."""
+    VLLM_MISREADS = auto()
+    """vLLM would run wrong weights or scales, with no error. This warns."""
     SGLANG_MISREADS = auto()
-    """SGLang would leave this layout's scales unloaded, and run wrong weights with no error. This
-    warns."""
+    """SGLang would run wrong weights or scales, with no error. This warns."""
     TRANSFORMERS_REFUSES = auto()
     """The tensors are sound, but transformers would raise an error as it loads or runs them. This
     warns."""
@@ -31,7 +43,7 @@ class FindingCode(StrEnum):
     reasons are a `quantization_status` other than `compressed`, and a tied head that is not in
     `ignore`."""
     QUANTIZED_HEAD = auto()
-    """The output head is quantized, and vLLM and SGLang load no scale for a head in this layout.
+    """The output head is quantized, and vLLM does not load such a head for this model or layout.
     This warns; drop `quantize_lm_head`."""
     FUSED_WITH_ONE_SCALE = auto()
     """A fused projection has one scale, which some SGLang releases apply to its first part only.

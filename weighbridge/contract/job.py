@@ -8,6 +8,7 @@ from weighbridge.contract.document import Document
 from weighbridge.contract.findings import Finding
 from weighbridge.contract.report import Verdict
 from weighbridge.contract.request import JobRequest
+from weighbridge.contract.runtimes import Runtime
 from weighbridge.contract.versions import SCHEMA_VERSION, SchemaVersion
 
 Status = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
@@ -218,3 +219,5 @@ class Plan(Document):
     side_files: list[str]
     tensors: list[TensorFate]
     findings: list[Finding]
+    runtimes: list[Runtime] = []  # noqa: RUF012 - pydantic copies defaults
+    """Whether each runtime will load the result, and how."""

@@ -6,6 +6,7 @@ from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.contract.findings import Finding
+from weighbridge.contract.runtimes import Runtime
 from weighbridge.contract.versions import SCHEMA_VERSION, SchemaVersion
 
 Verdict = Literal["pass", "warn", "fail"]
@@ -127,6 +128,11 @@ class Report(Document):
     """The figures of a model that predicts tokens, if it was run."""
 
     outputs: Outputs | None = None
+    runtimes: list[Runtime] = []  # noqa: RUF012
+    """Whether each runtime loads the result, and how. Empty in a report older than this field."""
+
+    with_rounded_inputs: Generation | None = None
+    """The figures on GPUs where the request's `runtime` rounds inputs of its own accord."""
 
 
 class RejectedError(WeighbridgeError):

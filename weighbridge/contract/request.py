@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from weighbridge.contract.options import Options
+from weighbridge.contract.runtimes import RuntimeName
 from weighbridge.contract.targets import Target
 
 
@@ -96,6 +97,9 @@ class JobRequest(Options):
 
     target: Target | None = None
     """Without it, the job only validates `source`, and writes nothing."""
+
+    runtime: RuntimeName | None = _added_later()
+    """What will load the result. Options left out are chosen for it, and a misfit is refused."""
 
     reference: Location | None = None
     """What quality is measured against. Default: the source, or none if there is no `target`."""

@@ -10,7 +10,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.targets import Target
 from weighbridge.families.experts import unstack_experts
-from weighbridge.formats.schemes.fp4 import Mxfp4, Nvfp4
+from weighbridge.formats.schemes.fp4 import MXFP4_INPUTS, Mxfp4, Nvfp4, nvfp4_inputs
 from weighbridge.formats.schemes.fp8 import Fp8
 from weighbridge.formats.schemes.integers.scheme import Integers
 from weighbridge.formats.schemes.scheme import Scheme
@@ -55,6 +55,9 @@ TARGETS: tuple[TargetFormat[Any], ...] = (
 )
 
 SCHEMES: tuple[type[Scheme], ...] = (Fp8, Nvfp4, Mxfp4, Integers)
+
+UNASKED_INPUTS = {Mxfp4.name: MXFP4_INPUTS, Nvfp4.name: nvfp4_inputs(lambda: 1.0)}
+"""A runtime that rounds inputs of its own accord does it so, for weights of each encoding."""
 
 
 def source_of(snapshot: Snapshot) -> Source:

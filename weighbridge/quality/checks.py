@@ -53,7 +53,7 @@ def scope_of(checks: Sequence[Check]) -> str:
         sentences.append("The stored files were run in stock modules, with the format's rounding.")
     else:
         sentences.append("The model was not run.")
-    return " ".join([*sentences, "No serving runtime's loader or kernels were tried."])
+    return " ".join([*sentences, "No serving runtime was tried on these files."])
 
 
 def unmeasured_gates(

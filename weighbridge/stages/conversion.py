@@ -15,13 +15,19 @@ from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding, finding_of_error
 from weighbridge.contract.job import Action, Plan, PlannedFile, TensorFate
 from weighbridge.contract.request import JobRequest
+from weighbridge.contract.runtimes import Runtime
 from weighbridge.families.catalog import architecture_of, generates_tokens, is_diffusers
 from weighbridge.families.class_facts import facts_of
+from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.language_part import is_language_part, language_part
 from weighbridge.formats.registry import design_output, edited_for, read_checkpoint
 from weighbridge.runner.texts import read_texts
+from weighbridge.runtimes.choosing import choose_options
+from weighbridge.runtimes.findings import runtime_findings, unfit_for
+from weighbridge.runtimes.forms import planned_form, stored_form
+from weighbridge.runtimes.table import Assessment, assess, assess_all
 from weighbridge.storage.files import File
-from weighbridge.storage.locations import require_text
+from weighbridge.storage.locations import is_local, require_text
 from weighbridge.storage.parallel import map_in_threads
 from weighbridge.storage.snapshot import Snapshot, take_snapshot
 from weighbridge.writing.blueprint import Blueprint
@@ -30,7 +36,7 @@ Level = Literal["generation", "weights", "none"]
 
 CHECK_UNIT_BYTES = 1_000_000_000
 _MAX_CHECK_UNITS = 500
-_NO_OUTPUT = Blueprint(files=[], config=None, fates=[], small_files={})
+_NO_OUTPUT = Blueprint(files=[], config=None, fates=[], small_files={}, format="none")
 
 Inputs = Mapping[str, Snapshot]
 """Inputs map each of the request's fields that names a location to its snapshot."""
@@ -51,6 +57,7 @@ class Summary(Document):
     last_file: str
     """This file is written last, so its presence means that all is published."""
     check_units: int
+    needs_dequantize: bool = False
 
     @property
     def output_bytes(self) -> int:
@@ -62,6 +69,7 @@ class Conversion:
     """A job's whole plan is a pure function of its request and its pinned inputs."""
 
     request: JobRequest
+    """This has the options that were chosen for its runtime."""
     inputs: Inputs
     source: Checkpoint
     reference: Checkpoint | None
@@ -70,6 +78,30 @@ class Conversion:
 
     level: Level
     findings: Sequence[Finding]
+    assessments: Sequence[Assessment] = ()
+
+    def runtimes(self, destination: str | None) -> list[Runtime]:
+        is_whole = not self.inputs["source"].named and "config_from" not in self.inputs
+        folder = destination if self.request.target else self.source.uri if is_whole else None
+        local = folder if folder and is_local(folder) else None
+        return [each.to_runtime(local) for each in self.assessments]
+
+    @property
+    def needs_dequantize(self) -> bool:
+        """Returns whether the snippet has transformers decode the weights as it loads them."""
+        rules = (rule for each in self.assessments for rule in each.rules)
+        return any("dequantize" in (rule.argument or "") for rule in rules)
+
+    @property
+    def rounded_inputs(self) -> list[str]:
+        """Returns the weights whose inputs the request's runtime may round of its own accord."""
+        wanted = (each for each in self.assessments if each.name == self.request.runtime)
+        kinds = {rule.rounds for each in wanted for rule in each.rules}
+        stored = (name for name, t in self.source.tensors.items() if t.encoding.quantized)
+        weights = self.blueprint.quantized if self.request.target else stored
+        if "inputs" in kinds:
+            return list(weights)
+        return list(filter(expert_stack_of, weights)) if "experts' inputs" in kinds else []
 
     @property
     def side_files(self) -> dict[str, File]:
@@ -105,12 +137,13 @@ class Conversion:
             is_staged=blueprint.loads_without_config or blueprint.config is None,
             last_file=last_file,
             check_units=len(weights) or units_by_size,
+            needs_dequantize=self.needs_dequantize,
         )
 
     def to_plan(self) -> Plan:
         quantized = {fate.name for fate in self.blueprint.fates if fate.action is Action.QUANTIZE}
         taken = sum(t.stored_bytes for name, t in self.source.tensors.items() if name in quantized)
-        summary = self.summary()
+        summary, runtimes = self.summary(), self.runtimes(self.request.destination)
         return Plan(
             source=self.source.uri,
             source_format=summary.source_format,
@@ -121,7 +154,8 @@ class Conversion:
             files=summary.files,
             side_files=list(self.side_files),
             tensors=[TensorFate(**fate._asdict()) for fate in self.blueprint.fates],
-            findings=list(self.findings),
+            findings=[*unfit_for(self.request.runtime, runtimes), *self.findings],
+            runtimes=runtimes,
         )
 
 
@@ -156,21 +190,34 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
         unread = Checkpoint(inputs["source"].uri, "unreadable", None, {}, {})
         findings = [finding_of_error(error)]
         return Conversion(request, inputs, unread, None, _NO_OUTPUT, "weights", findings)
-    blueprint, reference_notes = _NO_OUTPUT, []
+    blueprint, first_notes = _NO_OUTPUT, []
     if reference and is_language_part(source, reference):
-        reference, reference_notes = language_part(reference), [_lacks_towers(source)]
-    if request.target:
-        source = edited_for(request.target, source)
-        reference = edited_for(request.target, reference) if reference else source
-        blueprint = design_output(source, request.target)
+        reference, first_notes = language_part(reference), [_lacks_towers(source)]
+    if target := request.target:
+        edited = edited_for(target, source)
+        blueprint = design_output(edited, target)
+        form = planned_form(edited, blueprint)
+        if request.runtime and (answer := assess(request.runtime, form)).status != "loads":
+            can_calibrate = _calibration_obstacle(source) is None
+            target, chosen = choose_options(answer, source, target, can_calibrate)
+            request, blueprint = (
+                request.model_copy(update={"target": target}),
+                design_output(edited, target),
+            )
+            form, first_notes = planned_form(edited, blueprint), [*first_notes, chosen]
+        source, reference = edited, edited_for(target, reference) if reference else edited
+    else:
+        form = stored_form(source)
     if request.needs_calibration and (obstacle := _calibration_obstacle(source)):
         raise cannot_calibrate(obstacle)
     level, notes = _choose_level(request, source, reference or source)
     for field in inputs:
         if field.endswith("text_uri"):
             read_texts(field, inputs[field])
-    findings = [*source.findings, *reference_notes, *blueprint.findings, *notes]
-    return Conversion(request, inputs, source, reference, blueprint, level, findings)
+    assessments = assess_all(form)
+    of_runtimes = runtime_findings(assessments, request.runtime)
+    findings = [*source.findings, *first_notes, *blueprint.findings, *of_runtimes, *notes]
+    return Conversion(request, inputs, source, reference, blueprint, level, findings, assessments)
 
 
 def _lacks_towers(source: Checkpoint) -> Finding:

@@ -1,8 +1,10 @@
 """Runs the stored model beside the reference. torch is imported only once it is sure to be used."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from weighbridge.checkpoint import Checkpoint
+from weighbridge.checkpoint.encoding import Tolerance
 from weighbridge.contract.document import Document
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
@@ -34,6 +36,7 @@ _SETTINGS_CODES = (
 class Generated(Document):
     generation: Generation | None = None
     outputs: Outputs | None = None
+    with_rounded_inputs: Generation | None = None
     findings: list[Finding] = []  # noqa: RUF012 - pydantic copies defaults
     """These include the examinations' findings."""
 
@@ -63,6 +66,8 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
     from weighbridge.quality.model_run import run_model
 
     candidate = state.candidate(results, state.weight_files())
+    if state.summary.needs_dequantize:
+        candidate = _with_dequantize(candidate)
     settings_differ = any(e.code in _SETTINGS_CODES and e.severity == "warn" for e in earlier)
     texts = state.texts("validation.text_uri")
     advance = state.in_source_bytes(on_progress)
@@ -71,10 +76,26 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
         return _result_of(run.loading, _unmeasured(run, request))
     gates = _judge(run.measurement, state, candidate)
     findings = [*run.findings, *filter(None, (finding_of([gate]) for gate in gates))]
+    figures = {"generation": run.measurement.generation, "outputs": run.measurement.outputs}
+    if (weights := state.rounded_inputs()) and state.reference:
+        from weighbridge.quality.rounded_inputs import weigh_with_rounded_inputs
+
+        figures["with_rounded_inputs"], note = weigh_with_rounded_inputs(
+            state.reference, candidate, weights, texts, request, _tolerance(state, candidate)
+        )
+        findings += note
     alone = "" if state.reference else " There is no reference to compare it with."
     model = Examination(name="model", account=run.measurement.account + alone, findings=findings)
-    figures = {"generation": run.measurement.generation, "outputs": run.measurement.outputs}
     return _result_of(run.loading, model).model_copy(update={"gates": gates, **figures})
+
+
+def _with_dequantize(candidate: Checkpoint) -> Checkpoint:
+    """The check of loading then asks of transformers what the report's snippet does."""
+    if (stored := candidate.undecoded) is None:
+        return candidate
+    declared = stored.setting("quantization_config", {}) | {"dequantize": True}
+    config = {**(stored.config or {}), "quantization_config": declared}
+    return replace(candidate, undecoded=replace(stored, config=config))
 
 
 def _result_of(*examinations: Examination) -> Generated:
@@ -91,6 +112,10 @@ def _unmeasured(run: "ModelRun", request: JobRequest) -> Examination:
     if not isinstance(run.obstacle, UnknownClassError):  # Its stock class should have run it.
         skipped = skipped.model_copy(update={"severity": "warn"})
     return not_run("model", skipped.message, [skipped])
+
+
+def _tolerance(state: JobState, candidate: Checkpoint) -> Tolerance:
+    return model_tolerance(state.pair_with_reference(candidate)[0])
 
 
 def _judge(measurement: "Measurement", state: JobState, candidate: Checkpoint) -> list[GateResult]:

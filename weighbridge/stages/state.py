@@ -11,6 +11,8 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.contract.findings import Finding
 from weighbridge.contract.job import Action, StageName
+from weighbridge.contract.request import JobRequest
+from weighbridge.contract.runtimes import Runtime
 from weighbridge.formats.registry import read_checkpoint
 from weighbridge.quality.pairing import Pair, pair_tensors
 from weighbridge.runner.texts import Text, calibration_text, evaluation_text, read_texts
@@ -47,7 +49,6 @@ class JobState:
     """The inputs and the output share this cache, so that its limit holds for the whole unit."""
 
     def __post_init__(self) -> None:
-        self.request = self.job.request
         self.folder = open_folder(self.job.destination, cache=self._cache)
 
     @classmethod
@@ -61,7 +62,11 @@ class JobState:
             "small files": {**blueprint.small_files, **config},
             "findings": conversion.findings,
             "details": blueprint.details,
+            "runtimes": conversion.runtimes(job.destination),
         }
+        if job.request.runtime:
+            sections["target"] = conversion.request.target
+            sections["rounded inputs"] = conversion.rounded_inputs
         if job.request.reference:
             sections["reference"] = conversion.reference
         for index, file in enumerate(blueprint.files):
@@ -108,6 +113,14 @@ class JobState:
         return value
 
     @cached_property
+    def request(self) -> JobRequest:
+        """Returns the request with the options that were chosen for its runtime."""
+        asked = self.job.request
+        return (
+            asked.model_copy(update={"target": self._section("target")}) if asked.runtime else asked
+        )
+
+    @cached_property
     def source(self) -> Checkpoint:
         return cast(Checkpoint, self._section("source"))
 
@@ -127,6 +140,12 @@ class JobState:
 
     def findings(self) -> Sequence[Finding]:
         return cast(Sequence[Finding], self._section("findings"))
+
+    def runtimes(self) -> Sequence[Runtime]:
+        return cast(Sequence[Runtime], self._section("runtimes"))
+
+    def rounded_inputs(self) -> Sequence[str]:
+        return cast(Sequence[str], self._section("rounded inputs")) if self.request.runtime else ()
 
     def details(self) -> Mapping[str, Any] | None:
         return cast(Mapping[str, Any] | None, self._section("details"))

@@ -16,6 +16,7 @@ from weighbridge.quality.checks import (
 )
 from weighbridge.quality.gates import gravest_first, verdict_of
 from weighbridge.quality.moved_weights import MovedWeights
+from weighbridge.runtimes.findings import corrected, unfit_for, unless_for_another
 from weighbridge.stages import workspace
 from weighbridge.stages.calibrate import load_calibration
 from weighbridge.stages.check import Checked, gather_checks
@@ -39,8 +40,14 @@ def make_report(state: JobState, results: Results) -> Report:
         )
     planned = [f for f in state.findings() if request.target or f.code not in _OF_SOURCES]
     examinations = _examinations(state, checked, generated, moved, planned)
+    found = [each for examination in examinations.values() for each in examination.findings]
+    runtimes = list(corrected(state.runtimes(), found))
+    for name, examination in examinations.items():
+        relevant = unless_for_another(examination.findings, request.runtime)
+        examinations[name] = examination.model_copy(update={"findings": relevant})
     why_not_run = None if generated.was_run else examinations["model"].account
     findings = [
+        *unfit_for(request.runtime, runtimes),
         *planned,
         *load_calibration(state, results).findings,
         *(each for examination in examinations.values() for each in examination.findings),
@@ -64,6 +71,8 @@ def make_report(state: JobState, results: Results) -> Report:
         tensors=checked.tensors,
         generation=generated.generation,
         outputs=generated.outputs,
+        runtimes=runtimes,
+        with_rounded_inputs=generated.with_rounded_inputs,
     )
 
 

@@ -40,7 +40,10 @@ def add_validation_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         f"{_ROOT}.source", metavar="CANDIDATE", help=fields["source"]["description"]
     )
-    chosen = {name: fields[name] for name in ("reference", "config_from", "validation", "device")}
+    chosen = {
+        name: fields[name]
+        for name in ("reference", "runtime", "config_from", "validation", "device")
+    }
     _add_flags(parser, parser, _ROOT, chosen, schema["$defs"])
 
 

@@ -12,11 +12,13 @@ from weighbridge.contract.findings import Finding
 from weighbridge.contract.inspection import Inspection
 from weighbridge.contract.job import Job, Plan
 from weighbridge.contract.report import Check, GateResult, Generation, Report
+from weighbridge.contract.runtimes import Runtime
 from weighbridge_service.reports.wording import (
     byte_count,
     figure,
     finding_line,
     quality,
+    quality_with_rounded_inputs,
     sizes,
     target_name,
     verdict_sentence,
@@ -27,6 +29,8 @@ _MAX_FINDINGS = 10
 _COLOURS = {
     "pass": "green",
     "succeeded": "green",
+    "loads": "green",
+    "misreads": "yellow",
     "fail": "red",
     "rejected": "red",
     "failed": "red",
@@ -46,12 +50,15 @@ def print_job(job: Job, report: Report) -> None:
         _print_fact(console, "Tensors", _text(f"{len(report.tensors)} compared, {exact} exact"))
     if figures := quality(report):
         _print_fact(console, "Quality", _text(figures))
+    if figures := quality_with_rounded_inputs(report):
+        _print_fact(console, "", _text(figures))
     if report.checks:
         console.print(_checks(report.checks))
     if report.gates:
         console.print(_gates(report.gates))
     if report.generation and report.generation.samples:
         console.print(_samples(report.generation))
+    _print_runtimes(console, report.runtimes, with_snippets=report.verdict != "fail")
     _print_findings(console, report.findings)
     if job.request.target:
         result = job.output.uri if job.output else "nothing was published"
@@ -117,6 +124,7 @@ def print_plan(plan: Plan) -> None:
     for (action, reason), group in names.items():
         table.add_row(*map(_text, (str(len(group)), action, reason, group[0])))
     console.print(table)
+    _print_runtimes(console, plan.runtimes, with_snippets=True)
     _print_findings(console, plan.findings)
 
 
@@ -202,6 +210,25 @@ def _samples(generation: Generation) -> Table:
         cells = (sample.prompt, sample.reference or "-", sample.candidate, divergence)
         table.add_row(*map(_text, cells))
     return table
+
+
+def _print_runtimes(console: Console, runtimes: Sequence[Runtime], with_snippets: bool) -> None:
+    table = _table("Runtime", "", "Basis", "Details")
+    for column in table.columns[:3]:
+        column.no_wrap = True
+    for each in runtimes:
+        status = _text(each.status, _COLOURS.get(each.status, ""))
+        table.add_row(
+            _text(f"{each.name} {each.version}"), status, _text(each.basis), _text(each.message)
+        )
+    if runtimes:
+        console.print(table)
+    for each in runtimes if with_snippets else ():
+        if each.snippet:
+            # The lines are neither indented nor wrapped, so that they run as they are copied.
+            console.print(_text(f"# In {each.name}:", "bold"))
+            for line in [*each.snippet.split("\n"), ""]:
+                console.print(_text(line), soft_wrap=True)
 
 
 def _print_findings(console: Console, findings: Sequence[Finding]) -> None:

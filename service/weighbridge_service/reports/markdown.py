@@ -25,6 +25,7 @@ def markdown_report(job: Job, report: Report) -> str:
         *_checks(report),
         *_gates(report),
         *_findings(report),
+        *_runtimes(report),
         *_worst_tensors(report),
         *_samples(report),
         _plain(report.scope),
@@ -45,6 +46,7 @@ def _facts(job: Job, report: Report) -> list[tuple[str, str | None]]:
         ("Size", wording.sizes(report.source_bytes, report.output_bytes, arrow="to")),
         ("Tensors", f"{len(report.tensors)} compared, {exact} exact" if report.tensors else None),
         ("Quality", wording.quality(report, arrow="to")),
+        ("On some GPUs", wording.quality_with_rounded_inputs(report, arrow="to")),
         ("Labels", " ".join(_code(f"{name}={value}") for name, value in request.labels.items())),
         ("Job", f"{_code(job.id)}, {job.status}"),
     ]
@@ -85,6 +87,14 @@ def _findings(report: Report) -> list[str]:
     if more := report.findings[_MAX_FINDINGS:]:
         lines.append(f"- and {len(more)} more")
     return ["### Findings", "\n".join(lines)] if lines else []
+
+
+def _runtimes(report: Report) -> list[str]:
+    rows = [
+        (_cell(f"{each.name} {each.version}"), each.status, each.basis, _cell(each.message))
+        for each in report.runtimes
+    ]
+    return _table("Runtimes", ("Runtime", "Status", "Basis", "Details"), rows)
 
 
 def _worst_tensors(report: Report) -> list[str]:

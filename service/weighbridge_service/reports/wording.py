@@ -37,6 +37,11 @@ def quality(report: Report, arrow: str = "->") -> str:
     return f"cosine {outputs.cosine_mean:.4f}, at worst {outputs.cosine_min:.4f}, on {compared}"
 
 
+def quality_with_rounded_inputs(report: Report, arrow: str = "->") -> str:
+    figures = report.with_rounded_inputs
+    return f"{_predictions(figures, arrow)}, where the runtime rounds inputs" if figures else ""
+
+
 def _predictions(generation: Generation, arrow: str) -> str:
     perplexity = figure(generation.candidate_perplexity)
     if generation.top1_agreement is None:

@@ -58,23 +58,6 @@ def test_sizes_lost_to_blocks_come_with_the_cure():
     assert "granularity: channel" in finding.message
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "target", "warnings"),
-    [
-        ("llama", SMOLLM2, {"format": "fp8"}, set()),
-        ("llama", SMOLLM2, {"format": "nvfp4"}, set()),
-        ("llama", SMOLLM2, BLOCK, {"vllm_refuses", "transformers_refuses"}),
-        ("llama", {}, BLOCK, set()),
-        ("llama", {}, DEEPSEEK, {"sglang_misreads"}),
-        ("qwen3", {}, DEEPSEEK, set()),
-        ("qwen3", {}, DEEPSEEK | {"quantize_lm_head": True}, {"quantized_head"}),
-        ("deepseek_v3", V3, DEEPSEEK, {"transformers_refuses"}),  # 576 rows, but last of its group
-    ],
-)
-def test_warnings(family, settings, target, warnings):
-    assert codes_of(designed(family, settings, target).findings) == warnings
-
-
 def test_the_share_and_the_size_are_those_of_the_output(saved, tmp_path):
     source = saved("qwen3_moe", original_format=False)
     plan, output = weighbridge.plan(source, "nvfp4"), convert(source, "nvfp4", tmp_path / "out")
@@ -90,7 +73,7 @@ def test_an_unknown_family_gets_the_general_rules_and_a_warning(tmp_path):
     tensors = {f"net.{name}.weight": torch.ones(32, 32) for name in names}
     tensors["net.blocks.0.filter.weight"] = torch.ones(32, 32, 3)
     plan = weighbridge.plan(rewrite(tmp_path / "source", tensors, {"model_type": "novel"}), "fp8")
-    assert codes_of(plan.findings) == {"unknown_family"}
+    assert codes_of(plan.findings) == {"unknown_family", "no_runtime"}
     quantized = [fate.name for fate in plan.tensors if fate.action == "quantize"]
     assert quantized == ["net.blocks.0.mix.project.weight"]
 
@@ -102,7 +85,7 @@ def test_a_diffusion_transformer_comes_back_into_diffusers(tmp_path):
     model = WanTransformer3DModel(**sizes, text_dim=32, freq_dim=32)
     model.save_pretrained(tmp_path / "wan")
     report = weighbridge.convert(tmp_path / "wan", "nvfp4", tmp_path / "nvfp4").report
-    assert report.verdict == "pass"
+    assert codes_of(report.findings) == {"no_runtime"}
     stored = stored_tensors(tmp_path / "nvfp4")
     assert len({float(stored[f"blocks.0.attn1.to_{x}.weight_global_scale"]) for x in "qkv"}) == 1
     with pytest.raises(ValueError, match="compressed-tensors"):

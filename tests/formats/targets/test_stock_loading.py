@@ -37,6 +37,11 @@ def decoded_logits(output):
     return logits(our_model(convert(output, plain, output.with_name("decoded"))))
 
 
+def warnings_for_transformers(source, target):
+    codes = codes_of(weighbridge.plan(source, target).findings)
+    return {code for code in codes if code.startswith("transformers")}
+
+
 def assert_far_nearer_than_the_source(stock, ours, source, share):
     assert distance(stock, ours) < share * distance(logits(our_model(source)), ours)
 
@@ -54,7 +59,7 @@ def assert_far_nearer_than_the_source(stock, ours, source, share):
 )
 def test_compressed_tensors_fp8(saved, tmp_path, family, target):
     output = convert(saved(family), target, tmp_path / "out")
-    warned = codes_of(weighbridge.plan(saved(family), target).findings)
+    warned = warnings_for_transformers(saved(family), target)
     if family == "qwen3_moe" and target.get("granularity") == "block":
         assert warned == {"transformers_refuses"}
         with pytest.raises(RuntimeError, match="conversion"):
@@ -155,7 +160,7 @@ def test_partial_blocks_fail_or_are_misread_as_the_plan_says(saved, tmp_path):
     def outcome(target, width):
         source = saved("qwen3", intermediate_size=width)
         output = convert(source, target, tmp_path / f"{label(target)}-{width}")
-        return output, codes_of(weighbridge.plan(source, target).findings) - {"vllm_refuses"}
+        return output, warnings_for_transformers(source, target)
 
     output, warned = outcome(DEEPSEEK, 192)
     assert warned == {"transformers_misreads"}
@@ -167,7 +172,7 @@ def test_partial_blocks_fail_or_are_misread_as_the_plan_says(saved, tmp_path):
         stock_model(output)
 
     output, warned = outcome(BLOCK, 320)
-    assert warned == {"transformers_refuses"}
+    assert not warned  # Its snippet has the argument below.
     with pytest.raises(RuntimeError, match="unflatten"):
         logits(stock_model(output))
     config = transformers.CompressedTensorsConfig(dequantize=True)

@@ -69,7 +69,7 @@ def test_a_job_goes_from_the_form_to_its_files(page, client):
     )
 
 
-def test_the_launch_command_comes_from_the_manifest(page, client, tmp_path):
+def test_the_launch_command_is_that_of_the_manifest(page, client, tmp_path):
     job = client.wait(client.submit("tiny", "amx").id)
     client.download(job.id, tmp_path)
     manifest = json.loads((tmp_path / "weighbridge-manifest.json").read_text())

@@ -5,10 +5,9 @@ from playwright.sync_api import expect
 
 from tests.service.browsing import assert_accessible, assert_markup_is_text
 from tests.service.markup import MARKUP, TENSOR, with_generations
-from weighbridge.contract.findings import Finding
-from weighbridge.contract.job import Output, OutputFile
 from weighbridge.contract.report import Outputs, TensorQuality
 from weighbridge.contract.request import Webhook
+from weighbridge.contract.runtimes import Runtime
 from weighbridge_service.cli.summary import print_job
 from weighbridge_service.reports.saving import save_report
 
@@ -49,15 +48,23 @@ def test_one_bad_expert_shows_among_92_000_tensors(page, client, passed, tmp_pat
     expect(page.get_by_text("1–25 of 512")).to_be_visible()  # noqa: RUF001
 
 
-def test_a_runtime_that_would_misread_the_model_gets_no_snippet(page, client, passed, tmp_path):
-    files = [*passed.output.files, OutputFile(name="tokenizer.json", size=1, sha256="0")]
-    job = passed.model_copy(update={"output": Output(uri="/my models/a", files=files)})
-    findings = [Finding(severity="warn", code="transformers_misreads", message="It does.")]
-    report = client.report(job.id).model_copy(update={"findings": findings})
-    save_report(job, report, tmp_path / "report.html")
+def test_every_form_shows_the_runtimes(page, client, passed, tmp_path, capsys):
+    known = {"version": "1", "basis": "tested"}
+    runtimes = [
+        Runtime(name="vllm", status="loads", message="<b>Yes", snippet="a '<b>'\nb", **known),
+        Runtime(name="transformers", status="misreads", message="It takes codes.", **known),
+    ]
+    report = client.report(passed.id).model_copy(update={"runtimes": runtimes})
+    for name in ("report.html", "report.md"):
+        save_report(passed, report, tmp_path / name)
     page.goto((tmp_path / "report.html").as_uri())
-    expect(page.get_by_text("vllm serve '/my models/a'")).to_be_visible()
+    listed = page.get_by_role("list", name="Runtimes").get_by_role("listitem")
+    expect(listed).to_contain_text(["<b>Yes", "Misreads"])
+    expect(page.get_by_text("a '<b>'").last).to_be_visible()
     expect(page.get_by_text("from_pretrained")).to_have_count(0)
+    assert "| misreads | tested | `It takes codes.` |" in (tmp_path / "report.md").read_text()
+    print_job(passed, report)
+    assert "# In vllm:\na '<b>'\nb\n" in capsys.readouterr().out
 
 
 def test_every_form_shows_the_checks_and_the_outputs(page, client, passed, tmp_path, capsys):

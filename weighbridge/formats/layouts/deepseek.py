@@ -1,29 +1,22 @@
 """FP8 in blocks as DeepSeek ships it, which transformers, vLLM and SGLang call `fp8`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.checkpoint.refusals import inconsistent, listed_modules, unsupported
 from weighbridge.checkpoint.views import matrices_of, stacked
-from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
-from weighbridge.families.catalog import text_family_name
-from weighbridge.families.roles import Role, role_of
 from weighbridge.formats.layouts.exclusions import all_but
 from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout
 from weighbridge.formats.layouts.parts import Names, Parts, store_parts
 from weighbridge.formats.layouts.runtime_faults import (
-    USE_CHANNELS,
-    expert_warnings,
-    fused_layer_warnings,
     fusing_faults,
 )
 from weighbridge.formats.schemes.fp8 import BLOCK, KV_ROUNDING, Fp8, largest_code, static_inputs
 from weighbridge.formats.schemes.scheme import WrongPartError
 from weighbridge.writing.stored import StoredTensor
-from weighbridge_kernels.blocks import Block, grid_shape
+from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.dtypes import E4M3
 
 _NAMES: Names = {
@@ -76,22 +69,6 @@ class DeepSeek(WritableLayout[Fp8]):
         declared = block_config(outline.exclusions.as_names(), outline.scheme.power_of_two)
         return declared | outline.scheme.hardware_entry
 
-    def warnings(self, outline: Outline[Fp8]) -> Iterator[Finding]:
-        if text_family_name(outline.source) in ("llama", "mistral"):
-            message = (
-                "SGLang 0.5's Llama class leaves this layout's scales unloaded, and only warns; "
-                "for SGLang, use the compressed-tensors layout."
-            )
-            yield finding("warn", FindingCode.SGLANG_MISREADS, message)
-        if head := next((each for each in outline.weights if role_of(each) is Role.HEAD), None):
-            message = (
-                "vLLM and SGLang load no scale for a head in this layout; drop `quantize_lm_head`."
-            )
-            yield finding("warn", FindingCode.QUANTIZED_HEAD, message, head.name)
-        yield from fused_layer_warnings(outline)
-        yield from _guessed_blocks(outline.weights)
-        yield from expert_warnings(outline)
-
 
 def block_config(unquantized: list[str], power_of_two: bool = False) -> Config:
     return {
@@ -121,24 +98,3 @@ def _stacked_experts(parts: Parts, codes: Tensor, scheme: Fp8, inputs: InputQuan
     pairs = zip(matrices_of(codes), matrices_of(scales), strict=True)
     experts = [scheme.decode(codes.name, {"codes": c, "scales": s}, inputs) for c, s in pairs]
     return stacked(codes.name, codes.shape, experts)
-
-
-def _guessed_blocks(weights: Sequence[Tensor]) -> Iterator[Finding]:
-    """To dequantize, transformers takes a block's size to be the weight's over the grid's."""
-    ragged = [
-        (length % count == 0, weight)
-        for weight in weights
-        for length, size, count in zip(
-            weight.shape, BLOCK, grid_shape(weight.shape, BLOCK), strict=True
-        )
-        if count > 1 and length % size
-    ]
-    if ragged:
-        is_silent, weight = min(ragged, key=lambda pair: pair[0])
-        outcome = "reads wrong weights with no error" if is_silent else "fails to load it"
-        message = (
-            f"{weight.name} is {list(weight.shape)}, and ends in a partial block: where "
-            f"transformers dequantizes, as on a CPU, it {outcome}; for it, {USE_CHANNELS}."
-        )
-        code = FindingCode.TRANSFORMERS_MISREADS if is_silent else FindingCode.TRANSFORMERS_REFUSES
-        yield finding("warn", code, message, weight.name)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from fnmatch import translate
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.catalog import family_name, family_of, is_diffusers
+from weighbridge.families.catalog import family_name, family_of, is_diffusers, text_family_of
 from weighbridge.families.class_facts import facts_of
-from weighbridge.families.experts import expert_stack_of
+from weighbridge.families.experts import EXPERT_NAMES, expert_stack_of
+from weighbridge.families.fusion import FUSIONS, LATENT_LAYERS
 from weighbridge.families.roles import (
     Role,
     has_language_model,
@@ -19,6 +20,8 @@ from weighbridge.families.roles import (
 )
 
 _FROM_LAYER_ON = re.compile(r"\blayers\.\d+\..*")
+_NUMBERED = re.compile(r"\.\d+\.")
+_FUSIONS = FUSIONS | {"fused_qkv_a_proj_with_mqa": FUSIONS["fused_qkv_a_proj"]}
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,10 @@ class Exclusions:
 
     def as_names(self) -> list[str]:
         """Returns the list for loaders that compare whole names, or their ends."""
-        inner = filter(None, map(name_in_tower, self.modules))
-        return list(dict.fromkeys([*self.modules, *inner, *self.endings]))
+        of_towers = [module for module in self.modules if name_in_tower(module)]
+        modules = [*self.modules, *(name for each in of_towers for name in _fused_names(each))]
+        inner = filter(None, map(name_in_tower, modules))
+        return list(dict.fromkeys([*modules, *inner, *self.towers, *self.endings]))
 
     def as_expressions(self) -> list[str]:
         towers = [rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in self.towers]
@@ -46,15 +51,17 @@ class Exclusions:
 
     def as_globs(self) -> list[str]:
         towers = [glob for tower in self.towers for glob in (f"{tower}.*", f"*.{tower}.*")]
-        return [*self.modules, *towers, *(f"*.{ending}" for ending in self.endings)]
+        globs = [*self.modules, *towers, *(f"*.{ending}" for ending in self.endings)]
+        # SGLang takes an entry that ends in one of these for that layer of every block.
+        return [f"{glob}*" if glob.endswith(LATENT_LAYERS) else glob for glob in globs]
 
 
 def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
     """Returns every module that a runtime could wrongly take for a quantized layer."""
     modules = [module_of(name) for name in kept if is_matrix(source.tensors[name])]
-    modules += dict.fromkeys(filter(None, map(expert_stack_of, modules)))
     if renamed := family_of(source).renamed_on_loading:  # transformers reads the list after that.
         modules += [module.replace(renamed[0], renamed[1]) for module in modules]
+    modules += _other_names(source, [module for module in modules if not name_in_tower(module)])
     quantized = [tensor for name, tensor in source.tensors.items() if name not in kept]
     with_head = any(role_of(tensor) is Role.HEAD for tensor in quantized)
     heads = [] if with_head or is_diffusers(source) else [_tied_head(source)]
@@ -67,6 +74,27 @@ def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
         taken = {_ending(module_of(tensor.name)) for tensor in quantized}
         endings = [ending for ending in endings if ending not in taken]
     return Exclusions(list(dict.fromkeys(modules + heads)), endings, sorted(towers), with_head)
+
+
+def _other_names(source: Checkpoint, modules: Sequence[str]) -> list[str]:
+    """Returns the names under which some runtime looks these layers up."""
+    names = [*modules, *(name for module in modules for name in _fused_names(module))]
+    in_blocks = [name for name in names if _NUMBERED.search(name)]
+    if facts := facts_of(source):
+        names += [module_of(facts.renamed(f"{name}.weight")) for name in in_blocks]
+    if text_family_of(source).experts == "mixtral":
+        # vLLM's MiniMax calls the experts' module `mlp`, and SGLang's Mixtral drops the prefix.
+        names += [name.replace(".block_sparse_moe.", ".mlp.") for name in in_blocks]
+        names += [name.removeprefix("model.") for name in in_blocks]
+    return list(dict.fromkeys(names))
+
+
+def _fused_names(module: str) -> list[str]:
+    if stack := expert_stack_of(module):
+        # SGLang asks for the first expert by these names, whatever the family calls its layers.
+        return [stack, *(f"{stack}.0.{layer}" for layer in EXPERT_NAMES["usual"][:3])]
+    parent, _, layer = module.rpartition(".")
+    return [f"{parent}.{name}" for name, members in _FUSIONS.items() if layer in members]
 
 
 def all_but(entries: Collection[str]) -> Callable[[Sequence[str]], bool]:

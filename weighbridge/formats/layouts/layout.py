@@ -6,7 +6,6 @@ from typing import Generic, Protocol, TypeVar
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.checkpoint import FormatRules
-from weighbridge.contract.findings import Finding
 from weighbridge.formats.layouts.exclusions import Exclusions
 from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.storage.files import File
@@ -78,9 +77,6 @@ class WritableLayout(Layout, Protocol[S_contra]):
 
     def small_files(self, declared: Config) -> SmallFiles:
         return {}
-
-    def warnings(self, outline: Outline[S_contra]) -> Iterable[Finding]:
-        """Says where a runtime is known to refuse the result, or to misread it."""
 
 
 def named_method(declared: Config) -> str:

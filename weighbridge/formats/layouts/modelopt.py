@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import translate
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
@@ -10,12 +10,10 @@ from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.checkpoint.json_files import fixed_json, read_json_object
 from weighbridge.checkpoint.refusals import listed_modules, unsupported
-from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.fusion import layer_name
 from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout, named_method
 from weighbridge.formats.layouts.parts import Names, Parts, store_parts
-from weighbridge.formats.layouts.runtime_faults import fused_layer_warnings, fusing_faults
+from weighbridge.formats.layouts.runtime_faults import fusing_faults
 from weighbridge.formats.schemes.fp4 import Nvfp4, linked_in_groups, nvfp4_inputs
 from weighbridge.formats.schemes.fp8 import KV_ROUNDING, Fp8, largest_code, static_inputs
 from weighbridge.storage.files import File
@@ -126,14 +124,6 @@ class ModelOpt(WritableLayout[Fp8 | Nvfp4]):
             "exclude_modules": declared["ignore"],
         }
         return {_SIDE_CONFIG: fixed_json({"producer": _PRODUCER, "quantization": quantization})}
-
-    def warnings(self, outline: Outline[Fp8 | Nvfp4]) -> Iterator[Finding]:
-        message = (
-            "transformers does not load the modelopt layout; it is for TensorRT-LLM, vLLM and "
-            "SGLang. Whether TensorRT-LLM takes NVFP4 without static inputs is unconfirmed."
-        )
-        yield finding("info", FindingCode.NEEDS_OTHER_LOADER, message)
-        yield from fused_layer_warnings(outline)
 
 
 def _settings(declared: Config) -> Config:

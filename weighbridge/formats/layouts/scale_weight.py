@@ -1,6 +1,6 @@
 """FP8 in the layout of Intel Neural Compressor's DeepSeek example: a bfloat16 scale per tensor."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,8 +11,6 @@ from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.checkpoint.refusals import inconsistent
-from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.roles import module_of
 from weighbridge.formats.containers.safetensors.writer import small_safetensors
 from weighbridge.formats.layouts.layout import Outline, WritableLayout
@@ -67,13 +65,6 @@ class ScaleWeight(WritableLayout[Fp8]):
 
     def small_files(self, declared: Config) -> SmallFiles:
         return {"scales.safetensors": _all_scales}
-
-    def warnings(self, outline: Outline[Fp8]) -> Iterator[Finding]:
-        message = (
-            "transformers, vLLM and Neural Compressor's `load` do not read the scale-weight "
-            "layout; for them, use compressed-tensors."
-        )
-        yield finding("info", FindingCode.NEEDS_OTHER_LOADER, message)
 
 
 def _noting(name: str, scale: EncodedPart, stream: Stream) -> Pieces:

@@ -9,7 +9,13 @@ from typing import Self
 import numpy as np
 
 from weighbridge.checkpoint import Band, Tensor
-from weighbridge.checkpoint.encoding import Encoding, InputQuantization, Limits, Tolerance
+from weighbridge.checkpoint.encoding import (
+    Activations,
+    Encoding,
+    InputQuantization,
+    Limits,
+    Tolerance,
+)
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.fusion import fusion_key
@@ -78,6 +84,8 @@ def nvfp4_inputs(global_scale: Callable[[], float], inverted: bool = False) -> I
 
 @dataclass(frozen=True)
 class Mxfp4(Scheme):
+    name = "mxfp4"
+
     @property
     def parts(self) -> tuple[Part, ...]:
         return "codes", "scales"
@@ -100,11 +108,12 @@ class Mxfp4(Scheme):
     ) -> Tensor:
         # Rounded inputs cost about as much as the weights do.
         tolerance = _MXFP4.after(_MXFP4).with_tensor_gates_of(_MXFP4) if inputs else _MXFP4
-        return Fp4Tensor(name, parts, Encoding("mxfp4", tolerance, inputs=inputs))
+        return Fp4Tensor(name, parts, Encoding(self.name, tolerance, inputs=inputs))
 
 
 @dataclass(frozen=True)
 class Nvfp4(Scheme):
+    name = "nvfp4"
     largest_codes = (fp4.NVFP4_MAX,)
 
     is_inverted: bool = False
@@ -122,8 +131,8 @@ class Nvfp4(Scheme):
         return 1, fp4.NVFP4_BLOCK
 
     @property
-    def has_one_scale(self) -> bool:
-        return True
+    def activations(self) -> Activations:
+        return "static" if self.has_static_inputs else "none"
 
     def quantizer(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> QuantizeBand:
         global_scale = fp4.global_scale_for(group_amax(stream, group))
@@ -151,7 +160,7 @@ class Nvfp4(Scheme):
         self, name: str, parts: Mapping[Part, Tensor], inputs: InputQuantization | None
     ) -> Tensor:
         tolerance = _NVFP4_WITH_INPUTS if inputs and inputs.codes != "e4m3" else _NVFP4
-        encoding = Encoding("nvfp4", tolerance, True, inputs, self.largest_codes)
+        encoding = Encoding(self.name, tolerance, True, inputs, self.largest_codes)
         return Nvfp4Tensor(name, parts, encoding, self.is_inverted)
 
 

@@ -9,7 +9,13 @@ from typing import Literal
 import numpy as np
 
 from weighbridge.checkpoint import Config, Tensor
-from weighbridge.checkpoint.encoding import Encoding, InputQuantization, Limits, Tolerance
+from weighbridge.checkpoint.encoding import (
+    Activations,
+    Encoding,
+    InputQuantization,
+    Limits,
+    Tolerance,
+)
 from weighbridge.checkpoint.views import View
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
@@ -34,7 +40,7 @@ class Fp8(Scheme):
     """A config has to give this, as a ragged block's size cannot be told from the shapes."""
     hardware: object = "any"
     # The rest matter only for writing.
-    activations: Literal["dynamic", "static", "none"] = "dynamic"
+    activations: Activations = "dynamic"
     weight_backoff: float = 1
     input_backoff: float = 1
     power_of_two: bool = False
@@ -56,8 +62,8 @@ class Fp8(Scheme):
         return (1, 1) if isinstance(self.covers, str) else self.covers
 
     @property
-    def has_one_scale(self) -> bool:
-        return self.covers == "tensor"
+    def name(self) -> str:
+        return f"fp8-{self.granularity}"
 
     @property
     def hardware_entry(self) -> Config:
@@ -108,9 +114,7 @@ class Fp8(Scheme):
             )
         if not fits or not scales.is_float:
             raise WrongPartError(scales, expected)
-        encoding = Encoding(
-            f"fp8-{self.granularity}", FP8_TOLERANCE, True, inputs, self.largest_codes
-        )
+        encoding = Encoding(self.name, FP8_TOLERANCE, True, inputs, self.largest_codes)
         return Fp8Tensor(codes, scales, block, encoding, largest_code(self.hardware))
 
 

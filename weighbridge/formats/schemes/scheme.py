@@ -5,7 +5,7 @@ from functools import partial
 from typing import ClassVar, Literal, Protocol
 
 from weighbridge.checkpoint import Tensor
-from weighbridge.checkpoint.encoding import InputQuantization
+from weighbridge.checkpoint.encoding import Activations, InputQuantization
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.families.fusion import layer_name
@@ -30,17 +30,20 @@ class Scheme(Protocol):
     """This is the cure where tensor-parallel ranks cannot split the scheme's blocks."""
 
     @property
+    def name(self) -> str:
+        """Its weights' encoding has this name."""
+
+    @property
+    def activations(self) -> Activations:
+        return "none"
+
+    @property
     def parts(self) -> tuple[Part, ...]:
         """A weight is decoded from these."""
 
     @property
     def block(self) -> Block:
         """Ranks cannot split so many rows and columns, as they share a scale."""
-
-    @property
-    def has_one_scale(self) -> bool:
-        """One scale covers the whole weight, alone or above those of its blocks."""
-        return False
 
     def keeps(self, weight: Tensor) -> bool:
         """Returns whether the weight has codes and scales that `encode` copies without loss."""

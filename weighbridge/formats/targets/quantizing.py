@@ -10,8 +10,8 @@ from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.job import Action
-from weighbridge.contract.targets import QuantizingTarget
-from weighbridge.families.catalog import family_name, family_of, is_diffusers
+from weighbridge.contract.targets import Fp8Target, QuantizingTarget
+from weighbridge.families.catalog import family_name, family_of
 from weighbridge.families.fusion import fused_groups
 from weighbridge.families.parallelism import tensor_parallel_sizes
 from weighbridge.families.roles import Role
@@ -21,7 +21,7 @@ from weighbridge.formats.layouts.exclusions import exclusions_of
 from weighbridge.formats.layouts.layout import Outline, WritableLayout
 from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.storage.storable import storable
-from weighbridge.writing.blueprint import Blueprint
+from weighbridge.writing.blueprint import Blueprint, Quantized
 from weighbridge.writing.stored import (
     StoredTensor,
     fate,
@@ -64,7 +64,12 @@ def kept_tensors(
             f"{source.uri} has no {CONFIG_NAME}, and no runtime loads quantized weights without "
             "one; set `config_from` to a folder that holds it",
         )
-    return select_weights(source, target.skip, target.quantize_lm_head, layout.quantizes_head)
+    kept = select_weights(source, target.skip, target.quantize_lm_head, layout.quantizes_head)
+    if not isinstance(target, Fp8Target):
+        # vLLM fuses this layer of sparse attention with an unquantized one, and decodes only FP8.
+        keys = (name for name in source.tensors if name.endswith(".indexer.wk.weight"))
+        kept = dict.fromkeys(keys, Role.UNSCALED.value) | kept
+    return kept
 
 
 def design_quantized(
@@ -92,17 +97,16 @@ def design_quantized(
     files, index = shard_checkpoint(source, groups, target.max_shard_size)
     declared = layout.declare(outline)
     sizes = tensor_parallel_sizes(source, outline.weights, outline.scheme.block)
+    stored_as = Quantized(outline.scheme.name, outline.scheme.activations)
     return Blueprint(
         files=files,
         config={**(source.config or {}), "quantization_config": declared},
         fates=fates,
         small_files=layout.small_files(declared) | index,
-        findings=[
-            *_family_notes(source, layout.name),
-            *layout.warnings(outline),
-            *_lost_sizes(outline, sizes),
-        ],
+        format=layout.method,
+        findings=[*_family_notes(source), *_lost_sizes(outline, sizes)],
         tensor_parallel_sizes=sizes,
+        quantized=dict.fromkeys((weight.name for weight in outline.weights), stored_as),
     )
 
 
@@ -127,18 +131,13 @@ def _store_quantized(
     return layout.store(weight, group, scheme) + layout.store_beside(weight, scheme)
 
 
-def _family_notes(source: Checkpoint, layout: str) -> Iterator[Finding]:
+def _family_notes(source: Checkpoint) -> Iterator[Finding]:
     if not family_of(source).kind:
         message = (
             f"The family {family_name(source)!r} is not known, so its linear layers were told by "
             "general rules; read the plan's tensors, and `skip` any that is no linear layer."
         )
         yield finding("warn", FindingCode.UNKNOWN_FAMILY, message)
-    if is_diffusers(source):
-        message = (
-            f"diffusers itself does not load the {layout} layout; it needs a server that does."
-        )
-        yield finding("info", FindingCode.NEEDS_OTHER_LOADER, message)
 
 
 def _lost_sizes(outline: Outline[Scheme], sizes: list[int] | None) -> Iterator[Finding]:

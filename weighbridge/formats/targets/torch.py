@@ -43,9 +43,10 @@ def design(source: Checkpoint, target: TorchTarget) -> Blueprint:
         config = config and config | {"quantization_config": gguf_blocks.QUANTIZATION_CONFIG}
     if target.container == "pt":
         file = pt_file("model.pt", [tensor for group in groups for tensor in group])
-        return Blueprint([file], config, fates, {}, loads_without_config=True)
+        return Blueprint([file], config, fates, {}, "pytorch", loads_without_config=True)
     files, index = shard_checkpoint(source, groups, target.max_shard_size)
-    return Blueprint(files, config, fates, index, loads_without_config=target.packed)
+    format = gguf_blocks.GgufBlocks.method if types else "safetensors"
+    return Blueprint(files, config, fates, index, format, loads_without_config=target.packed)
 
 
 def _check_source(source: Checkpoint, target: TorchTarget) -> None:

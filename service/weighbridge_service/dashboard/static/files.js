@@ -2,18 +2,11 @@
 
 import { call, jobRoute, serviceUrl } from "./api.js";
 import { fill, h } from "./dom.js";
-import { fileTable, launchFinding, loadingSnippets } from "./output_view.js";
+import { fileTable, loadingSnippets } from "./output_view.js";
 import { problem, snippet } from "./widgets.js";
 
 export function filesView(job, report) {
   const message = h("div.messages");
-  const snippets = h("div", loadingSnippets(job, report));
-  if (launchFinding(report)) {
-    call(jobRoute(job.id, "files", "weighbridge-manifest.json")).then(
-      ({ layout }) => fill(snippets, loadingSnippets(job, report, layout.launch_command)),
-      (error) => fill(message, problem(error.message)),
-    );
-  }
 
   async function download({ name }) {
     try {
@@ -31,7 +24,7 @@ export function filesView(job, report) {
   }
 
   return [
-    snippets,
+    loadingSnippets(job, report),
     message,
     fileTable(job.output, download),
     snippet(

@@ -4,7 +4,7 @@ import { planView } from "./plan_view.js";
 import { disclosure, SchemaForm } from "./schema_form.js";
 import { card, copyButton, empty, problem } from "./widgets.js";
 
-const FIRST_FIELDS = ["source", "target", "destination"];
+const FIRST_FIELDS = ["source", "target", "runtime", "destination"];
 
 export async function newJobPage({ root, signal, query, setTitle }) {
   setTitle("New job");

@@ -1,6 +1,7 @@
 import { h } from "./dom.js";
 import { findingList } from "./findings.js";
 import { bytes, count, percent, plural, sizeChange } from "./format.js";
+import { runtimeList } from "./runtimes.js";
 import { facts, paged, path, table } from "./widgets.js";
 
 const COLUMNS = [
@@ -37,6 +38,7 @@ export function planView(plan) {
       ]),
     ),
     plan.findings.length > 0 && findingList(plan.findings),
+    plan.runtimes.length > 0 && runtimeList(plan.runtimes, true),
     groups.length > 0 &&
       paged(
         groups.sort((a, b) => b.length - a.length),

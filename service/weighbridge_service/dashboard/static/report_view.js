@@ -5,6 +5,7 @@ import { driftChart } from "./drift_chart.js";
 import { findingList } from "./findings.js";
 import { bytes, count, figure, fixed, percent, plural, sizeChange } from "./format.js";
 import { heatMap } from "./heat_map.js";
+import { runtimeList } from "./runtimes.js";
 import { samplesView } from "./samples.js";
 import { badge, card, path, table, tile } from "./widgets.js";
 
@@ -31,6 +32,7 @@ const CHECKS = {
 
 export function reportTiles(report) {
   const { source_bytes: before, output_bytes: after, tensors, generation, outputs } = report;
+  const rounded = report.with_rounded_inputs;
   const lowest = tensors.reduce(
     (least, tensor) => Math.min(least, tensor.sqnr_db ?? Infinity),
     Infinity,
@@ -48,6 +50,8 @@ export function reportTiles(report) {
     lowest < Infinity && tile("Lowest SQNR", decibels(lowest), tally),
     exact > 0 && exact === tensors.length && tile("Weights", "Exact", tally),
     generation && generationTiles(generation),
+    rounded &&
+      tile("KL with rounded inputs", figure(rounded.kl_mean, 3), "on GPUs where they are rounded"),
     outputs && outputTiles(outputs),
   );
 }
@@ -77,13 +81,19 @@ function generationTiles(generation) {
 
 /** `onFindTensors(text)` shows the tensors of that name, if there is a table of them. */
 export function reportView(report, onFindTensors) {
-  const { checks, findings, gates, generation } = report;
+  const { checks, findings, gates, generation, runtimes } = report;
   const found = findings.length > 0 && card("Findings", null, findingList(findings, onFindTensors));
   const areGrave = findings.some((finding) => finding.severity !== "info");
   return [
     areGrave && found,
     checks.length > 0 && card("Checks", null, checkTable(checks)),
     gates.length > 0 && card("Gates", null, gateTable(gates)),
+    runtimes.length > 0 &&
+      card(
+        "Runtimes",
+        "Tested: its loader was run on a tiny model like this. Read: we go by its source.",
+        runtimeList(runtimes, report.verdict !== "fail"),
+      ),
     !areGrave && found,
     heatMap(report, onFindTensors),
     generation?.drift.length > 0 && driftChart(generation.drift),

@@ -2,8 +2,8 @@ import { fill, h } from "./dom.js";
 import { capitalized, count } from "./format.js";
 
 const TONES = {
-  good: ["succeeded", "pass"],
-  warn: ["warn"],
+  good: ["succeeded", "pass", "loads"],
+  warn: ["warn", "misreads"],
   bad: ["rejected", "failed", "fail"],
   busy: ["running"],
 };

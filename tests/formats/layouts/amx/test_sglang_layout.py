@@ -189,7 +189,7 @@ def test_the_stored_ranks_generate_and_int8_inputs_are_rounded(tmp_path):
 def test_the_manifest_says_how_to_launch_and_other_loaders_stop(tmp_path):
     pack(write_llama(tmp_path / "in"), tmp_path / "out", tp=2)
     layout = layout_of(tmp_path / "out")
-    assert layout["sglang_version"] == "0.5.23"
+    assert layout["sglang_version"] == "1.0.1"
     assert "--device cpu --load-format sharded_state --tp 2" in layout["launch_command"]
     with pytest.raises(OSError, match="load-format=sharded_state"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")

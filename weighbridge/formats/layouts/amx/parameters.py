@@ -18,7 +18,7 @@ from weighbridge.storage.storable import storable
 from weighbridge_kernels import amx
 from weighbridge_kernels.dtypes import BF16, E4M3, DType
 
-SGLANG_VERSION = "0.5.23"
+SGLANG_VERSION = "1.0.1"
 EMBEDDING = "model.embed_tokens.weight"
 EXPERT_PARAMETERS = {GATE_UP: "w13_weight", DOWN: "w2_weight"}
 """SGLang has these names for transformers' stacks of experts."""

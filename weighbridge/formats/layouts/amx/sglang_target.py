@@ -39,7 +39,7 @@ from weighbridge.formats.layouts.amx.treatment import (
     nothing_to_quantize,
     rounding_findings,
 )
-from weighbridge.formats.layouts.amx.unpacking import file_metadata
+from weighbridge.formats.layouts.amx.unpacking import SGLANG_FORMAT, file_metadata
 from weighbridge.formats.layouts.amx.views import Finite, SideBySide, Window
 from weighbridge.formats.layouts.deepseek import block_config
 from weighbridge.formats.schemes.fp8 import BLOCK
@@ -121,7 +121,7 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
         "launch_command": command,
     }
     guard = {"model.safetensors.index.json": fixed_json(_GUARD)}
-    return Blueprint(files, config, fates, guard, findings, details=details)
+    return Blueprint(files, config, fates, guard, SGLANG_FORMAT, findings, details=details)
 
 
 def _treatments(

@@ -78,6 +78,7 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
         None if source.config is None else source.config | _GUARD,
         [output.fates[name] for name in source.tensors],
         index,
+        TENSORS_FORMAT,
         rounding_findings(output.cast, output.dtype) + output.findings,
         loads_without_config=True,
         details={"name": "tensors", "modules": output.modules},

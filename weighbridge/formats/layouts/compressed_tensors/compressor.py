@@ -1,14 +1,11 @@
 """What compressed-tensors needs to know of each scheme that it stores."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from weighbridge.checkpoint import Config, Tensor
 from weighbridge.checkpoint.encoding import InputQuantization
-from weighbridge.contract.findings import Finding
-from weighbridge.formats.layouts.layout import Outline
 from weighbridge.formats.layouts.parts import Names, Parts, store_parts
-from weighbridge.formats.layouts.runtime_faults import expert_warnings
 from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.writing.stored import StoredTensor
 from weighbridge_kernels.dtypes import DType
@@ -54,6 +51,3 @@ class Compressor(Protocol[S]):
         return store_parts(weight, scheme.encode(weight, group), self.names, NUMBER_SHAPE)
 
     def declare(self, scheme: S) -> Declaration: ...
-
-    def warnings(self, outline: Outline[S]) -> Iterable[Finding]:
-        return expert_warnings(outline)

@@ -1,20 +1,16 @@
 """FP8, NVFP4 and MXFP4 in compressed-tensors."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
 from weighbridge.checkpoint import Config, Tensor
 from weighbridge.checkpoint.encoding import InputQuantization
-from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
 from weighbridge.formats.layouts.compressed_tensors.compressor import (
     Compressor,
     Declaration,
 )
-from weighbridge.formats.layouts.layout import Outline
 from weighbridge.formats.layouts.parts import Names, Parts
-from weighbridge.formats.layouts.runtime_faults import USE_CHANNELS, expert_warnings
 from weighbridge.formats.schemes.fp4 import MXFP4_INPUTS, Mxfp4, Nvfp4, nvfp4_inputs
 from weighbridge.formats.schemes.fp8 import Fp8, largest_code, static_inputs
 from weighbridge.writing.stored import StoredTensor
@@ -65,18 +61,6 @@ class Fp8Compressor(Compressor[Fp8]):
         kv_cache = static if scheme.has_kv_scales else None
         return Declaration("float-quantized", weights, inputs, kv_cache, scheme.hardware_entry)
 
-    def warnings(self, outline: Outline[Fp8]) -> Iterator[Finding]:
-        cols = outline.scheme.block[1]
-        if weight := next((each for each in outline.weights if each.cols % cols), None):
-            message = (
-                f"{weight.name} has {weight.cols} columns, no multiple of {cols}: transformers "
-                f"fails in its first forward pass unless it loads with `dequantize=True`; "
-                f"{USE_CHANNELS}."
-            )
-            yield finding("warn", FindingCode.TRANSFORMERS_REFUSES, message, weight.name)
-        problem = "loads experts in blocks only from `layout: deepseek`" if cols > 1 else None
-        yield from expert_warnings(outline, problem, FindingCode.TRANSFORMERS_REFUSES)
-
 
 class Nvfp4Compressor(Compressor[Nvfp4]):
     scheme_type, codes = Nvfp4, ((U8, "weight_packed"),)
@@ -104,10 +88,6 @@ class Nvfp4Compressor(Compressor[Nvfp4]):
         weights = _fp4("tensor_group", 16) | {"scale_dtype": "torch.float8_e4m3fn"}
         inputs = weights | {"dynamic": "local"} if scheme.has_static_inputs else None
         return Declaration("nvfp4-pack-quantized", weights, inputs)
-
-    def warnings(self, outline: Outline[Nvfp4]) -> Iterable[Finding]:
-        problem = "drops the global scales of NVFP4 experts, and runs wrong weights with no error"
-        return expert_warnings(outline, problem)
 
 
 class Mxfp4Compressor(Compressor[Mxfp4]):

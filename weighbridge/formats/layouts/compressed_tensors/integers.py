@@ -1,6 +1,6 @@
 """Integers in compressed-tensors: `pack-quantized` words, and `int-quantized` bytes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import ClassVar
@@ -9,13 +9,9 @@ import numpy as np
 
 from weighbridge.checkpoint import Config, Tensor
 from weighbridge.checkpoint.encoding import InputQuantization
-from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding
 from weighbridge.families.roles import module_of
 from weighbridge.formats.layouts.compressed_tensors.compressor import Compressor, Declaration
-from weighbridge.formats.layouts.layout import Outline
 from weighbridge.formats.layouts.parts import Names, Parts, store_parts
-from weighbridge.formats.layouts.runtime_faults import expert_warnings
 from weighbridge.formats.schemes.integers.codes import (
     WORD,
     Codes,
@@ -128,16 +124,6 @@ class IntegerCompressor(Compressor[Integers]):
             return Declaration("pack-quantized", weights | {"strategy": scheme.covers})
         inputs = weights | {"strategy": "token", "dynamic": True}
         return Declaration("int-quantized", weights | {"strategy": scheme.covers}, inputs)
-
-    def warnings(self, outline: Outline[Integers]) -> Iterable[Finding]:
-        problem = None
-        if outline.scheme.has_dynamic_inputs:
-            problem = (
-                "does not load int8 experts with rounded inputs; for it, set `activations: none`"
-            )
-        elif not outline.scheme.is_symmetric:
-            problem = "does not load experts with zero points; for it, set `symmetric: true`"
-        return expert_warnings(outline, problem, FindingCode.TRANSFORMERS_REFUSES)
 
 
 def _shape(parts: Parts, codes: Tensor, stated: Tensor, scheme: Integers) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """The compressed-tensors layout, which vLLM, SGLang and transformers load."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
@@ -9,7 +9,6 @@ from weighbridge.checkpoint.encoding import InputQuantization
 from weighbridge.checkpoint.refusals import contradicted, unsupported
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
-from weighbridge.contract.findings import Finding
 from weighbridge.families.class_facts import module_names
 from weighbridge.formats.layouts.compressed_tensors import floats, integers
 from weighbridge.formats.layouts.compressed_tensors.compressor import NUMBER_SHAPE, Compressor
@@ -17,7 +16,6 @@ from weighbridge.formats.layouts.compressed_tensors.faults import loading_faults
 from weighbridge.formats.layouts.compressed_tensors.groups import group_finder, quantized_modules
 from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout
 from weighbridge.formats.layouts.parts import Parts
-from weighbridge.formats.layouts.runtime_faults import fused_layer_warnings
 from weighbridge.formats.schemes.fp4 import linked_in_groups
 from weighbridge.formats.schemes.fp8 import KV_ROUNDING, Fp8
 from weighbridge.formats.schemes.scheme import Scheme
@@ -29,6 +27,8 @@ COMPRESSORS: tuple[Compressor[Any], ...] = (
     floats.Mxfp4Compressor(),
     integers.IntegerCompressor(),
 )
+# vLLM's head is no Linear, so a quantized one has to be named, under any prefix that it gives it.
+_HEAD = r"re:(.*\.)?lm_head$"
 _BY_SCHEME = {compressor.scheme_type: compressor for compressor in COMPRESSORS}
 _CODES = {kind for compressor in COMPRESSORS for kind in compressor.codes}
 
@@ -73,10 +73,7 @@ class CompressedTensors(WritableLayout[Scheme]):
     def declare(self, outline: Outline[Scheme]) -> Config:
         declaration = _BY_SCHEME[type(outline.scheme)].declare(outline.scheme)
         group = {
-            # vLLM's head is no Linear, so a quantized one has to be named.
-            "targets": ["Linear", "lm_head"]
-            if outline.exclusions.has_quantized_head
-            else ["Linear"],
+            "targets": ["Linear", _HEAD] if outline.exclusions.has_quantized_head else ["Linear"],
             "weights": declaration.weights | {"dynamic": False},
             "input_activations": declaration.inputs,
         }
@@ -90,10 +87,6 @@ class CompressedTensors(WritableLayout[Scheme]):
             "kv_cache_scheme": declaration.kv_cache,
             **declaration.more,
         }
-
-    def warnings(self, outline: Outline[Scheme]) -> Iterator[Finding]:
-        yield from fused_layer_warnings(outline)
-        yield from _BY_SCHEME[type(outline.scheme)].warnings(outline)
 
 
 def _summary(group: Config) -> str:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal
 
 from weighbridge.checkpoint import Band, Tensor
-from weighbridge.checkpoint.encoding import Encoding, InputQuantization
+from weighbridge.checkpoint.encoding import Activations, Encoding, InputQuantization
 from weighbridge.checkpoint.views import Reshaped
 from weighbridge.formats.schemes.integers.codes import Codes, as_signed
 from weighbridge.formats.schemes.integers.gates import tolerance_of
@@ -39,12 +39,22 @@ class Integers(Scheme):
     """The runtime multiplies in int8, and so takes the codes as signed bytes."""
 
     @property
+    def name(self) -> str:
+        scope = f"g{self.covers}" if isinstance(self.covers, int) else self.covers
+        return f"int{self.bits}-{scope}{'' if self.is_symmetric else '-asymmetric'}"
+
+    @property
+    def activations(self) -> Activations:
+        return "dynamic" if self.has_dynamic_inputs else "none"
+
+    @property
     def parts(self) -> tuple[Part, ...]:
         return ("codes", "scales") if self.is_symmetric else ("codes", "scales", "zeros")
 
     @property
     def block(self) -> Block:
-        return 1, self.covers if isinstance(self.covers, int) else 1
+        rows = 1 if self.is_symmetric else 32 // self.bits  # Their zeros share a word.
+        return rows, self.covers if isinstance(self.covers, int) else 1
 
     def group_size(self, columns: int) -> int:
         return min(self.covers, columns) if isinstance(self.covers, int) else columns
@@ -130,7 +140,5 @@ class Integers(Scheme):
 @lru_cache(maxsize=64)  # A large model's weights share a few encodings.
 def _encoding(scheme: Integers, inputs: InputQuantization | None) -> Encoding:
     covers = scheme.covers
-    scope = f"g{covers}" if isinstance(covers, int) else covers
-    name = f"int{scheme.bits}-{scope}{'' if scheme.is_symmetric else '-asymmetric'}"
     tolerance = tolerance_of(scheme.bits, "group" if isinstance(covers, int) else covers)
-    return Encoding(name, tolerance, inputs=inputs)
+    return Encoding(scheme.name, tolerance, inputs=inputs)

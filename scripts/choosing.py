@@ -1,0 +1,54 @@
+"""Writes the table of docs/choosing.md, from the table of runtimes and from measured figures.
+
+`python -m benchmarks.quality` measures the figures. Run from the checkout: make choosing
+"""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import weighbridge
+from benchmarks.quality import FIGURES, TARGETS
+from tests.conformance.models import write_model
+from weighbridge.contract.runtimes import Runtime
+from weighbridge.runtimes.table import RUNTIMES
+
+PAGE = Path(__file__).parents[1] / "docs/choosing.md"
+_TABLE = re.compile(r"(?<=<!-- `make choosing` writes this table\. -->\n\n)(\|.*\n)*")
+_WORDS = {"loads": "yes", "refuses": "no", "misreads": "**wrong**", "unknown": "?"}
+
+
+def _cell(dense: Runtime, sparse: Runtime) -> str:
+    first, second = (_WORDS[each.status] for each in (dense, sparse))
+    mark = "" if dense.basis == sparse.basis == "tested" else "†"
+    return (first if first == second else f"{first} / {second}") + mark
+
+
+def _row(name: str, models: list[Path]) -> list[str]:
+    target, figures = TARGETS[name], json.loads(FIGURES.read_text())[name]
+    answers = (weighbridge.plan(model, target).runtimes for model in models)
+    written = json.dumps(target).replace('"', "")
+    return [
+        f"{name}<br>`{written}`",
+        f"{figures['bytes'] / 1e6:.0f} MB",
+        f"{figures['kl']:.4f} ± {figures['kl_error']:.4f}",
+        f"{figures['perplexity_ratio']:.3f}",
+        f"{figures['top1']:.1%}",
+        *map(_cell, *answers),
+    ]
+
+
+def page() -> str:
+    titles = [f"{each['title']} {each['version']}" for each in list(RUNTIMES.values())[:4]]
+    with tempfile.TemporaryDirectory() as scratch:
+        models = [write_model(Path(scratch, name), name) for name in ("qwen3", "qwen3_moe")]
+        rows = [_row(name, models) for name in TARGETS]
+    heading = ["Target", "Size", "KL", "Perplexity ratio", "Top-1", *titles]
+    lines = [heading, ["---", *["--:"] * 4, *["---"] * 4], *rows]
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    return _TABLE.sub(lambda _: table, PAGE.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

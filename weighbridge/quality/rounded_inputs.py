@@ -1,0 +1,58 @@
+"""Weighs a model again as a runtime runs it that rounds inputs although no config asks it to."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from weighbridge.checkpoint import Checkpoint, Tensor
+from weighbridge.checkpoint.encoding import Tolerance
+from weighbridge.checkpoint.views import RowRange
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.gates import GATES
+from weighbridge.contract.report import Generation
+from weighbridge.contract.request import JobRequest
+from weighbridge.formats.registry import UNASKED_INPUTS
+from weighbridge.quality.gates import judge
+from weighbridge.quality.model_run import run_model
+from weighbridge.runner.texts import Text
+
+
+def weigh_with_rounded_inputs(
+    reference: Checkpoint,
+    candidate: Checkpoint,
+    weights: Collection[str],
+    texts: Sequence[Text],
+    request: JobRequest,
+    tolerance: Tolerance,
+) -> tuple[Generation | None, list[Finding]]:
+    """Returns the figures, and a finding that warns if one is past a gate.
+
+    Only some GPUs round so, and the request does not name its GPU. So only its own gates fail.
+    """
+    rounded = {name: _with_rounded_inputs(candidate.tensors[name]) for name in weights}
+    candidate = replace(candidate, tensors={**candidate.tensors, **rounded})
+    validation = request.validation.model_copy(update={"prompts": ()})
+    brief = request.model_copy(update={"validation": validation})
+    run = run_model(reference, candidate, texts, brief, False, lambda share: None)
+    if run.measurement is None:
+        return None, list(run.findings)
+    figures, limits = run.measurement.figures, validation.gates
+    past = [
+        n for n, value in figures.items() if judge(n, value, tolerance, limits).verdict != "pass"
+    ]
+    said = "; ".join(GATES[name].wording.format(value) for name, value in figures.items())
+    message = f"On GPUs where {request.runtime} rounds the inputs too, {said}."
+    if not past:
+        return run.measurement.generation, [
+            finding("info", FindingCode.RUNTIME_ROUNDS_INPUTS, message)
+        ]
+    is_own = any(getattr(limits, name) is not None for name in past)
+    message += f" That is past {' and '.join(past)}; `runtimes` says how to avoid it."
+    note = finding("fail" if is_own else "warn", FindingCode.RUNTIME_ROUNDS_INPUTS, message)
+    return run.measurement.generation, [note]
+
+
+def _with_rounded_inputs(weight: Tensor) -> Tensor:
+    view = RowRange(weight.name, weight.shape, weight, row_block=weight.row_block)
+    view.encoding = replace(weight.encoding, inputs=UNASKED_INPUTS[weight.encoding.name])
+    return view

@@ -1,0 +1,110 @@
+"""Finds the options, or else the nearest target, that a request's runtime loads."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from weighbridge.checkpoint import Checkpoint
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError, RequestError
+from weighbridge.contract.finding_codes import FindingCode
+from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.targets import Target
+from weighbridge.families.experts import expert_stack_of
+from weighbridge.formats.registry import design_output, edited_for
+from weighbridge.runtimes.forms import planned_form
+from weighbridge.runtimes.table import Assessment, assess
+
+Options = dict[str, Any]
+
+# An option that a request leaves out may take any of these values. The earlier is preferred.
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "layout": ("compressed-tensors", "deepseek", "modelopt", "sglang"),
+    "granularity": ("channel", "tensor", "block"),
+    "activations": ("dynamic", "none", "static"),
+    "symmetric": (True,),
+    "group_size": (128, 64, 32),
+}
+_DROPPABLE = ("quantize_lm_head", "kv_cache", "skip", "container", "packed", "names")
+_FOUR_BITS = ("int4", "nvfp4", "mxfp4")
+_TARGET: TypeAdapter[Target] = TypeAdapter(Target)
+
+
+def choose_options(
+    refusal: Assessment, source: Checkpoint, target: Target, can_calibrate: bool
+) -> tuple[Target, Finding]:
+    """Returns the target with left-out options that the runtime loads, or raises with a cure."""
+    asked, sample = (
+        target.model_dump(mode="json", exclude_unset=True, exclude_none=True),
+        _with_one_expert(source),
+    )
+
+    def loads(options: Options) -> bool:
+        try:
+            other = _TARGET.validate_python(options)
+            edited = edited_for(other, sample)
+            form = planned_form(edited, design_output(edited, other))
+        except (ValidationError, RequestError, CheckpointError):
+            return False
+        is_possible = can_calibrate or not other.calibrates_inputs
+        return is_possible and assess(refusal.name, form).status == "loads"
+
+    nearest = _nearest(asked, loads)
+    if nearest and all(nearest.get(name) == value for name, value in asked.items()):
+        added = ", ".join(f"`{k}: {_yaml(v)}`" for k, v in nearest.items() if k not in asked)
+        message = f"{added} was chosen, so that {refusal.title} loads the result."
+        return _TARGET.validate_python(nearest), finding(
+            "info", FindingCode.OPTIONS_CHOSEN, message
+        )
+    cure = (
+        f"The nearest target that it loads is {json.dumps(nearest)}"
+        if nearest
+        else "We know of no target for this model that it loads; leave `runtime` out to go ahead"
+    )
+    raise RequestError(ErrorCode.UNFIT_FOR_RUNTIME, f"runtime: {refusal.message} {cure}")
+
+
+def _yaml(value: Any) -> str:
+    return json.dumps(value).strip('"')
+
+
+def _nearest(asked: Options, loads: Callable[[Options], bool]) -> Options | None:
+    if not loads({"format": "torch"}) and not loads({"format": "fp8"}):
+        return None  # It is the model that does not load, and not the format.
+    others = [*(_FOUR_BITS if asked["format"] in _FOUR_BITS else ()), "fp8", "torch"]
+    shared = {name: asked[name] for name in ("skip",) if name in asked}
+    starts = [asked, *({"format": name, **shared} for name in others if name != asked["format"])]
+    return next((each for start in starts for each in _variations(start) if loads(each)), None)
+
+
+def _variations(asked: Options) -> Iterator[Options]:
+    """Yields first those that keep most of what was asked, and then those that cost least."""
+    fields = type(_TARGET.validate_python({"format": asked["format"]})).model_fields
+    names = [n for n in fields if n in _CHOICES or (n in _DROPPABLE and n in asked)]
+    values = (dict.fromkeys([None, *_CHOICES.get(name, ())]) for name in names)
+    kept = ([asked[name]] if name in asked else [] for name in names)
+    variations = []
+    for chosen in product(*([*first, *rest] for first, rest in zip(kept, values, strict=True))):
+        options = asked | dict(zip(names, chosen, strict=True))
+        variations.append({k: v for k, v in options.items() if v is not None or k not in names})
+
+    def cost(options: Options) -> tuple[int, bool, bool, int]:
+        changed = sum(options.get(name) != value for name, value in asked.items())
+        calibrates = options.get("activations") == "static" or options.get("layout") == "modelopt"
+        return changed, calibrates, options.get("layout") != asked.get("layout"), len(options)
+
+    yield from sorted({json.dumps(each): each for each in variations}.values(), key=cost)
+
+
+def _with_one_expert(source: Checkpoint) -> Checkpoint:
+    """Many targets may be planned, and a layer's other experts tell nothing more."""
+    tensors = {
+        name: tensor
+        for name, tensor in source.tensors.items()
+        if (stack := expert_stack_of(name)) is None or name.startswith(f"{stack}.0.")
+    }
+    return replace(source, tensors=tensors)

@@ -1,0 +1,162 @@
+"""Reduces a planned or a stored checkpoint to the traits on which its loading depends."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from weighbridge.checkpoint import Checkpoint, Config, Tensor
+from weighbridge.checkpoint.config import model_dtype
+from weighbridge.checkpoint.embedder import MODULES_NAME
+from weighbridge.families.catalog import (
+    architecture_of,
+    family_name,
+    is_diffusers,
+    text_family_name,
+)
+from weighbridge.families.experts import DOWN, GATE_UP, are_transposed, expert_stack_of
+from weighbridge.families.fusion import LATENT_LAYERS, layer_name
+from weighbridge.families.parallelism import misaligned_layer
+from weighbridge.families.roles import Role, role_of, roles_of
+from weighbridge.writing.blueprint import Blueprint, Quantized
+
+_BLOCK = 128
+_BLOCK_NUMBER = re.compile(r".*?\.\d+\.")
+_SAVED_FUSED = ("qkv_proj", "gate_up_proj", "query_key_value")
+_FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.embeddings\.position_embedding\.weight")
+
+Traits = dict[str, str | None]
+"""Each trait comes with the name of a tensor that has it, if it is a tensor's."""
+
+
+@dataclass(frozen=True)
+class Form:
+    model: Checkpoint
+    """This has the tensors' names and shapes, and the config that a runtime will read."""
+    traits: Traits
+    is_ours: bool
+    launch_command: str | None = None
+
+    @property
+    def families(self) -> set[str]:
+        return {family_name(self.model), text_family_name(self.model)}
+
+    @property
+    def model_key(self) -> str:
+        """Returns the class, with its language model's family if it can have several."""
+        outer, inner = family_name(self.model), text_family_name(self.model)
+        name = architecture_of(self.model) or outer
+        return name if inner.startswith(outer) else f"{name}/{inner}"
+
+    @property
+    def traits_key(self) -> str:
+        return " ".join(sorted(self.traits))
+
+
+def planned_form(source: Checkpoint, blueprint: Blueprint) -> Form:
+    model, details = replace(source, config=blueprint.config), blueprint.details or {}
+    declared = model.setting("quantization_config", {})
+    traits = dict(_traits(model, blueprint.format, blueprint.quantized, declared))
+    if blueprint.format == "pytorch":
+        traits["model.pt"] = None
+    if packed := details.get("quantization"):
+        traits[f"amx-{packed}"] = None
+        if declared.get("ignore") or declared.get("modules_to_not_convert"):
+            traits["skipped"] = None
+    return Form(model, traits, True, details.get("launch_command"))
+
+
+def stored_form(stored: Checkpoint) -> Form:
+    quantized = {
+        name: Quantized(encoding.name, "static" if inputs.static_scale else "dynamic")
+        if (inputs := encoding.inputs)
+        else Quantized(encoding.name, "none")
+        for name, tensor in stored.tensors.items()
+        if (encoding := tensor.encoding).quantized
+    }
+    declared = (stored.undecoded or stored).setting("quantization_config", {})
+    return Form(stored, dict(_traits(stored, stored.format, quantized, declared)), False)
+
+
+def _traits(
+    model: Checkpoint, format: str, quantized: Mapping[str, Quantized], declared: Config
+) -> Iterator[tuple[str, str | None]]:
+    # The config of DeepSeek's layout calls it `fp8`, which is also the name of a format.
+    yield "deepseek" if format == "fp8" else format, None
+    kinds = set(quantized.values())
+    for kind in kinds:
+        words = kind.encoding.split("-")
+        yield from ((word, None) for word in words)
+        yield f"{kind.activations}-inputs".replace("none", "no"), None
+    flags = {
+        "mixed": len(kinds) > 1 and format != "gguf",
+        "no-config": model.config is None,
+        "composite": family_name(model) != text_family_name(model),
+        "diffusers": is_diffusers(model),
+        "embedder": MODULES_NAME in model.side_files,
+        "encoder-decoder": model.setting("is_encoder_decoder"),
+        "kv-scales": declared.get("kv_cache_scheme"),
+        "ue8m0": declared.get("scale_fmt") == "ue8m0",
+    }
+    yield from ((trait, None) for trait, is_set in flags.items() if is_set)
+    if kinds and (dtype := model_dtype(model).name) != "bfloat16":
+        yield dtype, None
+    weights = [model.tensors[name] for name in quantized]
+    experts = [weight for weight in weights if expert_stack_of(weight.name)]
+    stacks = [t for name, t in model.tensors.items() if name.endswith(f".experts.{GATE_UP}")]
+    hidden = _count(model, "hidden_size")
+    found = {
+        "flat-tower": [t for name, t in model.tensors.items() if _FLAT_TOWER.fullmatch(name)],
+        "stacked": stacks,
+        "transposed": [t for t in stacks if are_transposed(t, _down_of(model, t))],
+        "experts": experts,
+        "ragged-experts": [expert for expert in experts if hidden % _BLOCK],
+        "head": [weight for weight in weights if role_of(weight) is Role.HEAD],
+        "latent": [weight for weight in weights if layer_name(weight) in LATENT_LAYERS],
+        "fused": [weight for weight in weights if layer_name(weight) in _SAVED_FUSED],
+        **(_skipped(model, quantized) if quantized else {}),
+        **(_misfits(model, weights) if any(kind.encoding == "fp8-block" for kind in kinds) else {}),
+    }
+    yield from ((trait, tensors[0].name) for trait, tensors in found.items() if tensors)
+
+
+def _count(model: Checkpoint, *keys: str) -> int:
+    counts = (count for count in map(model.setting, keys) if type(count) is int and count > 0)
+    return next(counts, _BLOCK)
+
+
+def _down_of(model: Checkpoint, gate_up: Tensor) -> Tensor:
+    return model.tensors.get(gate_up.name.removesuffix(GATE_UP) + DOWN, gate_up)
+
+
+def _skipped(model: Checkpoint, quantized: Mapping[str, Quantized]) -> dict[str, list[Tensor]]:
+    def block_of(name: str) -> str | None:
+        found = _BLOCK_NUMBER.match(name)
+        return found[0] if found else None
+
+    roles = roles_of(model).items()
+    linear = (name for name, role in roles if role is Role.LINEAR and ".indexer.wk." not in name)
+    skipped = [model.tensors[name] for name in linear if name not in quantized]
+    shared = {name.rsplit(".", 2)[0] for name in quantized if ".shared_expert" in name}
+    touched = set(map(block_of, quantized)) if skipped else set()
+    return {
+        "skipped": skipped,
+        "skipped-in-part": [each for each in skipped if block_of(each.name) in touched],
+        "split-shared-expert": [t for t in skipped if t.name.rsplit(".", 2)[0] in shared],
+        "skipped-experts": [each for each in skipped if expert_stack_of(each.name)],
+    }
+
+
+def _misfits(model: Checkpoint, weights: Sequence[Tensor]) -> dict[str, list[Tensor]]:
+    """Returns the weights whose sizes do not suit FP8's blocks, by the way in which they do not."""
+    misaligned = misaligned_layer(model, weights, (_BLOCK, _BLOCK))
+    by_head = [weight for weight in weights if layer_name(weight) == "query_key_value"]
+    heads = _count(model, "num_attention_heads", "n_head")
+    ragged = [w for w in weights if w.rows % _BLOCK or w.cols % _BLOCK]
+    partial = [(w, n) for w in ragged for n in w.shape if n > _BLOCK and n % _BLOCK]
+    return {
+        "misaligned": [misaligned] if misaligned else [],
+        "narrow-heads": [w for w in by_head if w.cols // heads % _BLOCK],
+        "ragged-columns": [weight for weight in ragged if weight.cols % _BLOCK],
+        "partial-block": [weight for weight, _ in partial],
+        "uneven-blocks": [weight for weight, size in partial if size % -(-size // _BLOCK)],
+    }
