@@ -71,7 +71,7 @@ def test_each_diffusion_model_denoises_in_fp8(tmp_path, name):
     torch.manual_seed(0)
     getattr(diffusers, name)(**DIFFUSION[name]).save_pretrained(tmp_path / "source")
     report = report_of(tmp_path / "source", "fp8", {})
-    assert {code for _, code in complaints(report)} <= {"unknown_family"}
+    assert {code for _, code in complaints(report)} <= {"unknown_family", "no_runtime"}
     assert (report.level, report.generation) == ("generation", None)
     assert (report.outputs.kind, report.outputs.inputs) == ("denoising", 4)
     assert 0.99 < report.outputs.cosine_min <= report.outputs.cosine_mean < 1

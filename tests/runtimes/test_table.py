@@ -61,7 +61,6 @@ def test_rules_name_only_what_exists():
         ("FluxTransformer2DModel", "fp8", {"no_runtime"}),
         ("FluxTransformer2DModel", "torch", set()),
     ],
-    ids=str,
 )
 def test_warnings(model, name, target, warnings):
     assert codes_of(weighbridge.plan(model(name), target).findings) == warnings

@@ -94,7 +94,8 @@ def _variations(asked: Options) -> Iterator[Options]:
 
     def cost(options: Options) -> tuple[int, bool, bool, int]:
         changed = sum(options.get(name) != value for name, value in asked.items())
-        calibrates = options.get("activations") == "static" or options.get("layout") == "modelopt"
+        is_static = (options["format"], options.get("layout")) == ("fp8", "modelopt")
+        calibrates = is_static or options.get("activations") == "static"
         return changed, calibrates, options.get("layout") != asked.get("layout"), len(options)
 
     yield from sorted({json.dumps(each): each for each in variations}.values(), key=cost)

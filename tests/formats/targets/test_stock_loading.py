@@ -88,7 +88,7 @@ def test_deepseek(saved, tmp_path, family, power_of_two):
     ids=label,
 )
 def test_fp4(saved, tmp_path, family, target):
-    assert not codes_of(weighbridge.plan(saved(family), target).findings)
+    assert not warnings_for_transformers(saved(family), target)
     output = convert(saved(family), target, tmp_path / "out")
     # compressed-tensors decodes FP4 to bfloat16, and to nothing else.
     stock = logits(stock_model(output, dtype=torch.bfloat16))

@@ -77,7 +77,8 @@ def logits_with_config(folder, original):
 @pytest.mark.parametrize("packed", [False, True])
 def test_against_a_reference_each_tensor_has_its_own_types_gates(case, packed, tmp_path):
     report = convert(fixture(case), tmp_path, {"packed": packed}, reference=original_of(case))
-    assert report.verdict == "pass"
+    complaints = [each.code for each in report.findings if each.severity != "info"]
+    assert complaints == (["no_runtime"] if packed else [])
     assert min(tensor.sqnr_db or 99 for tensor in report.tensors) < 46
 
 
