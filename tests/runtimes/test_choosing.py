@@ -7,6 +7,7 @@ import pytest
 import weighbridge
 from tests.formats.tiny import codes_of, read_config
 from weighbridge.contract.errors import RequestError
+from weighbridge.contract.parsing import parse_request
 
 FP8, NVFP4 = {"format": "fp8"}, {"format": "nvfp4"}
 
@@ -77,3 +78,9 @@ def test_a_job_runs_with_the_chosen_options_and_records_them(model, tmp_path):
     assert group["input_activations"]["dynamic"] is False
     request = json.loads((tmp_path / "weighbridge-manifest.json").read_text())["request"]
     assert (request["runtime"], request["target"]["activations"]) == ("vllm", "static")
+
+
+def test_a_request_that_is_sent_again_leaves_out_the_same_options():
+    fields = {"source": "/", "target": FP8 | {"granularity": "tensor"}}
+    assert parse_request(fields | {"runtime": "vllm"}).model_dump()["target"] == fields["target"]
+    assert parse_request(fields).model_dump()["target"]["activations"] == "dynamic"

@@ -3,7 +3,14 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from weighbridge.contract.options import Options
 from weighbridge.contract.runtimes import RuntimeName
@@ -139,6 +146,16 @@ class JobRequest(Options):
         if self.calibration and not self.needs_calibration:
             raise ValueError("calibration: only `activations: static` and `kv_cache` use it")
         return self
+
+    # With no return type, the schema of a dumped request stays that of its fields.
+    @model_serializer(mode="wrap")
+    def _keep_options_left_out(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """A default that is written out could no longer be chosen for the runtime."""
+        fields = dump(self)
+        if self.runtime and self.target and fields.get("target"):
+            given = self.target.model_fields_set
+            fields["target"] = {k: v for k, v in fields["target"].items() if k in given}
+        return fields
 
     @property
     def calibrates_inputs(self) -> bool:

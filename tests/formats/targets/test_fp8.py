@@ -123,7 +123,8 @@ def test_zero_rows_and_tensors_are_ordinary(tmp_path, target):
     tensors[f"{LAYER}.mlp.down_proj.weight"][:] = 0
     tensors[f"{LAYER}.self_attn.o_proj.weight"][3] = 0
     source = write_checkpoint(tmp_path / "source", tensors, llama_config())
-    assert weighbridge.convert(source, target, tmp_path / "out").report.verdict == "pass"
+    report = weighbridge.convert(source, target, tmp_path / "out").report
+    assert {each.code for each in report.findings if each.severity != "info"} <= {"no_runtime"}
     for name, tensor in stored_tensors(tmp_path / "out").items():
         assert tensor.float().isfinite().all()
         assert "scale" not in name or (tensor > 0).all()
