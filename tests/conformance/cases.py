@@ -50,7 +50,8 @@ def hear(source, target, runtimes, limits=LIMITS, **fields):
         planned = pin_and_plan(request_from_arguments(source, target, fields), None)
         chosen = planned.request.target.model_dump(mode="json", exclude_unset=True)
         brief = {"calibration": {"tokens": 64}} if planned.request.needs_calibration else {}
-        weighbridge.convert(source, chosen, folder, **_UNCHECKED, **brief)
+        shards = {} if chosen.get("container") else {"max_shard_size": _size_of(source) // 4}
+        weighbridge.convert(source, shards | chosen, folder, **_UNCHECKED, **brief)
     except (RequestError, CheckpointError):
         return []
     sizes = planned.blueprint.tensor_parallel_sizes
@@ -59,6 +60,10 @@ def hear(source, target, runtimes, limits=LIMITS, **fields):
         return [_hearing(each, source, folder, chosen, sizes, limits) for each in assessments]
     finally:
         shutil.rmtree(folder)
+
+
+def _size_of(folder):
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
 def _hearing(assessment, source, folder, target, sizes, limits):

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -60,6 +62,23 @@ def without_triton(monkeypatch):
 
     yield remove
     support._try_a_kernel.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA error: out of memory",
+        "Triton Error [CUDA]: out of memory",
+        "CUBLAS_STATUS_ALLOC_FAILED",
+    ],
+)
+def test_a_full_gpu_is_not_remembered_as_a_missing_one(monkeypatch, device, words):
+    support._try_a_kernel.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(support, "upload", Mock(side_effect=RuntimeError(words)))
+        with pytest.raises(RuntimeError, match=re.escape(words)):
+            support.obstacle(device)
+    assert support.obstacle(device) is None
 
 
 def on_cpu(function, *arguments, **fields):

@@ -43,7 +43,7 @@ def test_options_that_were_left_out_are_chosen(model, name, runtime, target, cho
             "qwen3_moe",
             "vllm",
             FP8 | {"activations": "static", "granularity": "channel"},
-            FP8 | {"granularity": "channel"},
+            FP8 | {"activations": "static", "granularity": "tensor"},
         ),
         (
             "llama+ragged",
@@ -66,6 +66,12 @@ def test_a_misfit_is_refused_with_the_nearest_target(model, name, runtime, targe
     advised = raised.value.message.partition("it loads is ")[2]
     assert (json.loads(advised) if advised else None) == nearest
     assert nearest or "leave `runtime` out" in raised.value.message
+
+
+def test_a_refusal_names_what_no_choice_would_mend(model):
+    target = FP8 | {"activations": "static", "kv_cache": True}
+    with pytest.raises(RequestError, match="drop `kv_cache`"):
+        weighbridge.plan(model("qwen3_moe"), target, runtime="sglang")
 
 
 def test_a_job_runs_with_the_chosen_options_and_records_them(model, tmp_path):

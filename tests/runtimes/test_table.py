@@ -28,6 +28,7 @@ def answers(document):
 
 def test_rules_name_only_what_exists():
     of_other_tools = {"gguf", "gguf-blocks", "gptq", "awq", "bitsandbytes", "mixed", "no-config"}
+    of_other_tools |= {"no-family", "own-code"}
     traits = {
         *" ".join(json.loads(RECORD.read_text())["forms"]).split(),
         *of_other_tools,
@@ -78,9 +79,16 @@ def test_only_what_the_suite_built_is_tested(model, tmp_path):
 
     assert bases(model("gemma"), "int4") == ["tested", "tested", "read", "tested"]
     assert set(bases(model("gemma"), {"format": "int4", "group_size": 32})) == {"read"}
+    assert set(bases(model("gemma"), {"format": "nvfp4", "swizzled_scales": True})) == {"read"}
     other = shutil.copytree(model("qwen2"), tmp_path / "other")
     edit_json(other / "config.json", architectures=["Qwen2ForRewardModel"])
     assert set(bases(other, "fp8")) == {"read"}
+    own_code = {"model_type": "derived", "auto_map": {"AutoConfig": "a.B"}}
+    edit_json(other / "config.json", architectures=["Qwen2ForCausalLM"], **own_code)
+    vllm = answers(weighbridge.plan(other, "fp8"))["vllm"]
+    assert (vllm.basis, vllm.snippet.split()[-1]) == ("read", "--trust-remote-code")
+    edit_json(other / "config.json", model_type=None)
+    assert {each.status for each in weighbridge.plan(other, "fp8").runtimes} == {"refuses"}
     edit_json(other / "config.json", architectures=["NovelForCausalLM"], model_type="novel")
     plan = weighbridge.plan(other, "fp8")
     assert {(each.status, each.snippet) for each in plan.runtimes} == {("unknown", None)}
@@ -103,6 +111,25 @@ def test_a_report_repeats_its_plan_and_a_validation_agrees(model, tmp_path):
         assert report.verdict == verdict
         assert ("unfit_for_runtime" in codes_of(report.findings, "fail")) == (verdict == "fail")
         assert report.checks[1].status == "pass"
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        {"format": "torch", "container": "pt"},
+        {"format": "amx", "tp": 2, "quantize": "int8"},
+        {"format": "amx", "layout": "tensors"},
+        {"format": "fp8", "layout": "modelopt", "kv_cache": True},
+        {"format": "int4", "symmetric": False},
+        DEEPSEEK | {"skip": ["*.layers.0"]},
+    ],
+    ids=str,
+)
+def test_a_stored_result_gets_the_answers_that_its_plan_did(model, tmp_path, target):
+    fields = {"validation": WEIGHTS_ONLY}
+    planned = weighbridge.convert(model("qwen3_moe"), target, tmp_path, **fields).report.runtimes
+    stored = weighbridge.validate(tmp_path, **fields).runtimes
+    assert [(e.status, e.snippet) for e in stored] == [(e.status, e.snippet) for e in planned]
 
 
 def test_what_the_checks_find_overrules_the_table(model, tmp_path):

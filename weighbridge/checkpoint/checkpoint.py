@@ -39,6 +39,8 @@ class FormatRules:
     kv_rounding: InputQuantization | None = None
     faults: Callable[["Checkpoint", bool], Iterable[Finding]] | None = None
     """Finds a runtime's faults that no values show, given whether we wrote the checkpoint."""
+    launch_command: str | None = None
+    """Only this command, run in their folder, serves files that were packed for one server."""
 
 
 @storable

@@ -41,7 +41,7 @@ def weigh_with_rounded_inputs(
         n for n, value in figures.items() if judge(n, value, tolerance, limits).verdict != "pass"
     ]
     said = "; ".join(GATES[name].wording.format(value) for name, value in figures.items())
-    message = f"On GPUs where {request.runtime} rounds the inputs too, {said}."
+    message = f"On GPUs where the runtime rounds the inputs too, {said}."
     if not past:
         return run.measurement.generation, [
             finding("info", FindingCode.RUNTIME_ROUNDS_INPUTS, message)

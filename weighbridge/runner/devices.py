@@ -7,9 +7,9 @@ import torch
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError, WeighbridgeError
-from weighbridge.runner.faults import is_out_of_gpu_memory
 from weighbridge_kernels import backend
 from weighbridge_kernels.gpu import support
+from weighbridge_kernels.gpu.memory import is_out_of_gpu_memory
 
 
 def choose_device(requested: str) -> torch.device:

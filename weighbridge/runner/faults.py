@@ -7,11 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from weighbridge.contract.errors import RunError, WeighbridgeError
+from weighbridge_kernels.gpu.memory import is_out_of_gpu_memory
 
-# Only torch's own allocator raises OutOfMemoryError. The others come from CUDA, Triton and cuBLAS.
-_OUT_OF_GPU_MEMORY = re.compile(
-    r"CUDA error: out of memory|\[CUDA\]: out of memory|_STATUS_ALLOC_FAILED"
-)
 _MODEL_LIBRARIES = (
     "transformers",
     "diffusers",
@@ -62,10 +59,6 @@ def attempt(clause: str) -> Iterator[None]:
 def lacks_library(error: BaseException | None) -> bool:
     """Returns whether the first cause of the error is a library that is not installed."""
     return error is not None and (isinstance(error, ImportError) or lacks_library(error.__cause__))
-
-
-def is_out_of_gpu_memory(error: Exception) -> bool:
-    return type(error).__name__ == "OutOfMemoryError" or bool(_OUT_OF_GPU_MEMORY.search(str(error)))
 
 
 def _is_fault_of_model(error: Exception) -> bool:

@@ -14,9 +14,9 @@ from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.runner.devices import out_of_gpu_memory
-from weighbridge.runner.faults import is_out_of_gpu_memory
 from weighbridge.storage.settings import EnvironmentSettings
 from weighbridge_kernels import cgroups
+from weighbridge_kernels.gpu.memory import is_out_of_gpu_memory
 from weighbridge_kernels.gpu.support import is_interpreting
 
 R = TypeVar("R")

@@ -43,15 +43,18 @@ def choose_options(
         _with_one_expert(source),
     )
 
-    def loads(options: Options) -> bool:
+    def answer_to(options: Options) -> Assessment | None:
         try:
             other = _TARGET.validate_python(options)
             edited = edited_for(other, sample)
-            form = planned_form(edited, design_output(edited, other))
+            form = planned_form(edited, other, design_output(edited, other))
         except (ValidationError, RequestError, CheckpointError):
-            return False
-        is_possible = can_calibrate or not other.calibrates_inputs
-        return is_possible and assess(refusal.name, form).status == "loads"
+            return None
+        return assess(refusal.name, form) if can_calibrate or not other.calibrates_inputs else None
+
+    def loads(options: Options) -> bool:
+        answer = answer_to(options)
+        return answer is not None and answer.status == "loads"
 
     nearest = _nearest(asked, loads)
     if nearest and all(nearest.get(name) == value for name, value in asked.items()):
@@ -60,12 +63,14 @@ def choose_options(
         return _TARGET.validate_python(nearest), finding(
             "info", FindingCode.OPTIONS_CHOSEN, message
         )
+    # What left-out options would have mended is not what stands in the way.
+    obstacle = (nearest and answer_to(nearest | asked)) or refusal
     cure = (
         f"The nearest target that it loads is {json.dumps(nearest)}"
         if nearest
         else "We know of no target for this model that it loads; leave `runtime` out to go ahead"
     )
-    raise RequestError(ErrorCode.UNFIT_FOR_RUNTIME, f"runtime: {refusal.message} {cure}")
+    raise RequestError(ErrorCode.UNFIT_FOR_RUNTIME, f"runtime: {obstacle.message} {cure}")
 
 
 def _yaml(value: Any) -> str:
@@ -92,11 +97,12 @@ def _variations(asked: Options) -> Iterator[Options]:
         options = asked | dict(zip(names, chosen, strict=True))
         variations.append({k: v for k, v in options.items() if v is not None or k not in names})
 
-    def cost(options: Options) -> tuple[int, bool, bool, int]:
-        changed = sum(options.get(name) != value for name, value in asked.items())
+    def cost(options: Options) -> tuple[int, bool, bool, bool, int]:
+        changed = [name for name, value in asked.items() if options.get(name) != value]
         is_static = (options["format"], options.get("layout")) == ("fp8", "modelopt")
         calibrates = is_static or options.get("activations") == "static"
-        return changed, calibrates, options.get("layout") != asked.get("layout"), len(options)
+        is_moved = options.get("layout") != asked.get("layout")
+        return len(changed), "activations" in changed, calibrates, is_moved, len(options)
 
     yield from sorted({json.dumps(each): each for each in variations}.values(), key=cost)
 

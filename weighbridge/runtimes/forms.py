@@ -1,18 +1,21 @@
 """Reduces a planned or a stored checkpoint to the traits on which its loading depends."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.config import model_dtype
 from weighbridge.checkpoint.embedder import MODULES_NAME
+from weighbridge.contract.targets import Target
 from weighbridge.families.catalog import (
     architecture_of,
     family_name,
+    family_of,
     is_diffusers,
     text_family_name,
 )
+from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import DOWN, GATE_UP, are_transposed, expert_stack_of
 from weighbridge.families.fusion import LATENT_LAYERS, layer_name
 from weighbridge.families.parallelism import misaligned_layer
@@ -23,6 +26,17 @@ _BLOCK = 128
 _BLOCK_NUMBER = re.compile(r".*?\.\d+\.")
 _SAVED_FUSED = ("qkv_proj", "gate_up_proj", "query_key_value")
 _FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.embeddings\.position_embedding\.weight")
+# No rule turns on these, but an output that has one is tested only if the suite built it so.
+_OTHER_OPTIONS = (
+    "dtype",
+    "hardware",
+    "input_backoff",
+    "power_of_two_scales",
+    "scale_search",
+    "swizzled_scales",
+    "tp",
+    "weight_backoff",
+)
 
 Traits = dict[str, str | None]
 """Each trait comes with the name of a tensor that has it, if it is a tensor's."""
@@ -42,30 +56,28 @@ class Form:
 
     @property
     def model_key(self) -> str:
-        """Returns the class, with its language model's family if it can have several."""
-        outer, inner = family_name(self.model), text_family_name(self.model)
-        name = architecture_of(self.model) or outer
-        return name if inner.startswith(outer) else f"{name}/{inner}"
+        """Returns the class, with its family and that of its language model."""
+        return "/".join([architecture_of(self.model) or "", *sorted(self.families)])
 
     @property
     def traits_key(self) -> str:
         return " ".join(sorted(self.traits))
 
 
-def planned_form(source: Checkpoint, blueprint: Blueprint) -> Form:
+def planned_form(source: Checkpoint, target: Target, blueprint: Blueprint) -> Form:
     model, details = replace(source, config=blueprint.config), blueprint.details or {}
     declared = model.setting("quantization_config", {})
     traits = dict(_traits(model, blueprint.format, blueprint.quantized, declared))
     if blueprint.format == "pytorch":
         traits["model.pt"] = None
-    if packed := details.get("quantization"):
-        traits[f"amx-{packed}"] = None
-        if declared.get("ignore") or declared.get("modules_to_not_convert"):
-            traits["skipped"] = None
+    options = target.model_dump(mode="json", exclude_defaults=True)
+    if packed := options.get("quantize"):
+        traits |= dict.fromkeys([f"amx-{packed}", *(["skipped"] if "skip" in options else [])])
+    traits |= {f"{name}={options[name]}": None for name in _OTHER_OPTIONS if name in options}
     return Form(model, traits, True, details.get("launch_command"))
 
 
-def stored_form(stored: Checkpoint) -> Form:
+def stored_form(stored: Checkpoint, files: Collection[str]) -> Form:
     quantized = {
         name: Quantized(encoding.name, "static" if inputs.static_scale else "dynamic")
         if (inputs := encoding.inputs)
@@ -74,7 +86,10 @@ def stored_form(stored: Checkpoint) -> Form:
         if (encoding := tensor.encoding).quantized
     }
     declared = (stored.undecoded or stored).setting("quantization_config", {})
-    return Form(stored, dict(_traits(stored, stored.format, quantized, declared)), False)
+    traits = dict(_traits(stored, stored.format, quantized, declared))
+    if stored.format == "pytorch" and not any(name.startswith("pytorch_model") for name in files):
+        traits["model.pt"] = None
+    return Form(stored, traits, False, stored.rules.launch_command)
 
 
 def _traits(
@@ -87,6 +102,7 @@ def _traits(
         words = kind.encoding.split("-")
         yield from ((word, None) for word in words)
         yield f"{kind.activations}-inputs".replace("none", "no"), None
+    named = (model.config or {}).get("model_type")
     flags = {
         "mixed": len(kinds) > 1 and format != "gguf",
         "no-config": model.config is None,
@@ -95,7 +111,8 @@ def _traits(
         "embedder": MODULES_NAME in model.side_files,
         "encoder-decoder": model.setting("is_encoder_decoder"),
         "kv-scales": declared.get("kv_cache_scheme"),
-        "ue8m0": declared.get("scale_fmt") == "ue8m0",
+        "no-family": not is_diffusers(model) and not (isinstance(named, str) and named),
+        "own-code": model.setting("auto_map") and not (facts_of(model) or family_of(model).kind),
     }
     yield from ((trait, None) for trait, is_set in flags.items() if is_set)
     if kinds and (dtype := model_dtype(model).name) != "bfloat16":

@@ -196,7 +196,7 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
     if target := request.target:
         edited = edited_for(target, source)
         blueprint = design_output(edited, target)
-        form = planned_form(edited, blueprint)
+        form = planned_form(edited, target, blueprint)
         if request.runtime and (answer := assess(request.runtime, form)).status != "loads":
             can_calibrate = _calibration_obstacle(source) is None
             target, chosen = choose_options(answer, source, target, can_calibrate)
@@ -204,10 +204,10 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
                 request.model_copy(update={"target": target}),
                 design_output(edited, target),
             )
-            form, first_notes = planned_form(edited, blueprint), [*first_notes, chosen]
+            form, first_notes = planned_form(edited, target, blueprint), [*first_notes, chosen]
         source, reference = edited, edited_for(target, reference) if reference else edited
     else:
-        form = stored_form(source)
+        form = stored_form(source, inputs["source"].files)
     if request.needs_calibration and (obstacle := _calibration_obstacle(source)):
         raise cannot_calibrate(obstacle)
     level, notes = _choose_level(request, source, reference or source)

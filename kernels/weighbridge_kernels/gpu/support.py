@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from weighbridge_kernels.dtypes import BF16
+from weighbridge_kernels.gpu.memory import is_out_of_gpu_memory
 from weighbridge_kernels.gpu.transfer import download, own_stream, upload
 from weighbridge_kernels.reference import fp8 as reference
 
@@ -32,9 +33,9 @@ def _try_a_kernel(device: torch.device) -> str | None:
 
         with own_stream(device):
             found = [download(made) for made in fp8.quantize_rows(upload(values, device), 448)]
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_gpu_memory(error):  # That passes, and so must not be remembered.
+            raise
         cause = " ".join(str(error).split())[:300]
         return f"Triton does not run here ({type(error).__name__}: {cause})"
     if [a.tobytes() for a in found] != [a.tobytes() for a in reference.quantize_rows(values, 448)]:

@@ -63,6 +63,8 @@ def submit_job(
     """Queues a job. What is wrong with its checkpoint shows later, as the job's `error`."""
     # Without defaults, a key still matches after an upgrade that adds a field.
     asked = request.model_dump(mode="json", exclude_defaults=True)
+    if request.runtime and request.target:  # An option that is left out may then take any value.
+        asked["target"] = request.target.model_dump(mode="json", exclude_unset=True)
     return _submit(backend, backend.admission.admit(request), key, asked, response)
 
 

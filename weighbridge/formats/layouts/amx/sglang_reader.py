@@ -64,6 +64,12 @@ class RankRecord(BaseModel, frozen=True):
     def file_name(self) -> str:
         return f"model-rank-{self.rank}-part-{self.part}.safetensors"
 
+    def launch_command(self, is_int8: bool) -> str:
+        return (
+            "SGLANG_USE_CPU_ENGINE=1 python -m sglang.launch_server --model-path . --device cpu "
+            f"--load-format sharded_state --tp {self.tp} --dtype {self.dtype}"
+        ) + (" --quantization w8a8_int8" if is_int8 else "")
+
 
 def read(snapshot: Snapshot) -> Checkpoint:
     record, ranks = _read_ranks(snapshot)
@@ -86,7 +92,8 @@ def read(snapshot: Snapshot) -> Checkpoint:
             raise damaged(rank.where, f"{next(iter(rank))} is not what config.json calls for")
     members = {name: _checked_copies(tensors) for name, tensors in copies.items()}
     tensors = as_saved(members, parameters, record.spelling)
-    return replace(stored, tensors={name: in_blocks(t) for name, t in tensors.items()}, rules=RULES)
+    rules = replace(RULES, launch_command=record.launch_command(codes == I8))
+    return replace(stored, tensors={name: in_blocks(t) for name, t in tensors.items()}, rules=rules)
 
 
 def _read_file(file: File) -> tuple[RankRecord, list[PlainTensor]]:

@@ -100,10 +100,7 @@ def design(source: Checkpoint, target: AmxTarget) -> Blueprint:
     config["architectures"] = [model.sglang_class.name]
     if quantized:
         config["quantization_config"] = _quantization_config(parameters, quantized, is_fp8)
-    command = (
-        "SGLANG_USE_CPU_ENGINE=1 python -m sglang.launch_server --model-path . --device cpu "
-        f"--load-format sharded_state --tp {target.tp} --dtype {dtype}"
-    ) + (" --quantization w8a8_int8" if quantized and not is_fp8 else "")
+    command = record.launch_command(bool(quantized) and not is_fp8)
     fates = _fates(source, parameters, members, treatments, dtype)
     cast = [source.tensors[f.name] for f in fates if f.action in (Action.PACK, Action.CAST)]
     launch = f"In the result's folder, on a CPU with AMX and with SGLang {SGLANG_VERSION}, run: "
