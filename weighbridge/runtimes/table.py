@@ -21,7 +21,7 @@ class Rule:
 
     runtimes: str
     message: str
-    """This follows the runtime's name and version. `{tensor}` has the last trait that names one."""
+    """This follows the runtime's name. `{tensor}` is one that has a trait in `when`."""
     status: RuntimeStatus = "loads"
     when: str = ""
     """The form has each of these traits. `a|b` is either of two, and `!a` is the lack of one."""
@@ -117,7 +117,7 @@ def _setting(form: Form, path: str) -> object:
 def assess(name: str, form: Form) -> Assessment:
     rules = rules_for(name, form)
     against = next((rule for rule in rules if rule.status != "loads"), None)
-    # Where no class is known, only a rule that holds for any class can say more than `unknown`.
+    # A runtime may run a class that it lacks through transformers, so only a refusal stands.
     if not _has_class(name, form) and not (against and against.status == "refuses"):
         against = Rule(name, "has no class for {model} that we know of", "unknown")
     return Assessment(

@@ -200,12 +200,12 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
         if request.runtime and (answer := assess(request.runtime, form)).status != "loads":
             can_calibrate = _calibration_obstacle(source) is None
             target, chosen = choose_options(answer, source, target, can_calibrate)
-            request, blueprint = (
-                request.model_copy(update={"target": target}),
-                design_output(edited, target),
-            )
-            form, first_notes = planned_form(edited, target, blueprint), [*first_notes, chosen]
-        source, reference = edited, edited_for(target, reference) if reference else edited
+            request = request.model_copy(update={"target": target})
+            blueprint = design_output(edited, target)
+            form = planned_form(edited, target, blueprint)
+            first_notes.append(chosen)
+        source = edited
+        reference = edited_for(target, reference) if reference else source
     else:
         form = stored_form(source, inputs["source"].files)
     if request.needs_calibration and (obstacle := _calibration_obstacle(source)):
