@@ -83,7 +83,8 @@ def stored_form(stored: Checkpoint, files: Collection[str]) -> Form:
         if (inputs := encoding.inputs)
         else Quantized(encoding.name, "none")
         for name, tensor in stored.tensors.items()
-        if (encoding := tensor.encoding).quantized
+        # Files that were packed for one server load by their own command, whatever they hold.
+        if (encoding := tensor.encoding).quantized and not stored.rules.launch_command
     }
     declared = (stored.undecoded or stored).setting("quantization_config", {})
     traits = dict(_traits(stored, stored.format, quantized, declared))
