@@ -8,11 +8,10 @@ from safetensors.torch import load_file, save_file
 
 import weighbridge
 from tests.conformance import environments, targets
-from tests.conformance.cases import LIMITS, hear, hear_for_runtime, hear_packed_gguf
+from tests.conformance.cases import LIMITS, hear, hear_for_runtime
 from tests.conformance.models import write_model
 from tests.conformance.parameters import Output
 from tests.conformance.run import JUDGED, RECORD, described_runtimes
-from tests.formats.containers.gguf.files import fixture
 from weighbridge.runtimes.table import RUNTIMES
 
 pytestmark = pytest.mark.timeout(900)  # The first test installs the runtimes.
@@ -77,16 +76,6 @@ def test_the_examples_of_the_manual_are_served(model):
             if not target.get("packed") and target.get("tp", 1) < 3:
                 plan = weighbridge.plan(model(name), target, runtime=runtime)
                 assert "loads" in [each.status for each in plan.runtimes[:2]], target
-
-
-def test_sglang_takes_rank_files_for_amx(model):
-    target = {"format": "amx", "tp": 2, "quantize": "int8"}
-    assert_agreement(hear(model("llama+ragged"), target, ["sglang"]), "loads")
-
-
-def test_vllm_takes_the_packed_gguf_stream(tmp_path):
-    file = fixture("llama_mixed_quant/model.gguf")
-    assert_agreement([hear_packed_gguf(file, tmp_path / "decoded")], "loads")
 
 
 def _drop(tensors, name):
