@@ -12,7 +12,7 @@ import weighbridge
 from benchmarks.quality import FIGURES, TARGETS
 from tests.conformance.models import write_model
 from weighbridge.contract.runtimes import Runtime
-from weighbridge.runtimes.table import RUNTIMES
+from weighbridge.runtimes.table import table
 
 PAGE = Path(__file__).parents[1] / "docs/choosing.md"
 _TABLE = re.compile(r"(?<=<!-- `make choosing` writes this table\. -->\n\n)(\|.*\n)*")
@@ -40,14 +40,14 @@ def _row(name: str, models: list[Path]) -> list[str]:
 
 
 def page() -> str:
-    titles = [f"{each['title']} {each['version']}" for each in list(RUNTIMES.values())[:4]]
+    titles = [f"{each['title']} {each['version']}" for each in list(table().runtimes.values())[:4]]
     with tempfile.TemporaryDirectory() as scratch:
         models = [write_model(Path(scratch, name), name) for name in ("qwen3", "qwen3_moe")]
         rows = [_row(name, models) for name in TARGETS]
     heading = ["Target", "Size", "KL", "Perplexity ratio", "Top-1", *titles]
     lines = [heading, ["---", *["--:"] * 4, *["---"] * 4], *rows]
-    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-    return _TABLE.sub(lambda _: table, PAGE.read_text(encoding="utf-8"))
+    text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    return _TABLE.sub(lambda _: text, PAGE.read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":

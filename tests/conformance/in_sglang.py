@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from functools import lru_cache
 
 from tests.conformance.stand_ins import group, pretend_installed
 
@@ -23,7 +22,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.server_args import ServerArgs
 
-from tests.conformance.parameters import held_by, judged, options_of, poison
+from tests.conformance.parameters import held_by, poison, server_judge
 
 # SGLang picks a layer's scheme by the GPU's generation. This one takes every format.
 torch.cuda.get_device_capability = lambda device=None: (10, 0)
@@ -31,15 +30,6 @@ torch.cuda.get_device_capability = lambda device=None: (10, 0)
 
 def describe():
     return sglang.__version__, sorted(ModelRegistry.get_supported_archs())
-
-
-def judge(output, size, rank):
-    options = options_of(output.snippet)
-    return judged(
-        output,
-        lambda: load(output.folder, size, rank, **options),
-        lambda: _source(output.source, size, rank),
-    )
 
 
 def start(folder, size, rank, **options):
@@ -88,4 +78,4 @@ def _put_gates_first(model):
                     stack.data = torch.cat(stack.data.chunk(2, 1)[::-1], 1)
 
 
-_source = lru_cache(maxsize=3)(load)
+judge = server_judge(load)

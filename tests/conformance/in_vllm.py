@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from functools import lru_cache
 from unittest.mock import Mock
 
 from tests.conformance.stand_ins import group, pretend_installed
@@ -35,7 +34,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 
-from tests.conformance.parameters import held_by, judged, options_of, poison
+from tests.conformance.parameters import held_by, poison, server_judge
 
 registry._run_in_subprocess = lambda function: function()
 # The CPU's platform would turn away what only a GPU runs, and ask for a compiler.
@@ -66,15 +65,6 @@ def describe():
     return vllm.__version__, sorted(registry.ModelRegistry.get_supported_archs())
 
 
-def judge(output, size, rank):
-    options = options_of(output.snippet)
-    return judged(
-        output,
-        lambda: load(output.folder, size, rank, **options),
-        lambda: _source(output.source, size, rank),
-    )
-
-
 def engine_config(folder, size, rank, **options):
     for name in ("WORLD", "TP", "EP", "ETP"):
         setattr(parallel_state, f"_{name}", group(size, rank))
@@ -102,4 +92,4 @@ def load(folder, size, rank, **options):
     return held_by(model)
 
 
-_source = lru_cache(maxsize=3)(load)
+judge = server_judge(load)

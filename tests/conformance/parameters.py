@@ -6,6 +6,7 @@ used, so a scale that lands beside the wrong rows shows as a wrong weight.
 
 import re
 import shlex
+from functools import lru_cache
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +51,21 @@ def judged(output, load_output, load_source, needs_scales=True):
         _wrong_scales(found, output.folder, needs_scales),
     )
     return next((Outcome("misreads", fault) for fault in faults), Outcome("loads"))
+
+
+def server_judge(load):
+    """Returns the judge of a server whose `load` gives what one rank holds of a folder."""
+    load_source = lru_cache(maxsize=3)(load)
+
+    def judge(output, size, rank):
+        options = options_of(output.snippet)
+        return judged(
+            output,
+            lambda: load(output.folder, size, rank, **options),
+            lambda: load_source(output.source, size, rank),
+        )
+
+    return judge
 
 
 def options_of(command):

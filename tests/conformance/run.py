@@ -22,7 +22,7 @@ from tests.conformance import environments, targets
 from tests.conformance.cases import LIMITS, hear, hear_for_runtime, hear_packed_gguf
 from tests.conformance.models import AMX, MODELS, THOROUGH, write_model
 from tests.formats.containers.gguf.files import fixture
-from weighbridge.runtimes.table import RUNTIMES
+from weighbridge.runtimes.table import table
 
 RECORD = Path(weighbridge.runtimes.__file__).with_name("tested.json")
 JUDGED = ("vllm", "sglang", "transformers", "diffusers")
@@ -149,7 +149,9 @@ def main():
             hearings += heard
         described = pool.submit(described_runtimes).result()
     print_counts(hearings)
-    if other := [name for name in JUDGED if described[name][0] != RUNTIMES[name]["version"]]:
+    if other := [
+        name for name in JUDGED if described[name][0] != table().runtimes[name]["version"]
+    ]:
         sys.exit(f"The table has other versions of {', '.join(other)} than those that were run.")
     if not options.models:
         RECORD.write_text(json.dumps(record_of(hearings, described), indent=1) + "\n")

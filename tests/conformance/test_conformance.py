@@ -12,7 +12,7 @@ from tests.conformance.cases import LIMITS, hear, hear_for_runtime
 from tests.conformance.models import write_model
 from tests.conformance.parameters import Output
 from tests.conformance.run import JUDGED, RECORD, described_runtimes
-from weighbridge.runtimes.table import RUNTIMES
+from weighbridge.runtimes.table import table
 
 pytestmark = pytest.mark.timeout(900)  # The first test installs the runtimes.
 SKIP = {"skip": ["*.layers.1"]}
@@ -32,7 +32,10 @@ def assert_agreement(hearings, statuses):
 def test_the_table_and_its_record_are_of_the_installed_runtimes():
     record = json.loads(RECORD.read_text())
     for name, (version, classes) in described_runtimes().items():
-        assert (RUNTIMES[name]["version"], record[name]["classes"].split()) == (version, classes)
+        assert (table().runtimes[name]["version"], record[name]["classes"].split()) == (
+            version,
+            classes,
+        )
 
 
 @pytest.mark.parametrize(

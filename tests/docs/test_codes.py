@@ -5,7 +5,7 @@ import pytest
 
 from scripts.codes import PAGE, SECTIONS, meanings, page
 from tests.source import imported_names, modules
-from weighbridge.runtimes.table import RULES
+from weighbridge.runtimes.table import table
 
 each_list = pytest.mark.parametrize("codes", SECTIONS.values(), ids=SECTIONS)
 # Calibration raises the loading check's failure as an error, under the finding's own code.
@@ -24,7 +24,9 @@ def test_every_member_has_a_meaning_that_fits_a_table(codes):
 
 @pytest.fixture(scope="module")
 def used():
-    found = RAISED_FROM_FINDINGS | {f"FindingCode.{r.finding.upper()}" for r in RULES if r.finding}
+    found = RAISED_FROM_FINDINGS | {
+        f"FindingCode.{r.finding.upper()}" for r in table().rules if r.finding
+    }
     for _, tree in modules():
         names = imported_names(tree)
         for node in ast.walk(tree):

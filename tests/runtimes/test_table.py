@@ -16,7 +16,7 @@ from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.report import RejectedError
 from weighbridge.families.catalog import FAMILIES
 from weighbridge.families.class_facts import _read_facts
-from weighbridge.runtimes.table import RULES, RUNTIMES
+from weighbridge.runtimes.table import table
 
 DEEPSEEK = {"format": "fp8", "layout": "deepseek"}
 BRIEF = {"tokens": 128, "prompts": []}
@@ -34,8 +34,8 @@ def test_rules_name_only_what_exists():
         *of_other_tools,
         "float16",
     }
-    for rule in RULES:
-        assert set(rule.runtimes.split()) <= RUNTIMES.keys()
+    for rule in table().rules:
+        assert set(rule.runtimes.split()) <= table().runtimes.keys()
         assert set(rule.when.replace("!", "").replace("|", " ").split()) <= traits, rule
         for family in rule.families.removeprefix("!").split():
             assert family in FAMILIES or _read_facts(family), family

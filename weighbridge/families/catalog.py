@@ -69,9 +69,11 @@ def architecture_of(checkpoint: Checkpoint) -> str | None:
 def generates_tokens(checkpoint: Checkpoint) -> bool:
     """Returns False only if the config names a class that has no head for the next token."""
     architecture = architecture_of(checkpoint)
-    return not architecture or any(
-        end in architecture for end in ("CausalLM", "LMHead", "Generation")
-    )
+    return not architecture or has_token_head(architecture)
+
+
+def has_token_head(class_name: str) -> bool:
+    return any(word in class_name for word in ("CausalLM", "LMHead", "Generation"))
 
 
 def text_family_name(checkpoint: Checkpoint) -> str:

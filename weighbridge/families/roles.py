@@ -56,6 +56,11 @@ def is_matrix(tensor: Tensor) -> bool:
     return tensor.name.endswith(".weight") and len(tensor.shape) == 2 and tensor.is_float
 
 
+def is_indexer_key(name: str) -> bool:
+    """vLLM fuses this layer of sparse attention with an unquantized one, and decodes only FP8."""
+    return name.endswith(".indexer.wk.weight")
+
+
 def is_conv1d(checkpoint: Checkpoint, name: str) -> bool:
     """Returns whether the model's class holds this linear layer's weight as [in, out]."""
     return name.endswith(_CONV1D) and family_of(checkpoint).has_conv1d

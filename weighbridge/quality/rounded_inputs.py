@@ -7,7 +7,7 @@ from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.checkpoint.encoding import Tolerance
 from weighbridge.checkpoint.views import RowRange
 from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.findings import Finding, Severity, finding
 from weighbridge.contract.gates import GATES
 from weighbridge.contract.report import Generation
 from weighbridge.contract.request import JobRequest
@@ -42,13 +42,11 @@ def weigh_with_rounded_inputs(
     ]
     said = "; ".join(GATES[name].wording.format(value) for name, value in figures.items())
     message = f"On GPUs where the runtime rounds the inputs too, {said}."
-    if not past:
-        return run.measurement.generation, [
-            finding("info", FindingCode.RUNTIME_ROUNDS_INPUTS, message)
-        ]
-    is_own = any(getattr(limits, name) is not None for name in past)
-    message += f" That is past {' and '.join(past)}; `runtimes` says how to avoid it."
-    note = finding("fail" if is_own else "warn", FindingCode.RUNTIME_ROUNDS_INPUTS, message)
+    severity: Severity = "info"
+    if past:
+        severity = "fail" if any(getattr(limits, name) is not None for name in past) else "warn"
+        message += f" That is past {' and '.join(past)}; `runtimes` says how to avoid it."
+    note = finding(severity, FindingCode.RUNTIME_ROUNDS_INPUTS, message)
     return run.measurement.generation, [note]
 
 

@@ -1,7 +1,7 @@
 """Finds the options, or else the nearest target, that a request's runtime loads."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -38,10 +38,8 @@ def choose_options(
     refusal: Assessment, source: Checkpoint, target: Target, can_calibrate: bool
 ) -> tuple[Target, Finding]:
     """Returns the target with left-out options that the runtime loads, or raises with a cure."""
-    asked, sample = (
-        target.model_dump(mode="json", exclude_unset=True, exclude_none=True),
-        _with_one_expert(source),
-    )
+    asked = target.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    sample = _with_one_expert(source)
 
     def answer_to(options: Options) -> Assessment | None:
         try:
@@ -60,9 +58,8 @@ def choose_options(
     if nearest and all(nearest.get(name) == value for name, value in asked.items()):
         added = ", ".join(f"`{k}: {_yaml(v)}`" for k, v in nearest.items() if k not in asked)
         message = f"{added} was chosen, so that {refusal.title} loads the result."
-        return _TARGET.validate_python(nearest), finding(
-            "info", FindingCode.OPTIONS_CHOSEN, message
-        )
+        note = finding("info", FindingCode.OPTIONS_CHOSEN, message)
+        return _TARGET.validate_python(nearest), note
     # What left-out options would have mended is not what stands in the way.
     obstacle = (nearest and answer_to(nearest | asked)) or refusal
     cure = (
@@ -81,21 +78,25 @@ def _nearest(asked: Options, loads: Callable[[Options], bool]) -> Options | None
     if not loads({"format": "torch"}) and not loads({"format": "fp8"}):
         return None  # It is the model that does not load, and not the format.
     others = [*(_FOUR_BITS if asked["format"] in _FOUR_BITS else ()), "fp8", "torch"]
-    shared = {name: asked[name] for name in ("skip",) if name in asked}
+    shared = {"skip": asked["skip"]} if "skip" in asked else {}
     starts = [asked, *({"format": name, **shared} for name in others if name != asked["format"])]
     return next((each for start in starts for each in _variations(start) if loads(each)), None)
 
 
-def _variations(asked: Options) -> Iterator[Options]:
-    """Yields first those that keep most of what was asked, and then those that cost least."""
+def _variations(asked: Options) -> list[Options]:
+    """Returns first those that keep most of what was asked, and then those that cost least."""
     fields = type(_TARGET.validate_python({"format": asked["format"]})).model_fields
     names = [n for n in fields if n in _CHOICES or (n in _DROPPABLE and n in asked)]
-    values = (dict.fromkeys([None, *_CHOICES.get(name, ())]) for name in names)
-    kept = ([asked[name]] if name in asked else [] for name in names)
+
+    def values_of(name: str) -> list[Any]:
+        """The value that was asked for comes first. None leaves the option out."""
+        given = asked.get(name)
+        return [given, *(value for value in (None, *_CHOICES.get(name, ())) if value != given)]
+
     variations = []
-    for chosen in product(*([*first, *rest] for first, rest in zip(kept, values, strict=True))):
+    for chosen in product(*map(values_of, names)):
         options = asked | dict(zip(names, chosen, strict=True))
-        variations.append({k: v for k, v in options.items() if v is not None or k not in names})
+        variations.append({k: v for k, v in options.items() if v is not None})
 
     def cost(options: Options) -> tuple[int, bool, bool, bool, int]:
         changed = [name for name, value in asked.items() if options.get(name) != value]
@@ -104,7 +105,7 @@ def _variations(asked: Options) -> Iterator[Options]:
         is_moved = options.get("layout") != asked.get("layout")
         return len(changed), "activations" in changed, calibrates, is_moved, len(options)
 
-    yield from sorted({json.dumps(each): each for each in variations}.values(), key=cost)
+    return sorted(variations, key=cost)
 
 
 def _with_one_expert(source: Checkpoint) -> Checkpoint:

@@ -19,7 +19,7 @@ from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import DOWN, GATE_UP, are_transposed, expert_stack_of
 from weighbridge.families.fusion import LATENT_LAYERS, layer_name
 from weighbridge.families.parallelism import misaligned_layer
-from weighbridge.families.roles import Role, role_of, roles_of
+from weighbridge.families.roles import Role, is_indexer_key, role_of, roles_of
 from weighbridge.writing.blueprint import Blueprint, Quantized
 
 _BLOCK = 128
@@ -152,7 +152,7 @@ def _skipped(model: Checkpoint, quantized: Mapping[str, Quantized]) -> dict[str,
         return found[0] if found else None
 
     roles = roles_of(model).items()
-    linear = (name for name, role in roles if role is Role.LINEAR and ".indexer.wk." not in name)
+    linear = (name for name, role in roles if role is Role.LINEAR and not is_indexer_key(name))
     skipped = [model.tensors[name] for name in linear if name not in quantized]
     shared = {name.rsplit(".", 2)[0] for name in quantized if ".shared_expert" in name}
     touched = set(map(block_of, quantized)) if skipped else set()

@@ -4,9 +4,13 @@ import shlex
 from collections.abc import Sequence
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.checkpoint.embedder import MODULES_NAME
 from weighbridge.checkpoint.side_files import has_tokenizer
-from weighbridge.families.catalog import architecture_of, family_of, generates_tokens
+from weighbridge.families.catalog import (
+    architecture_of,
+    family_of,
+    generates_tokens,
+    has_token_head,
+)
 from weighbridge.families.class_facts import facts_of
 from weighbridge.runtimes.forms import Form
 
@@ -30,9 +34,9 @@ def snippet_for(runtime: str, form: Form, folder: str | None, arguments: Sequenc
 
 
 def _python(library: str, form: Form, path: str, arguments: Sequence[str]) -> list[str]:
-    model, is_embedder = form.model, MODULES_NAME in form.model.side_files
+    model = form.model
     needs = ["# pip install compressed-tensors"] if "compressed-tensors" in form.traits else []
-    if is_embedder:
+    if "embedder" in form.traits:
         options = f", model_kwargs=dict({', '.join(arguments)})" if arguments else ""
         body = [
             f"model = SentenceTransformer(path{options})",
@@ -76,6 +80,6 @@ def _first_call(model: Checkpoint) -> list[str]:
         "tokenizer = transformers.AutoTokenizer.from_pretrained(path)",
         'inputs = tokenizer("The capital of France is", return_tensors="pt")',
     ]
-    if not any(word in _class_name(model) for word in ("CausalLM", "LMHead", "Generation")):
+    if not has_token_head(_class_name(model)):
         return [*inputs, "print(model(**inputs)[0].shape)"]
     return [*inputs, "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=8)[0]))"]

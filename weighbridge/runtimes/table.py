@@ -4,8 +4,9 @@ import json
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.runtimes import Runtime, RuntimeStatus
@@ -51,10 +52,18 @@ def _holds(condition: str, form: Form) -> bool:
     return has_one != condition.startswith("!")
 
 
-_TABLE = tomllib.loads((files(__package__) / "table.toml").read_text())
-RUNTIMES: Mapping[str, Mapping[str, Any]] = _TABLE["runtimes"]
-RULES = [Rule(**entry) for entry in _TABLE["rules"]]
-_TESTED = json.loads((files(__package__) / "tested.json").read_text())
+class Table(NamedTuple):
+    runtimes: Mapping[str, Mapping[str, Any]]
+    rules: Sequence[Rule]
+    tested: Mapping[str, Any]
+
+
+@cache
+def table() -> Table:
+    """Every unit imports this module, but only those that plan need the files."""
+    written = tomllib.loads((files(__package__) / "table.toml").read_text())
+    tested = json.loads((files(__package__) / "tested.json").read_text())
+    return Table(written["runtimes"], [Rule(**entry) for entry in written["rules"]], tested)
 
 
 @dataclass(frozen=True)
@@ -67,15 +76,15 @@ class Assessment:
 
     @property
     def title(self) -> str:
-        return str(RUNTIMES[self.name]["title"])
+        return str(table().runtimes[self.name]["title"])
 
     @property
     def is_tested(self) -> bool:
         if self.status == "unknown" or not self.form.is_ours:
             return False
-        groups = _TESTED.get(self.name, {}).get("built", ())
+        groups = table().tested.get(self.name, {}).get("built", ())
         own = (group for group in groups if self.form.model_key in group["models"].split())
-        tried = (_TESTED["forms"][int(n)] for group in own for n in group["forms"].split())
+        tried = (table().tested["forms"][int(n)] for group in own for n in group["forms"].split())
         return self.form.traits_key in tried
 
     def sentence(self, rule: Rule) -> str:
@@ -93,7 +102,7 @@ class Assessment:
         loads = self.status == "loads"
         return Runtime(
             name=self.name,
-            version=RUNTIMES[self.name]["version"],
+            version=table().runtimes[self.name]["version"],
             status=self.status,
             basis="tested" if self.is_tested else "read",
             message=self.message,
@@ -102,10 +111,13 @@ class Assessment:
 
 
 def rules_for(name: str, form: Form) -> list[Rule]:
-    needed = RUNTIMES[name].get("needs", {}).get(family_name(form.model), "").split()
+    needed = table().runtimes[name].get("needs", {}).get(family_name(form.model), "").split()
     lacks = (path for path in needed if _setting(form, path) is None)
     for_settings = [Rule(name, f"needs `{path}` in config.json", "refuses") for path in lacks]
-    return [*for_settings, *(r for r in RULES if name in r.runtimes.split() and r.applies_to(form))]
+    return [
+        *for_settings,
+        *(r for r in table().rules if name in r.runtimes.split() and r.applies_to(form)),
+    ]
 
 
 def _setting(form: Form, path: str) -> object:
@@ -126,12 +138,14 @@ def assess(name: str, form: Form) -> Assessment:
 
 
 def assess_all(form: Form) -> list[Assessment]:
-    names = (name for name in RUNTIMES if name != "diffusers" or is_diffusers(form.model))
+    names = (name for name in table().runtimes if name != "diffusers" or is_diffusers(form.model))
     return [assess(name, form) for name in names]
 
 
 def _has_class(name: str, form: Form) -> bool:
     if name in ("transformers", "diffusers"):
         return bool(facts_of(form.model) or family_of(form.model).kind == "causal")
-    listed = f"{RUNTIMES[name]['classes']} {_TESTED.get(name, {}).get('classes', '')}"
+    listed = (
+        f"{table().runtimes[name]['classes']} {table().tested.get(name, {}).get('classes', '')}"
+    )
     return architecture_of(form.model) in listed.split()

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.checkpoint.encoding import Tolerance
 from weighbridge.contract.document import Document
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
@@ -13,7 +12,7 @@ from weighbridge.contract.request import JobRequest
 from weighbridge.families.roles import Role, roles_of
 from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.gates import finding_of, judge
-from weighbridge.quality.pairing import model_tolerance
+from weighbridge.quality.pairing import Pair, model_tolerance
 from weighbridge.runner.faults import UnknownClassError
 from weighbridge.stages import workspace
 from weighbridge.stages.check import gather_checks
@@ -74,14 +73,15 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
     run = run_model(state.reference, candidate, texts, request, settings_differ, advance)
     if run.measurement is None:
         return _result_of(run.loading, _unmeasured(run, request))
-    gates = _judge(run.measurement, state, candidate)
+    pairs, _ = state.pair_with_reference(candidate)
+    gates = _judge(run.measurement, pairs, candidate, request)
     findings = [*run.findings, *filter(None, (finding_of([gate]) for gate in gates))]
     figures = {"generation": run.measurement.generation, "outputs": run.measurement.outputs}
     if (weights := state.rounded_inputs()) and state.reference:
         from weighbridge.quality.rounded_inputs import weigh_with_rounded_inputs
 
         figures["with_rounded_inputs"], note = weigh_with_rounded_inputs(
-            state.reference, candidate, weights, texts, request, _tolerance(state, candidate)
+            state.reference, candidate, weights, texts, request, model_tolerance(pairs)
         )
         findings += note
     alone = "" if state.reference else " There is no reference to compare it with."
@@ -114,18 +114,15 @@ def _unmeasured(run: "ModelRun", request: JobRequest) -> Examination:
     return not_run("model", skipped.message, [skipped])
 
 
-def _tolerance(state: JobState, candidate: Checkpoint) -> Tolerance:
-    return model_tolerance(state.pair_with_reference(candidate)[0])
-
-
-def _judge(measurement: "Measurement", state: JobState, candidate: Checkpoint) -> list[GateResult]:
-    pairs, _ = state.pair_with_reference(candidate)
+def _judge(
+    measurement: "Measurement", pairs: list[Pair], candidate: Checkpoint, request: JobRequest
+) -> list[GateResult]:
     tolerances = dict.fromkeys(measurement.figures, model_tolerance(pairs))
     if measurement.is_cosine_of_tower:
         roles = roles_of(candidate)
         of_tower = [pair for pair in pairs if roles.get(pair.candidate.name) is Role.TOWER]
         tolerances["min_cosine"] = model_tolerance(of_tower or pairs)
     return [
-        judge(name, value, tolerances[name], state.request.validation.gates)
+        judge(name, value, tolerances[name], request.validation.gates)
         for name, value in measurement.figures.items()
     ]

@@ -14,7 +14,7 @@ from weighbridge.contract.targets import Fp8Target, QuantizingTarget
 from weighbridge.families.catalog import family_name, family_of
 from weighbridge.families.fusion import fused_groups
 from weighbridge.families.parallelism import tensor_parallel_sizes
-from weighbridge.families.roles import Role
+from weighbridge.families.roles import Role, is_indexer_key
 from weighbridge.families.selection import select_weights
 from weighbridge.formats.containers.safetensors.writer import shard_checkpoint
 from weighbridge.formats.layouts.exclusions import exclusions_of
@@ -66,9 +66,7 @@ def kept_tensors(
         )
     kept = select_weights(source, target.skip, target.quantize_lm_head, layout.quantizes_head)
     if not isinstance(target, Fp8Target):
-        # vLLM fuses this layer of sparse attention with an unquantized one, and decodes only FP8.
-        keys = (name for name in source.tensors if name.endswith(".indexer.wk.weight"))
-        kept = dict.fromkeys(keys, Role.UNSCALED.value) | kept
+        kept = dict.fromkeys(filter(is_indexer_key, source.tensors), Role.UNSCALED.value) | kept
     return kept
 
 
