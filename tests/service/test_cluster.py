@@ -1,7 +1,7 @@
 """uvicorn, Redis, Celery workers and SeaweedFS together."""
 
 import hashlib
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 import httpx
@@ -18,6 +18,8 @@ from tests.service.driving import (
     submit,
     wait_until_running,
 )
+from weighbridge_workers.stores.redis import RedisStore
+from weighbridge_workers.transitions import LEASE_SECONDS
 
 STORE = "cluster-store"
 
@@ -75,8 +77,20 @@ def test_a_real_model_goes_from_the_hub_to_s3(api, worker, s3):
     assert api.get(f"/jobs/{job['id']}/files/{weights['name']}").content == stored
 
 
-def test_a_killed_unit_is_retried_and_bad_input_is_not(api, worker, models):
+def wait_for_heartbeat(redis_url, job_id):
+    """A job runs before its process has the order. To kill an idle process costs no attempt."""
+    with closing(RedisStore(redis_url)) as store:
+
+        def is_renewed():
+            unit = store.get(job_id).units[0]
+            return unit.due > unit.since + LEASE_SECONDS + 0.1
+
+        servers.wait_until(is_renewed, "the unit's first heartbeat")
+
+
+def test_a_killed_unit_is_retried_and_bad_input_is_not(api, worker, models, redis_url):
     killed, frozen = start_stuck_job(api, worker, models)
+    wait_for_heartbeat(redis_url, killed)
     frozen.kill()
     assert finish(api, killed)["status"] == "succeeded"
     bad = submit(api, fp8(models / "truncated"))
