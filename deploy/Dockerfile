@@ -5,7 +5,7 @@ ARG BASE=docker.io/library/debian:bookworm-slim
 
 FROM ${BASE} AS python
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates python3 tini \
+    && apt-get install --yes --no-install-recommends ca-certificates libgomp1 python3 tini \
     && rm -rf /var/lib/apt/lists/*
 
 FROM python AS toolchain

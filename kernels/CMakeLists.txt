@@ -3,6 +3,7 @@ project(weighbridge_kernels LANGUAGES CXX)
 
 # Each family is a folder under csrc/ that holds table.h, body.cpp and binding.cpp.
 set(FAMILIES
+  activations
   amx
   errors
   floats
@@ -11,6 +12,8 @@ set(FAMILIES
   ggml
   int8
   integers
+  products
+  scores
 )
 
 set(CMAKE_CXX_STANDARD 20)
@@ -20,12 +23,14 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP REQUIRED)
 
 list(TRANSFORM FAMILIES REPLACE "(.+)" "csrc/\\1/body.cpp" OUTPUT_VARIABLE BODIES)
 list(TRANSFORM FAMILIES REPLACE "(.+)" "csrc/\\1/binding.cpp" OUTPUT_VARIABLE BINDINGS)
 
 nanobind_add_module(_native csrc/module.cpp csrc/arguments.cpp csrc/dispatch.cpp ${BINDINGS})
 target_include_directories(_native PRIVATE csrc)
+target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 
 function(add_instruction_set name)
   string(TOUPPER ${name} upper_name)

@@ -65,3 +65,30 @@ def integers_row_errors(
     group_size: int,
     sums: Array,
 ) -> None: ...
+
+# activations: `codes` and `scale_type` are places in the lists of activations.py
+def activations_round_rows(
+    values: Array,
+    group_size: int,
+    codes: int,
+    scale_type: int,
+    limit: float,
+    largest_code: float,
+    static_scale: float | None,
+    threads: int,
+    rounded: Array,
+) -> None: ...
+
+# products
+def products_pack(values: Array, panels: Array) -> None: ...
+def products_multiply(
+    inputs: Array, panels: Array, scales: Array | None, threads: int, outputs: Array
+) -> None: ...
+def products_attend(
+    queries: Array, keys: Array, values: Array, scale: float, threads: int, outputs: Array
+) -> None: ...
+
+# scores
+def scores_score_tokens(
+    ours: Array, theirs: Array, targets: Array, threads: int, scores: Array
+) -> None: ...

@@ -8,6 +8,7 @@ from weighbridge.contract.errors import RequestError
 from weighbridge.contract.job import Job
 from weighbridge.contract.request import JobRequest
 from weighbridge.stages.protocol import JobContext
+from weighbridge.stages.reference_cache import cache_in
 from weighbridge.storage.allow import contains, require_allowed
 from weighbridge.storage.locations import join, with_absolute_paths
 from weighbridge_workers.records import new_job_id
@@ -28,7 +29,7 @@ class Admission:
     def _check(self, request: JobRequest) -> JobRequest:
         """Returns the request with absolute paths, which mean the same to every process."""
         request = with_absolute_paths(request)
-        private = [join(self.result_store, "jobs")]
+        private = [join(self.result_store, "jobs"), cache_in(self.result_store)]
         if self.ledger_folder:
             private.append(str(self.ledger_folder))
         for field, location in request.locations().items():
@@ -57,6 +58,7 @@ class Admission:
             workspace=workspace,
             allow=self.allow,
             receipts=join(workspace, "shards") if self.allows_retries else None,
+            reference_cache=cache_in(self.result_store),
         )
 
     def admit_retry(self, job: Job, earlier: JobContext) -> JobContext:

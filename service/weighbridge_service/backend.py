@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError, StorageError
 from weighbridge.contract.job import Job
+from weighbridge.stages.reference_cache import ReferenceCache, cache_in
 from weighbridge.storage.locations import join
 from weighbridge_service.admission import Admission
 from weighbridge_service.background import repeating
@@ -73,6 +74,7 @@ def open_backend(settings: ServiceSettings) -> Iterator[Backend]:
             repeating(restorer.catch_up, 1),
             repeating(FollowUpRunner(ledger, settings).start_due, 0.5),
             repeating(expire, min(600, max(1, retention / 10))),
+            repeating(ReferenceCache(cache_in(settings.result_store)).prune, 600),
         ):
             yield Backend(settings, ledger, admission, restorer, ResultStoreProbe(workspaces))
 

@@ -25,10 +25,9 @@ class SteppedJob:
         )
         self.results, self.progress, self.cache = {}, [], None
 
-    def unit(self, stage, index=0):
-        return units.run_unit(
-            self.context, stage, index, self.results, self.progress.append, self.cache
-        )
+    def unit(self, stage, index=0, more_results=None):
+        results = self.results | (more_results or {})
+        return units.run_unit(self.context, stage, index, results, self.progress.append, self.cache)
 
     def run_until(self, stop):
         if StageName.PLAN not in self.results:
@@ -37,8 +36,10 @@ class SteppedJob:
             if stage.name == stop:
                 break
             if stage.name not in self.results:
-                indexes = range(len(stage.unit_bytes))
-                self.results[stage.name] = [self.unit(stage.name, index) for index in indexes]
+                done = [{} for _ in stage.unit_bytes]
+                for index in stage.order():
+                    done[index] = self.unit(stage.name, index, {stage.name: done})
+                self.results[stage.name] = done
         return self
 
     def finish(self):

@@ -100,6 +100,10 @@ class Tensor(ABC):
         """Returns the kernel call that decodes these rows, if another device can make it too."""
         return None
 
+    def scaled_rows(self, start: int, stop: int) -> tuple[Array, Array] | None:
+        """Returns float codes and a scale for each row, if the values are stored as just those."""
+        return None
+
     def column_groups(self) -> Array | None:
         """Returns each column's group, if a row's groups have finely chosen scales of their own."""
         return None

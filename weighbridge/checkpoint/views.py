@@ -53,6 +53,9 @@ class RowRange(View):
     def decoder(self, start: int, stop: int) -> partial[Array] | None:
         return self.whole.decoder(self.first + start, self.first + stop)
 
+    def scaled_rows(self, start: int, stop: int) -> tuple[Array, Array] | None:
+        return self.whole.scaled_rows(self.first + start, self.first + stop)
+
     def column_groups(self) -> Array | None:
         return self.whole.column_groups()
 

@@ -270,6 +270,9 @@ class FindingCode(StrEnum):
     This is a note."""
     FEW_TOKENS = auto()
     """The text was short, so the figures are rough. This is a note."""
+    NEAR_GATE = auto()
+    """A figure lies within its standard error of a gate's limit, so another text could give another
+    verdict. More `validation.tokens` narrow the error. This is a note."""
     NEAR_CHANCE = auto()
     """The reference's perplexity is over a tenth of its vocabulary, so agreeing with it proves
     little. With no reference, the model's own is that high, so it may be broken. This warns."""

@@ -25,7 +25,7 @@ class StageName(StrEnum):
     destination, and stores the plan."""
     CALIBRATE = auto()
     """One unit runs the source model and measures its activations, if the target needs static
-    scales."""
+    scales. For a large model, other units first run its blocks, a few at a time."""
     CONVERT = auto()
     """One unit for each weight file converts and uploads it. It leaves the upload incomplete, so
     that a second attempt at the same file can do no harm."""
@@ -37,7 +37,8 @@ class StageName(StrEnum):
     from the same reads. The first also checks the checkpoint as a whole."""
     GENERATE = auto()
     """One unit loads and runs the model and its reference, if the level of validation is
-    `generation`."""
+    `generation`. For large models, other units first run their blocks, a few at a time, and those
+    of the reference start as soon as the job is planned."""
     PUBLISH = auto()
     """One unit confirms that the checked files are unchanged, gives the verdict, and writes the
     small files, with `config.json` last."""

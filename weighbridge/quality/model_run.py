@@ -1,9 +1,10 @@
 """Loads a model beside its reference, and has the probe for its kind measure both."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,14 +23,18 @@ from weighbridge.quality.names_and_shapes import absurd_counts, has_own_code
 from weighbridge.quality.probes import probe_for
 from weighbridge.quality.probes.causal import CausalProbe
 from weighbridge.quality.probes.trial import CandidateFailsError, Measurement, Probe, Trial
-from weighbridge.runner.classes import class_of
+from weighbridge.runner.classes import class_of, load_config
 from weighbridge.runner.devices import choose_device
-from weighbridge.runner.faults import CannotRun, UnknownClassError
+from weighbridge.runner.faults import CannotRun, UnknownClassError, attempt
 from weighbridge.runner.float16 import watching_float16_range
 from weighbridge.runner.memory import Footprint, run_within_memory
-from weighbridge.runner.models import load_model
+from weighbridge.runner.models import Model, load_model
+from weighbridge.runner.parts import Part
+from weighbridge.runner.passes import input_batches, run_part
+from weighbridge.runner.processors import load_tokenizer
 from weighbridge.runner.session import torch_session
-from weighbridge.runner.texts import Text
+from weighbridge.runner.shelves import Shelf
+from weighbridge.runner.texts import Text, context_length, make_windows
 from weighbridge_kernels.dtypes import F16
 
 # With the same weights on both sides there is no noise: all that differs is due to the settings.
@@ -53,12 +58,18 @@ class ModelRun:
     """This says why the model was not measured, if that is no verdict on it."""
 
 
+class Shelves(NamedTuple):
+    reference: Shelf | None = None
+    candidate: Shelf | None = None
+
+
 def run_model(
     reference: Checkpoint | None,
     candidate: Checkpoint,
     texts: Sequence[Text],
     request: JobRequest,
     settings_differ: bool,
+    shelves: Shelves,
     on_progress: Callable[[float], None],
 ) -> ModelRun:
     with torch_session():
@@ -76,9 +87,13 @@ def run_model(
         if verdict_of(loading.findings) == "fail":
             return ModelRun(loading)
         try:
-            if reference and (failures := _loading_failures(reference, classes[0])):
+            is_unlike = reference and _outline(reference, classes[0]) != _outline(
+                candidate, classes[1]
+            )
+            if reference and is_unlike and (failures := _loading_failures(reference, classes[0])):
                 raise CannotRun(f"the reference does not load: {failures[0].message}")
-            models = _Models(reference, candidate, classes, probe_for(classes[0]), texts, device)
+            probe = probe_for(classes[0])
+            models = _Models(reference, candidate, classes, probe, texts, device, shelves)
             measurement = models.measure(request.validation, on_progress)
             findings = list(measurement.findings)
             if settings_differ:
@@ -89,6 +104,58 @@ def run_model(
         except CannotRun as obstacle:
             return ModelRun(loading, obstacle=obstacle)
         return ModelRun(loading, measurement, findings)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A scorer runs parts of one model's pass over the text, which `run_model` then takes up."""
+
+    checkpoint: Checkpoint
+    reference: Checkpoint | None
+    tokenizers: Sequence[Checkpoint]
+    """The first of these that has a tokenizer gives the tokens."""
+
+    texts: Sequence[Text]
+    request: JobRequest
+    shelf: Shelf
+    on_progress: Callable[[float], None]
+
+    def run_part(self, part: Part, results: Shelf) -> bool:
+        """Returns whether the pass is over. Why a model does not run is left for `run_model`."""
+        try:
+            with torch_session():
+                theirs, ours = _classes(self.reference, self.checkpoint)
+                if not isinstance(probe_for(theirs), CausalProbe):
+                    return True
+                if part.run == 0 and _loading_failures(self.checkpoint, ours):
+                    return True
+                device = choose_device(self.request.device)
+                work = partial(self._run_within, part, results, ours, device)
+                return run_within_memory(work, [self.checkpoint], device, self.on_progress, False)
+        except CannotRun:
+            return True
+
+    def _run_within(
+        self,
+        part: Part,
+        results: Shelf,
+        model_class: Any,
+        device: torch.device,
+        footprint: Footprint,
+        advance: Callable[[float], None],
+    ) -> bool:
+        context = context_length(load_config(self.reference or self.checkpoint))
+        tokenizer, tokens = load_tokenizer(*self.tokenizers), self.request.validation.tokens
+        windows = make_windows(tokenizer, self.texts, tokens, context, "validation.text_uri")
+        model = load_model(self.checkpoint, device, False, footprint.prefetch_bytes, model_class)
+        model.shelf = self.shelf
+        with (
+            attempt("it does not run"),
+            nullcontext() if part.side == "reference" else _watching(model),
+        ):
+            return run_part(
+                part, results, model, input_batches(windows, footprint), footprint, advance
+            )
 
 
 def require_language_model(source: Checkpoint) -> None:
@@ -125,6 +192,11 @@ def _has_class(checkpoint: Checkpoint) -> bool:
         return False
 
 
+def _outline(checkpoint: Checkpoint, model_class: Any) -> object:
+    """Returns all that decides whether the checkpoint loads."""
+    return model_class, checkpoint.config, {n: t.shape for n, t in checkpoint.tensors.items()}
+
+
 def _loading_failures(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
     findings = check_loading(checkpoint, model_class, as_stored=False).findings
     return [each for each in findings if each.severity == "fail"]
@@ -138,6 +210,7 @@ class _Models:
     probe: Probe
     texts: Sequence[Text]
     device: torch.device
+    shelves: Shelves
 
     def measure(self, validation: Validation, on_progress: Callable[[float], None]) -> Measurement:
         checkpoints = [each for each in (self.reference, self.candidate) if each]
@@ -150,13 +223,15 @@ class _Models:
         placing = self.device, footprint.resident, footprint.prefetch_bytes
         theirs = load_model(self.reference, *placing, self.classes[0]) if self.reference else None
         ours = load_model(self.candidate, *placing, self.classes[1])
-        trial = Trial(theirs, ours, self.texts, validation, footprint, advance)
-        if _is_float16(self.candidate):
-            with watching_float16_range(ours.module) as peaks:
-                measured = self.probe.measure(trial)
-            overflow, in_range = _overflow(peaks), " It stays within float16's range."
-        else:
-            measured, overflow, in_range = self.probe.measure(trial), [], ""
+        if theirs:
+            theirs.shelf = self.shelves.reference
+        ours.shelf = self.shelves.candidate
+        with _watching(ours):
+            measured = self.probe.measure(
+                Trial(theirs, ours, self.texts, validation, footprint, advance)
+            )
+        overflow = _overflow(ours.loader.observations.overflows)
+        in_range = " It stays within float16's range." if _is_float16(self.candidate) else ""
         findings = [*overflow, *ours.unrounded_inputs(), *measured.findings]
         return replace(measured, findings=findings, account=measured.account + in_range)
 
@@ -171,7 +246,8 @@ class _Models:
             return []
         tokens = min(validation.tokens, _TOKENS_FOR_SETTINGS)
         brief = validation.model_copy(update={"tokens": tokens, "prompts": ()})
-        figures = replace(self, candidate=mixed).measure(brief, lambda _: None).figures
+        models = replace(self, candidate=mixed, shelves=Shelves(self.shelves.reference))
+        figures = models.measure(brief, lambda _: None).figures
         divergence, cosine = figures.get("max_kl_mean", 0), figures.get("min_cosine", 1)
         if not divergence <= _MAX_KL_FROM_SETTINGS:
             effect = f"a KL of {divergence:.3g}"
@@ -185,6 +261,12 @@ class _Models:
             "the reference too."
         )
         return [finding("fail", FindingCode.SETTINGS_CHANGE_OUTPUTS, message)]
+
+
+def _watching(candidate: Model) -> AbstractContextManager[None]:
+    if not _is_float16(candidate.checkpoint):
+        return nullcontext()
+    return watching_float16_range(candidate.module, candidate.loader.observations.note_overflow)
 
 
 def _is_float16(checkpoint: Checkpoint) -> bool:

@@ -13,27 +13,25 @@ from weighbridge.contract.report import Generation
 from weighbridge.contract.request import JobRequest
 from weighbridge.formats.registry import UNASKED_INPUTS
 from weighbridge.quality.gates import judge
-from weighbridge.quality.model_run import run_model
+from weighbridge.quality.model_run import Shelves, run_model
 from weighbridge.runner.texts import Text
 
 
 def weigh_with_rounded_inputs(
     reference: Checkpoint,
     candidate: Checkpoint,
-    weights: Collection[str],
     texts: Sequence[Text],
     request: JobRequest,
+    shelves: Shelves,
     tolerance: Tolerance,
 ) -> tuple[Generation | None, list[Finding]]:
-    """Returns the figures, and a finding that warns if one is past a gate.
+    """Takes `with_rounded_inputs`' result. Returns the figures, and a finding on them.
 
     Only some GPUs round so, and the request does not name its GPU. So only its own gates fail.
     """
-    rounded = {name: _with_rounded_inputs(candidate.tensors[name]) for name in weights}
-    candidate = replace(candidate, tensors={**candidate.tensors, **rounded})
     validation = request.validation.model_copy(update={"prompts": ()})
     brief = request.model_copy(update={"validation": validation})
-    run = run_model(reference, candidate, texts, brief, False, lambda share: None)
+    run = run_model(reference, candidate, texts, brief, False, shelves, lambda share: None)
     if run.measurement is None:
         return None, list(run.findings)
     figures, limits = run.measurement.figures, validation.gates
@@ -50,7 +48,12 @@ def weigh_with_rounded_inputs(
     return run.measurement.generation, [note]
 
 
-def _with_rounded_inputs(weight: Tensor) -> Tensor:
+def with_rounded_inputs(candidate: Checkpoint, weights: Collection[str]) -> Checkpoint:
+    rounded = {name: _rounding_inputs(candidate.tensors[name]) for name in weights}
+    return replace(candidate, tensors={**candidate.tensors, **rounded})
+
+
+def _rounding_inputs(weight: Tensor) -> Tensor:
     view = RowRange(weight.name, weight.shape, weight, row_block=weight.row_block)
     view.encoding = replace(weight.encoding, inputs=UNASKED_INPUTS[weight.encoding.name])
     return view

@@ -1,11 +1,14 @@
 """Turns two models' predictions for the same tokens into the report's figures."""
 
-import math
 from typing import Any
 
 import torch
 
 from weighbridge.contract.report import LayerDrift
+from weighbridge.quality.standard_errors import standard_error
+from weighbridge.runner.faults import CannotRun
+from weighbridge_kernels import scores
+from weighbridge_kernels.gpu import support
 
 _PERCENTILES = (50, 90, 99)
 
@@ -14,52 +17,52 @@ class Scores:
     def __init__(self) -> None:
         self.tokens = self.vocabulary = 0
         self.drift: list[LayerDrift] = []
-        self._divergences: list[torch.Tensor] = []
-        self._agreements: list[torch.Tensor] = []
-        self._losses: list[torch.Tensor] = []
-        self._reference_losses: list[torch.Tensor] = []
+        self.windows: list[int] = []
+        """The tokens came in windows of these lengths."""
+
+        self._chunks: list[torch.Tensor] = []
+        self._has_reference = False
 
     def add(self, targets: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor | None) -> None:
-        """Takes log-probabilities [tokens, vocabulary], and uses `ours` up."""
+        """Takes logits [tokens, vocabulary]."""
         self.tokens, self.vocabulary = self.tokens + len(targets), ours.shape[1]
-        if theirs is not None and theirs.shape[1] != ours.shape[1]:  # One has more padding.
-            shared = min(theirs.shape[1], ours.shape[1])
-            ours, theirs = ours[:, :shared].log_softmax(-1), theirs[:, :shared].log_softmax(-1)
-        index = targets.to(ours.device).unsqueeze(1)
-        self._losses.append(-ours.gather(1, index).flatten())
-        if theirs is not None:
-            self._reference_losses.append(-theirs.gather(1, index).flatten())
-            self._agreements.append(ours.argmax(-1) == theirs.argmax(-1))
-            gaps = ours.neg_().add_(theirs).masked_fill_(theirs == -math.inf, 0)
-            self._divergences.append(gaps.mul_(theirs.exp()).sum(-1))
+        self._has_reference = theirs is not None
+        theirs = ours if theirs is None else theirs
+        shared = min(theirs.shape[1], ours.shape[1])  # One may have more padding.
+        if int(targets.max()) >= shared:
+            raise CannotRun(f"it has no logit for the token {int(targets.max())}")
+        ours, theirs = (each[:, :shared].float().contiguous() for each in (ours, theirs))
+        self._chunks.append(score_tokens(ours, theirs, targets.to(ours.device)))
 
     def figures(self) -> dict[str, Any]:
-        losses = _joined(self._losses)
+        losses, reference_losses, divergences, agreements = torch.cat(self._chunks).cpu().T
         perplexity = float(losses.mean().exp())
         figures = {"tokens": self.tokens, "candidate_perplexity": perplexity, "drift": self.drift}
-        if not self._divergences:
+        if not self._has_reference:
             return figures
-        divergences, reference_losses = _joined(self._divergences), _joined(self._reference_losses)
-        ratio = float((losses - reference_losses).mean().exp())
+        gaps = losses - reference_losses
+        ratio = float(gaps.mean().exp())
         return figures | {
             "kl_mean": float(divergences.mean()),
-            "kl_standard_error": _standard_error(divergences),
+            "kl_standard_error": standard_error(divergences.numpy(), self.windows),
             "kl_percentiles": {f"p{p}": float(divergences.quantile(p / 100)) for p in _PERCENTILES}
             | {"max": float(divergences.max())},
             "reference_perplexity": float(reference_losses.mean().exp()),
             "perplexity_ratio": ratio,
-            "perplexity_ratio_standard_error": ratio * _standard_error(losses - reference_losses),
-            "top1_agreement": float(_joined(self._agreements).mean()),
-            "top1_standard_error": _standard_error(_joined(self._agreements)),
+            "perplexity_ratio_standard_error": ratio * standard_error(gaps.numpy(), self.windows),
+            "top1_agreement": float(agreements.mean()),
+            "top1_standard_error": standard_error(agreements.numpy(), self.windows),
         }
 
 
-def _joined(chunks: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat(chunks).cpu().double()
+def score_tokens(ours: torch.Tensor, theirs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Returns each token's loss, the reference's, the KL and the agreement, on their device."""
+    if support.obstacle(ours.device) is None:
+        from weighbridge_kernels.gpu import scores as gpu_scores  # It needs Triton.
 
-
-def _standard_error(values: torch.Tensor) -> float:
-    return float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+        return gpu_scores.score_tokens(ours, theirs, targets)
+    arrays = ours.cpu().numpy(), theirs.cpu().numpy(), targets.cpu().numpy()
+    return torch.from_numpy(scores.score_tokens(*arrays, torch.get_num_threads()))
 
 
 def mean_cosine(theirs: torch.Tensor, ours: torch.Tensor) -> float:

@@ -10,13 +10,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from weighbridge.runner.head import standing_in
+
 _LARGEST = torch.finfo(torch.float16).max
 
 
 @contextmanager
-def watching_float16_range(model: Any) -> Iterator[dict[str, float]]:
-    """Yields the peaks that are too large, by module, in the order in which they first arose."""
-    peaks: dict[str, float] = {}
+def watching_float16_range(model: Any, on_overflow: Callable[[str, float], None]) -> Iterator[None]:
+    """Calls `on_overflow` with a module's name and each of its peaks that is too large."""
     # A class that keeps some layers in float32 thereby keeps the stream between its blocks so.
     wide = {
         *(model._keep_in_fp32_modules or ()),
@@ -32,7 +33,7 @@ def watching_float16_range(model: Any) -> Iterator[dict[str, float]]:
         if type(values) is torch.Tensor and values.is_floating_point() and values.numel():
             peak = float(values.abs().max())
             if _LARGEST < peak < 1e37:  # Beyond that, it is a mask.
-                peaks[name] = max(peak, peaks.get(name, 0))
+                on_overflow(name, peak)
 
     def watch(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(module, nn.Linear):
@@ -49,7 +50,7 @@ def watching_float16_range(model: Any) -> Iterator[dict[str, float]]:
                 hooks.enter_context(module.register_forward_hook(partial(watch, name)))
                 if name.endswith(".experts"):
                     _watch_products(module, partial(note, name), hooks)
-        yield peaks
+        yield
 
 
 def _clips(block: nn.Module) -> bool:
@@ -74,5 +75,4 @@ def _watch_products(module: nn.Module, note: Callable[[Any], None], hooks: ExitS
         with Watcher():
             return forward(*arguments, **options)
 
-    module.forward = watched
-    hooks.callback(delattr, module, "forward")
+    hooks.enter_context(standing_in(module, watched))

@@ -6,7 +6,7 @@ that tokens reach are read. Any other operation gets the whole weight for its du
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,116 +14,14 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map
 
 from weighbridge.checkpoint import Tensor
-from weighbridge.checkpoint.encoding import InputQuantization
-from weighbridge.checkpoint.views import RowRange, matrices_of
+from weighbridge.checkpoint.views import matrices_of
 from weighbridge.families.experts import Stack, expert_stack_of
 from weighbridge.families.roles import Role, role_of
-from weighbridge.runner.faults import CannotRun
-from weighbridge.runner.fetching import Prefetcher, Rows
-from weighbridge.storage.parallel import Pool
+from weighbridge.runner.loader import Loader
 from weighbridge.torch.arrays import load_tensor
-from weighbridge.torch.qdq import round_inputs
 from weighbridge_kernels.dtypes import F32
 
-CHUNK_ELEMENTS = 1 << 22
-MIN_ONEDNN_ELEMENTS = 1 << 16
 _ATEN = torch.ops.aten
-
-
-def _multiply(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Prefers oneDNN, as torch's own choice, MKL, is 2 to 4 times slower on AMD's processors."""
-    is_large = weight.numel() >= MIN_ONEDNN_ELEMENTS and inputs.ndim > 1 and inputs.numel() > 0
-    is_plain = inputs.is_cpu and inputs.dtype == weight.dtype and not torch.is_grad_enabled()
-    is_plain &= inputs.shape[-1:] == weight.shape[1:]  # Only torch's own error would say so.
-    if is_large and is_plain and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
-            inputs, weight, None, "none", [], ""
-        )
-        return product
-    return functional.linear(inputs, weight)
-
-
-def _pieces(tensor: Tensor) -> list[Rows]:
-    step = max(1, CHUNK_ELEMENTS // tensor.cols)
-    return [Rows(tensor, top, min(top + step, tensor.rows)) for top in range(0, tensor.rows, step)]
-
-
-@dataclass
-class Loader:
-    """A loader reads the weights of one model, and multiplies by them."""
-
-    pool: Pool
-    device: torch.device
-    resident: bool
-    """A resident loader keeps each weight once it has been read."""
-
-    prefetcher: Prefetcher | None = None
-    """Without a prefetcher, all threads read rows when they are needed."""
-
-    on_input: Callable[[str, torch.Tensor], None] | None = None
-    """This is called with each linear layer's weight name and input."""
-
-    unrounded: set[str] = field(default_factory=set)
-    """A runtime rounds these weights' inputs, but they were not used as linear layers here."""
-
-    kept: dict[Tensor, torch.Tensor] = field(default_factory=dict)
-    _static_scales: dict[InputQuantization, float] = field(default_factory=dict)
-
-    def whole(self, tensor: Tensor) -> torch.Tensor:
-        values = self.kept.get(tensor)
-        if values is None:
-            if self.prefetcher and tensor.is_float and tensor.stored_bytes:
-                parts = list(self.prefetcher.fetch(_pieces(tensor)))
-                values = (parts[0] if len(parts) == 1 else torch.cat(parts)).view(tensor.shape)
-            else:
-                values = load_tensor(tensor, F32, self.pool).to(self.device)
-            if self.resident:
-                self.kept[tensor] = values
-        return values
-
-    def expect(self, parameters: Iterable[Any]) -> None:
-        """Starts to fetch these parameters, except experts, as any of them may stay unused."""
-        if self.prefetcher:
-            matrices = (p.contents.matrices for p in parameters if _is_stored(p, 2))
-            parts = (part for (matrix,) in matrices for part in matrix if part not in self.kept)
-            dense = (part for part in parts if not expert_stack_of(part.name))
-            self.prefetcher.expect([piece for part in dense for piece in _pieces(part)])
-
-    def _fetch(self, pieces: Sequence[Rows]) -> Iterator[torch.Tensor]:
-        if self.prefetcher:
-            return self.prefetcher.fetch(pieces)
-        parts = (RowRange(t.name, (stop - start, t.cols), t, start) for t, start, stop in pieces)
-        return (load_tensor(part, F32, self.pool).to(self.device) for part in parts)
-
-    def linear(self, inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
-        if self.on_input:
-            self.on_input(weight.name, inputs)
-        if scheme := weight.encoding.inputs:
-            if scheme.static_scale and scheme not in self._static_scales:
-                self._static_scales[scheme] = scheme.static_scale()
-            inputs = round_inputs(inputs, scheme, self._static_scales.get(scheme))
-        if self.resident or len(pieces := _pieces(weight)) == 1:
-            return _multiply(inputs, self.whole(weight))
-        outputs = inputs.new_empty((*inputs.shape[:-1], weight.rows))
-        for piece, rows in zip(pieces, self._fetch(pieces), strict=True):
-            outputs[..., piece.start : piece.stop] = _multiply(inputs, rows)
-        return outputs
-
-    def look_up(self, ids: torch.Tensor, table: Tensor) -> torch.Tensor:
-        # On a GPU, torch's own check of this would leave the device unusable.
-        if not 0 <= int(ids.min()) <= int(ids.max()) < table.rows:
-            raise CannotRun(f"{table.name} has no row {int(ids.max())}")
-        if self.resident:
-            return functional.embedding(ids, self.whole(table))
-        pieces = _pieces(table)
-        step = pieces[0].stop
-        outputs = torch.empty((*ids.shape, table.cols), device=ids.device)
-        chunks = ids // step
-        used = chunks.unique().tolist()
-        for chunk, rows in zip(used, self._fetch([pieces[n] for n in used]), strict=True):
-            inside = chunks == chunk
-            outputs[inside] = rows[ids[inside] % step]
-        return outputs
 
 
 @dataclass
@@ -143,13 +41,15 @@ class LazyWeight(torch.Tensor):
     """A lazy weight stands for a float32 matrix, or for a stack of them."""
 
     contents: _Contents
+    axes: int
+    """This is `ndim`, which as a subclass's attribute would take a turn through torch."""
 
     @staticmethod
     def __new__(cls: Any, contents: _Contents, shape: Sequence[int]) -> "LazyWeight":
         weight: LazyWeight = torch.Tensor._make_wrapper_subclass(
             cls, shape, dtype=torch.float32, device=contents.loader.device
         )
-        weight.contents = contents
+        weight.contents, weight.axes = contents, len(shape)
         return weight
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -160,7 +60,7 @@ class LazyWeight(torch.Tensor):
         if contents.changed is not None:
             return contents.changed
         parts = [part for matrix in contents.matrices for part in matrix]
-        contents.loader.unrounded |= {part.name for part in parts if part.encoding.inputs}
+        contents.loader.observations.unrounded |= {p.name for p in parts if p.encoding.inputs}
         pieces = [contents.loader.whole(part) for part in parts]
         values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         if contents.is_transposed:
@@ -215,23 +115,28 @@ def move_to(module: torch.nn.Module, loader: Loader, device: torch.device) -> No
     loader.kept.clear()
     moved: dict[torch.Tensor, torch.Tensor] = {}
     for holder in module.modules():
-        for name, old in [*holder._parameters.items(), *holder._buffers.items()]:
-            if old is None:
-                continue
+        own = {"recurse": False, "remove_duplicate": False}
+        for name, old in [*holder.named_parameters("", **own), *holder.named_buffers("", **own)]:
             if old not in moved:  # Tied weights stay one.
                 is_lazy = isinstance(old, LazyWeight) and old.contents.changed is None
                 # A lazy weight is on the device that its loader had when it was made.
                 new = old.detach() if is_lazy else old.detach().clone().to(device)
-                is_parameter = name in holder._parameters
+                is_parameter = isinstance(old, torch.nn.Parameter)
                 moved[old] = torch.nn.Parameter(new, requires_grad=False) if is_parameter else new
             setattr(holder, name, moved[old])
+
+
+def dense_weights(parameters: Iterable[Any]) -> Iterator[Tensor]:
+    """Yields what the parameters will read, but for experts, as any of those may stay unused."""
+    matrices = (each.contents.matrices[0] for each in parameters if _is_stored(each, 2))
+    return (part for matrix in matrices for part in matrix if not expert_stack_of(part.name))
 
 
 def _is_stored(weight: Any, axes: int, or_transposed: bool = False) -> bool:
     return (
         isinstance(weight, LazyWeight)
         and weight.contents.changed is None
-        and weight.ndim == axes
+        and weight.axes == axes
         and (or_transposed or not weight.contents.is_transposed)
     )
 

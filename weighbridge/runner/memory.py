@@ -1,7 +1,7 @@
 """Keeps running models within the memory of the machine and of its GPU."""
 
-import ctypes
 import gc
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -14,6 +14,7 @@ from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.runner.devices import out_of_gpu_memory
+from weighbridge.runner.texts import BATCH_TOKENS
 from weighbridge.storage.settings import EnvironmentSettings
 from weighbridge_kernels import cgroups
 from weighbridge_kernels.gpu.memory import is_out_of_gpu_memory
@@ -33,13 +34,15 @@ class Footprint:
     """A footprint says what a run may hold at once."""
 
     resident: bool
-    batch_tokens: int = 4096
+    batch_tokens: int = BATCH_TOKENS
     """A streamed model is read once for each batch."""
 
     chunk_logits: int = 1 << 24
     """Its head is read once for each chunk."""
 
     prefetch_bytes: int = 0
+    block_bytes: int = 0
+    """So much of a streamed block's weights is kept while several batches pass through it."""
 
     def smaller(self) -> "Footprint | None":
         if self.resident:
@@ -47,7 +50,7 @@ class Footprint:
         if self.batch_tokens <= _SMALLEST_BATCH_TOKENS:
             return None
         shrunk = self.batch_tokens // 2, self.chunk_logits // 4, self.prefetch_bytes // 4
-        return Footprint(False, *shrunk)
+        return Footprint(False, *shrunk, self.block_bytes // 4)
 
 
 def run_within_memory(
@@ -59,12 +62,14 @@ def run_within_memory(
 ) -> R:
     """Starts `work` again with less whenever the GPU's memory runs out. Progress never repeats."""
     reported = done = 0.0
+    lock = threading.Lock()
 
     def advance(share: float) -> None:
         nonlocal reported, done
-        done += share
-        on_progress(max(0, done - reported))
-        reported = max(reported, done)
+        with lock:
+            done += share
+            on_progress(max(0, done - reported))
+            reported = max(reported, done)
 
     footprint: Footprint | None = None
     while True:
@@ -90,12 +95,17 @@ def _first_footprint(
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
     resident = may_keep_weights and _fits_in_memory(checkpoints, free)
     if free is not None:
-        return Footprint(
-            resident, chunk_logits=min(1 << 28, free // 64), prefetch_bytes=min(1 << 32, free // 16)
-        )
+        sizes = min(1 << 28, free // 64), min(1 << 32, free // 16), free // 4
+        return Footprint(resident, BATCH_TOKENS, *sizes)
     # The cores are busy with the layer in hand, so only a wait for a server is worth hiding.
     is_remote = any(tensor.remote for c in checkpoints for tensor in c.tensors.values())
-    return Footprint(resident, prefetch_bytes=1 << 27 if is_remote or is_interpreting() else 0)
+    return Footprint(
+        resident,
+        # glibc maps anything larger anew for each chunk, which a streamed head is worth.
+        chunk_logits=(1 << 23) - (1 << 12) if resident else 1 << 24,
+        prefetch_bytes=1 << 27 if is_remote or is_interpreting() else 0,
+        block_bytes=_available_bytes() // 8,
+    )
 
 
 def _fits_in_memory(checkpoints: Sequence[Checkpoint], free_on_gpu: int | None) -> bool:
@@ -109,12 +119,6 @@ def _fits_in_memory(checkpoints: Sequence[Checkpoint], free_on_gpu: int | None) 
         raise WeighbridgeError(ErrorCode.INVALID_SETTING, message) from None
     # The other half is for activations, and for the job in the next slot.
     return needed <= (_available_bytes() if free_on_gpu is None else free_on_gpu) // 2
-
-
-def release_freed_memory() -> None:
-    """Has glibc return the freed memory between live blocks, which adds up layer by layer."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _available_bytes() -> int:

@@ -3,21 +3,26 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.experts import stacks_for_loading
-from weighbridge.families.roles import module_of
+from weighbridge.families.roles import module_of, name_in_tower
 from weighbridge.runner.classes import build, class_of
+from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.fetching import Prefetcher
-from weighbridge.runner.lazy_weights import Loader, lazy_stack, lazy_weight, move_to
+from weighbridge.runner.lazy_weights import lazy_stack, lazy_weight, move_to
+from weighbridge.runner.loader import Loader
+from weighbridge.runner.shelves import Shelf
 from weighbridge.storage.parallel import Pool
-from weighbridge.torch.qdq import round_inputs
+from weighbridge.torch.qdq import round_inputs_natively
 
 KvHook = Callable[[int, str, torch.Tensor], torch.Tensor]
 """A hook gets a layer's number, `k` or `v`, and the states, and returns those for attention."""
@@ -29,6 +34,31 @@ class Model:
     module: Any
     loader: Loader
     on_kv: KvHook | None
+    shelf: Shelf | None = None
+
+    @property
+    def body(self) -> nn.Module:
+        """Returns the innermost model around the blocks, whose output the head takes."""
+        return self._body_and_blocks[0]
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        """Returns the outermost list of modules that has the most weights."""
+        return self._body_and_blocks[1]
+
+    @cached_property
+    def _body_and_blocks(self) -> tuple[nn.Module, nn.ModuleList]:
+        def size(name: str) -> int:
+            return sum(parameter.numel() for parameter in modules[name].parameters())
+
+        modules = dict(self.module.named_modules())
+        lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)]
+        if not lists:
+            raise CannotRun("its class has no list of layers")
+        name = body = max([name for name in lists if not name_in_tower(name)] or lists, key=size)
+        while body and not isinstance(modules[body], transformers.PreTrainedModel):
+            body = body.rpartition(".")[0]
+        return modules[body], modules[name]
 
     def takes(self, argument: str) -> bool:
         return argument in arguments_of(self.module.forward)
@@ -36,12 +66,12 @@ class Model:
     def cache_options(self, keeps_states: bool) -> dict[str, Any]:
         if self.on_kv is None:
             return {"use_cache": keeps_states}
-        cache = _hooked_cache(self.module.config, self.on_kv, keeps_states)
+        cache = _HookedCache(self.module.config, self.on_kv, keeps_states)
         return {"use_cache": True, "cache" if self.takes("cache") else "past_key_values": cache}
 
     def unrounded_inputs(self) -> list[Finding]:
         """Returns a note on the layers whose inputs were not rounded when the model ran."""
-        if not (names := sorted(self.loader.unrounded)):
+        if not (names := sorted(self.loader.observations.unrounded)):
             return []
         message = (
             f"{len(names)} layers, such as {module_of(names[0])}, ran on their stored weights but "
@@ -80,17 +110,18 @@ def load_model(
     return Model(checkpoint, module, loader, _rounding_hook(checkpoint))
 
 
-def _hooked_cache(config: Any, hook: KvHook, keeps_states: bool) -> Any:
-    """Returns a cache that shows `hook` the values and the rotated keys. One pass keeps none."""
-    cache: Any = transformers.DynamicCache(config=config)
-    keep = cache.update
+class _HookedCache(transformers.DynamicCache):
+    """This cache shows `hook` the values and the rotated keys. One pass keeps none."""
 
-    def update(keys: Any, values: Any, layer_idx: int, *rest: Any, **options: Any) -> Any:
-        states = hook(layer_idx, "k", keys), hook(layer_idx, "v", values)
-        return keep(*states, layer_idx, *rest, **options) if keeps_states else states
+    def __init__(self, config: Any, hook: KvHook, keeps_states: bool) -> None:
+        super().__init__(config=config)
+        self._hook, self._keeps_states = hook, keeps_states
 
-    cache.update = update
-    return cache
+    def update(self, keys: Any, values: Any, layer_idx: int, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
+        states = self._hook(layer_idx, "k", keys), self._hook(layer_idx, "v", values)
+        return (
+            super().update(*states, layer_idx, *rest, **options) if self._keeps_states else states
+        )
 
 
 def _rounding_hook(checkpoint: Checkpoint) -> KvHook | None:
@@ -100,6 +131,6 @@ def _rounding_hook(checkpoint: Checkpoint) -> KvHook | None:
 
     def rounded(layer: int, part: str, states: torch.Tensor) -> torch.Tensor:
         scale = scales.get((layer, part))
-        return states if scale is None else round_inputs(states, rounding, scale)
+        return states if scale is None else round_inputs_natively(states, rounding, scale)
 
     return rounded

@@ -30,6 +30,7 @@ Text = str | list[dict[str, str]]
 """A text is plain, or a conversation whose turns have a `role` and a `content`."""
 
 WINDOW_TOKENS = 512
+BATCH_TOKENS = 2048
 
 
 def evaluation_text() -> str:

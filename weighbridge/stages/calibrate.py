@@ -1,7 +1,10 @@
 """Measures the activations from which static scales are made."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
 
 from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
@@ -13,11 +16,16 @@ from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.kv_cache import attention_of, kv_key
 from weighbridge.families.roles import Role, kind_of, module_of, role_of
 from weighbridge.runner.faults import CannotRun
+from weighbridge.runner.parts import Part
 from weighbridge.stages import workspace
 from weighbridge.stages.conversion import cannot_calibrate
+from weighbridge.stages.lanes import EarlierWork, WorkspaceShelf, handovers_to, run_lane_unit
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.sections import StoredSections, save_sections
 from weighbridge.stages.state import JobState
+
+if TYPE_CHECKING:
+    from weighbridge.runner.calibration import Calibrator
 
 Peaks = dict[str, float]
 
@@ -28,20 +36,16 @@ class Calibrated(Document):
 
 
 def calibrate(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
-    from weighbridge.quality.model_run import require_language_model
-    from weighbridge.runner.calibration import measure_peaks
-    from weighbridge.runner.session import torch_session
-
-    advance = state.in_source_bytes(on_progress)
+    if index:
+        run_part = partial(_run_part, state, on_progress)
+        return run_lane_unit(state, StageName.CALIBRATE, index, results, on_progress, run_part)
     source, wanted = state.source, _names_to_measure(state)
     with_head = any(role_of(source.tensors[n]) is Role.HEAD for n in wanted if n in source.tensors)
-    try:
-        with torch_session():
-            require_language_model(source)
-            texts = state.texts("calibration.text_uri")
-            peaks, tokens = measure_peaks(source, texts, state.request, with_head, advance)
-    except CannotRun as obstacle:
-        raise cannot_calibrate(str(obstacle)) from obstacle
+    earlier = EarlierWork(
+        state, "source", handovers_to(StageName.CALIBRATE, 0, results), on_progress
+    )
+    with _calibrator(state, earlier, on_progress, is_checked=False) as calibrator:
+        peaks, tokens = calibrator.measure_peaks(with_head)
     if broken := next((name for name, peak in peaks.items() if not math.isfinite(peak)), None):
         raise CheckpointError(
             ErrorCode.NON_FINITE_ACTIVATION,
@@ -55,6 +59,32 @@ def calibrate(state: JobState, index: int, results: Results, on_progress: OnProg
     table = save_sections(state.job, _peaks_by_file(state, calibrated.peaks), {})
     by_file = {"by_file": workspace.save(state.job, table)}
     return workspace.save(state.job, calibrated.model_dump(mode="json")) | by_file
+
+
+def _run_part(
+    state: JobState, on_progress: OnProgress, part: Part, earlier: EarlierWork, made: WorkspaceShelf
+) -> bool:
+    with _calibrator(state, earlier, on_progress, is_checked=part.run > 0) as calibrator:
+        return calibrator.run_part(part, made)
+
+
+@contextmanager
+def _calibrator(
+    state: JobState, earlier: EarlierWork, on_progress: OnProgress, is_checked: bool
+) -> Iterator["Calibrator"]:
+    from weighbridge.quality.model_run import require_language_model
+    from weighbridge.runner.calibration import Calibrator
+    from weighbridge.runner.session import torch_session
+
+    advance = state.in_source_bytes(StageName.CALIBRATE, on_progress)
+    try:
+        with torch_session():
+            if not is_checked:
+                require_language_model(state.source)
+            texts = state.texts("calibration.text_uri")
+            yield Calibrator(state.source, texts, state.request, earlier, advance)
+    except CannotRun as obstacle:
+        raise cannot_calibrate(str(obstacle)) from obstacle
 
 
 def load_calibration(state: JobState, results: Results) -> Calibrated:

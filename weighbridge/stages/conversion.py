@@ -1,7 +1,7 @@
 """Plans all that a job will do from its request and its inputs' headers, or refuses the job."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,15 +13,16 @@ from weighbridge.contract.errors import CheckpointError, RequestError
 from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding, finding_of_error
-from weighbridge.contract.job import Action, Plan, PlannedFile, TensorFate
-from weighbridge.contract.request import JobRequest
+from weighbridge.contract.job import Action, Plan, PlannedFile, StageName, TensorFate
+from weighbridge.contract.request import Calibration, JobRequest
 from weighbridge.contract.runtimes import Runtime
 from weighbridge.families.catalog import architecture_of, generates_tokens, is_diffusers
 from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.language_part import is_language_part, language_part
 from weighbridge.formats.registry import design_output, edited_for, read_checkpoint
-from weighbridge.runner.texts import read_texts
+from weighbridge.runner.parts import Division, Side, divide
+from weighbridge.runner.texts import BATCH_TOKENS, read_texts
 from weighbridge.runtimes.choosing import choose_options
 from weighbridge.runtimes.findings import runtime_findings, unfit_for
 from weighbridge.runtimes.forms import planned_form, stored_form
@@ -58,6 +59,14 @@ class Summary(Document):
     """This file is written last, so its presence means that all is published."""
     check_units: int
     needs_dequantize: bool = False
+    divisions: dict[str, Division] = {}  # noqa: RUF012 - pydantic copies defaults
+    """These stages run a model that is too large for one unit."""
+
+    def model_unit_bytes(self, stage: str) -> list[int]:
+        """Returns each unit's share of the progress, for a stage that runs a model."""
+        division = self.divisions.get(stage)
+        units = 1 + (len(division.parts()) if division else 0)
+        return [self.source_bytes // units] * units
 
     @property
     def output_bytes(self) -> int:
@@ -138,7 +147,21 @@ class Conversion:
             last_file=last_file,
             check_units=len(weights) or units_by_size,
             needs_dequantize=self.needs_dequantize,
+            divisions={stage: division for stage, division in self._divisions() if division},
         )
+
+    def _divisions(self) -> Iterator[tuple[str, Division | None]]:
+        request = self.request
+        if request.needs_calibration:
+            tokens = (request.calibration or Calibration()).tokens
+            if "calibration.text_uri" not in self.inputs:
+                tokens = min(tokens, BATCH_TOKENS)  # Our own text is about so long.
+            yield StageName.CALIBRATE, divide(self.source, tokens, ["source"])
+        if self.level == "generation":
+            sides: list[Side] = ["reference", "candidate"] if self.reference else ["candidate"]
+            if self.reference and self.rounded_inputs:
+                sides.append("rounded")
+            yield StageName.GENERATE, divide(self.source, request.validation.tokens, sides)
 
     def to_plan(self) -> Plan:
         quantized = {fate.name for fate in self.blueprint.fates if fate.action is Action.QUANTIZE}

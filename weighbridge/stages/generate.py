@@ -1,22 +1,27 @@
 """Runs the stored model beside the reference. torch is imported only once it is sure to be used."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.document import Document
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.job import StageName
 from weighbridge.contract.report import GateResult, Generation, Outputs
 from weighbridge.contract.request import JobRequest
 from weighbridge.families.roles import Role, roles_of
 from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.gates import finding_of, judge
 from weighbridge.quality.pairing import Pair, model_tolerance
+from weighbridge.quality.standard_errors import near_gates
 from weighbridge.runner.faults import UnknownClassError
+from weighbridge.runner.parts import Part
 from weighbridge.stages import workspace
 from weighbridge.stages.check import gather_checks
 from weighbridge.stages.conversion import skip_generation
+from weighbridge.stages.lanes import EarlierWork, WorkspaceShelf, handovers_to, run_lane_unit
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.state import JobState
 
@@ -48,40 +53,92 @@ class Generated(Document):
 
 
 def generate(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
+    if index:
+        run_part = partial(_run_part, state, results, on_progress)
+        return run_lane_unit(state, StageName.GENERATE, index, results, on_progress, run_part)
     return workspace.save(state.job, _run(state, results, on_progress).model_dump(mode="json"))
+
+
+def _has_failed(state: JobState, findings: list[Finding]) -> bool:
+    failures = {f.code for f in findings if f.severity == "fail" and f.cause != Cause.CLASS_FACTS}
+    enforce = state.request.validation.enforce
+    return bool(failures) and (enforce or FindingCode.UNREADABLE_OUTPUT in failures)
+
+
+def _run_part(
+    state: JobState,
+    results: Results,
+    on_progress: OnProgress,
+    part: Part,
+    earlier: EarlierWork,
+    made: WorkspaceShelf,
+) -> bool:
+    # The reference's lanes start before the checks have ended.
+    checks = results.get(StageName.CHECK, ())
+    is_checked = len(list(filter(None, checks))) == state.summary.check_units
+    if is_checked and _has_failed(state, gather_checks(state, results)[0].findings):
+        return True
+
+    from weighbridge.quality.model_run import Scorer
+    from weighbridge.quality.rounded_inputs import with_rounded_inputs
+
+    if part.side == "reference" and state.reference:
+        checkpoint, first = (
+            state.reference,
+            state.source,
+        )  # The candidate has the source's tokenizer.
+    else:
+        checkpoint = first = state.candidate(results, state.weight_files())
+    if part.side == "rounded":
+        checkpoint = with_rounded_inputs(checkpoint, state.rounded_inputs())
+    scorer = Scorer(
+        checkpoint,
+        state.reference,
+        [first, state.reference or first],
+        state.texts("validation.text_uri"),
+        state.request,
+        earlier,
+        state.in_source_bytes(StageName.GENERATE, on_progress),
+    )
+    return scorer.run_part(part, made)
 
 
 def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generated:
     request = state.request
     earlier = gather_checks(state, results)[0].findings
-    failures = {
-        each.code for each in earlier if each.severity == "fail" and each.cause != Cause.CLASS_FACTS
-    }
-    if failures and (request.validation.enforce or FindingCode.UNREADABLE_OUTPUT in failures):
+    if _has_failed(state, earlier):
         skipped = finding("info", FindingCode.GENERATION_SKIPPED, _ALREADY_FAILED)
         model = not_run("model", _ALREADY_FAILED, [skipped])
         return _result_of(not_run("loading", _ALREADY_FAILED), model)
 
-    from weighbridge.quality.model_run import run_model
+    from weighbridge.quality.model_run import Shelves, run_model
+    from weighbridge.quality.rounded_inputs import weigh_with_rounded_inputs, with_rounded_inputs
 
     candidate = state.candidate(results, state.weight_files())
     if state.summary.needs_dequantize:
         candidate = _with_dequantize(candidate)
     settings_differ = any(e.code in _SETTINGS_CODES and e.severity == "warn" for e in earlier)
     texts = state.texts("validation.text_uri")
-    advance = state.in_source_bytes(on_progress)
-    run = run_model(state.reference, candidate, texts, request, settings_differ, advance)
+    advance = state.in_source_bytes(StageName.GENERATE, on_progress)
+    handovers = handovers_to(StageName.GENERATE, 0, results)
+    shelf_of = partial(EarlierWork, state, handovers=handovers, on_progress=on_progress)
+    shelves = Shelves(shelf_of("reference"), shelf_of("candidate"))
+    run = run_model(state.reference, candidate, texts, request, settings_differ, shelves, advance)
     if run.measurement is None:
         return _result_of(run.loading, _unmeasured(run, request))
     pairs, _ = state.pair_with_reference(candidate)
     gates = _judge(run.measurement, pairs, candidate, request)
     findings = [*run.findings, *filter(None, (finding_of([gate]) for gate in gates))]
+    findings += near_gates(gates, run.measurement.generation)
     figures = {"generation": run.measurement.generation, "outputs": run.measurement.outputs}
     if (weights := state.rounded_inputs()) and state.reference:
-        from weighbridge.quality.rounded_inputs import weigh_with_rounded_inputs
-
         figures["with_rounded_inputs"], note = weigh_with_rounded_inputs(
-            state.reference, candidate, weights, texts, request, model_tolerance(pairs)
+            state.reference,
+            with_rounded_inputs(candidate, weights),
+            texts,
+            request,
+            Shelves(shelves.reference, shelf_of("rounded")),
+            model_tolerance(pairs),
         )
         findings += note
     alone = "" if state.reference else " There is no reference to compare it with."

@@ -19,7 +19,8 @@ from weighbridge.contract.request import JobRequest
 from weighbridge.formats.registry import read_checkpoint
 from weighbridge.stages.claims import this_process
 from weighbridge.stages.conversion import plan_request
-from weighbridge.stages.protocol import JobContext, Outcome, Schedule, UnitResult
+from weighbridge.stages.protocol import JobContext, Outcome, Schedule, Stage, UnitResult
+from weighbridge.stages.reference_cache import named_cache
 from weighbridge.stages.units import run_unit
 from weighbridge.storage.locations import with_absolute_paths
 from weighbridge.storage.read_cache import ReadCache
@@ -73,6 +74,7 @@ def _run_job(request: JobRequest) -> tuple[Outcome, Report]:
             destination=request.destination or workspace,
             workspace=workspace,
             owner=this_process(),
+            reference_cache=named_cache(),
         )
         with closing(ReadCache()) as cache:
             outcome = _run_units(job, cache)
@@ -85,13 +87,15 @@ def _run_units(job: JobContext, cache: ReadCache) -> Outcome:
     def attempt(stage: str, index: int) -> UnitResult:
         return run_unit(job, stage, index, results, lambda done: None, cache)
 
-    def run(stage: str, units: int) -> None:
-        results[stage] = [waiting_out_outages(partial(attempt, stage, i)) for i in range(units)]
+    def run(stage: Stage) -> None:
+        done = results[stage.name] = [{} for _ in stage.unit_bytes]
+        for index in stage.order():
+            done[index] = waiting_out_outages(partial(attempt, stage.name, index))
 
     try:
-        run(StageName.PLAN, 1)
+        run(Stage(name=StageName.PLAN, unit_bytes=[0]))
         for stage in Schedule.model_validate(results[StageName.PLAN][0]).stages:
-            run(stage.name, len(stage.unit_bytes))
+            run(stage)
     except BaseException as error:
         try:
             published = attempt(StageName.ABANDON, 0)  # Any outage has been waited out already.

@@ -1,5 +1,7 @@
 """Runs the first unit, which pins the inputs, claims the destination and stores the plan."""
 
+from typing import Any
+
 from weighbridge.contract.job import StageName
 from weighbridge.stages.conversion import pin_and_plan
 from weighbridge.stages.destination import Destination
@@ -28,15 +30,23 @@ def _stages(state: JobState) -> list[Stage]:
     source_bytes, output_bytes = summary.source_bytes, summary.output_bytes
     stages = []
 
-    def add(name: StageName, unit_bytes: list[int], prefers_gpu: bool = False) -> None:
+    def add(name: StageName, unit_bytes: list[int], **fields: Any) -> None:
         needs_gpu = device == "gpu" and name not in (StageName.STORE, StageName.PUBLISH)
-        stages.append(
-            Stage(name=name, unit_bytes=unit_bytes, needs_gpu=needs_gpu, prefers_gpu=prefers_gpu)
-        )
+        stages.append(Stage(name=name, unit_bytes=unit_bytes, needs_gpu=needs_gpu, **fields))
 
     # Only the stages that run a model prefer a GPU. Reading, hashing and writing bound the others.
+    def add_model_stage(name: StageName) -> None:
+        sides = summary.divisions[name].lane_sides if name in summary.divisions else []
+        add(
+            name,
+            summary.model_unit_bytes(name),
+            prefers_gpu=device == "auto",
+            lanes=len(sides),
+            early_lanes=[lane for lane, side in enumerate(sides) if side == "reference"],
+        )
+
     if state.request.needs_calibration:
-        add(StageName.CALIBRATE, [source_bytes], prefers_gpu=device == "auto")
+        add_model_stage(StageName.CALIBRATE)
     if files := summary.files:
         add(StageName.CONVERT, [file.size * source_bytes // output_bytes for file in files])
         add(StageName.STORE, [0])
@@ -45,6 +55,6 @@ def _stages(state: JobState) -> list[Stage]:
         by_file = [file.size * total // output_bytes for file in files]
         add(StageName.CHECK, by_file or [total // units] * units)
     if summary.level == "generation":
-        add(StageName.GENERATE, [source_bytes], prefers_gpu=device == "auto")
+        add_model_stage(StageName.GENERATE)
     add(StageName.PUBLISH, [0])
     return stages

@@ -168,9 +168,10 @@ class JobState:
             return read_texts(field, self.inputs[field])
         return [evaluation_text() if field == "validation.text_uri" else calibration_text()]
 
-    def in_source_bytes(self, on_progress: OnProgress) -> Callable[[float], None]:
+    def in_source_bytes(self, stage: str, on_progress: OnProgress) -> Callable[[float], None]:
         """Returns a function that reports each share of a unit's work as bytes of the source."""
-        return lambda share: on_progress(int(share * self.summary.source_bytes))
+        size = self.summary.model_unit_bytes(stage)[0]
+        return lambda share: on_progress(int(share * size))
 
     def stored_name(self, name: str) -> str:
         return staged_name(name) if self.summary.is_staged else name

@@ -1,6 +1,8 @@
 """Runs one unit of a job. This is all that a scheduler calls."""
 
-from contextlib import closing, nullcontext
+import gc
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 from weighbridge.contract.error_codes import ErrorCode
@@ -12,13 +14,15 @@ from weighbridge.stages.check import check
 from weighbridge.stages.convert import commit_uploads, convert
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.generate import generate
+from weighbridge.stages.lanes import clear_states
 from weighbridge.stages.plan import plan
-from weighbridge.stages.protocol import JobContext, OnProgress, Results, UnitResult
+from weighbridge.stages.protocol import MODEL_STAGES, JobContext, OnProgress, Results, UnitResult
 from weighbridge.stages.publish import publish, settle_published
 from weighbridge.stages.state import JobState
 from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.shared_answers import forget_answers
 
+_OBJECTS_PER_COLLECTION = 200_000
 _UNITS = {
     StageName.CALIBRATE: calibrate,
     StageName.CONVERT: convert,
@@ -51,6 +55,8 @@ def run_unit(
         if holds_destination and error.code == ErrorCode.NOT_FOUND:
             Destination(job).require_held()  # It names the cause, if the destination was deleted.
         raise
+    if stage in (StageName.PUBLISH, StageName.ABANDON):
+        clear_states(job, results)
     reads_hub = any(uri.startswith("hf://") for uri in job.request.locations().values())
     if reads_hub and stage in (StageName.PUBLISH, StageName.ABANDON):
         forget_answers(job.workspace)
@@ -87,4 +93,17 @@ def _run(
 
         with gpu_kernels():
             return work()
-    return work()
+    with _collecting_seldom() if stage in MODEL_STAGES else nullcontext():
+        return work()
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Python would spend a third of the time of importing torch and transformers on collections."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        if usual[0] != _OBJECTS_PER_COLLECTION:  # Otherwise another thread's job restores it.
+            gc.set_threshold(*usual)

@@ -68,6 +68,8 @@ class UnitClaim:
     token: str
     attempt: int
     context: JobContext
+    needs: Sequence[int] = ()
+    """The unit takes up the results of these units of its own stage."""
 
 
 class Ledger:
@@ -161,15 +163,20 @@ class Ledger:
 
         def step(change: Change) -> UnitClaim | None:
             attempt = transitions.claim(change, unit, token, worker)
-            return UnitClaim(unit, token, attempt, change.record.context) if attempt else None
+            work = change.record.work_of(unit.stage)
+            if not attempt or not work:
+                return None
+            needs = work.stage.needs(unit.number)
+            return UnitClaim(unit, token, attempt, change.record.context, needs)
 
         return self.apply(unit.job_id, step)
 
-    def earlier_results(self, unit: UnitName) -> Results:
+    def earlier_results(self, unit: UnitName, needs: Sequence[int] = ()) -> Results:
         results: dict[str, list[UnitResult]] = {}
         for name, result in sorted(self.store.results(unit.job_id).items()):
-            if name.stage != unit.stage:
-                results.setdefault(name.stage, []).append(result)
+            if name.stage != unit.stage or name.number in needs:
+                of_stage = results.setdefault(name.stage, [])
+                of_stage += [*({} for _ in range(len(of_stage), name.number)), result]
         return results
 
     def renew(self, claim: UnitClaim, done_bytes: int) -> bool:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from weighbridge_workers import queueing
-from weighbridge_workers.records import Change, Pause
+from weighbridge_workers.records import Change, Pause, Work
 
 FIRST_REST_SECONDS = 2.0
 LONGEST_REST_SECONDS = 30.0
@@ -17,10 +17,9 @@ class OutageWait(NamedTuple):
     """The server asked all its callers to wait this long."""
 
 
-def wait_out(change: Change, number: int, cause: str, wait: OutageWait) -> str | None:
+def wait_out(change: Change, work: Work, number: int, cause: str, wait: OutageWait) -> str | None:
     """Rests the unit whose attempt has just failed, or returns why the job waits no longer."""
-    record = change.record
-    unit = record.units[number]
+    unit = work.units[number]
     limit, asked = wait
     if not unit.done_bytes:  # An attempt that made progress was not spent in the outage.
         unit.outage_seconds += change.now - unit.since
@@ -34,7 +33,7 @@ def wait_out(change: Change, number: int, cause: str, wait: OutageWait) -> str |
     unit.passing_faults += 1
     unit.outage_seconds += seconds
     cause = cause[:_MAX_CAUSE_CHARACTERS]
-    queueing.rest(change, number, change.now + seconds, cause)
+    queueing.rest(change, work, number, change.now + seconds, cause)
     if asked:
         _pause_job(change, Pause(until=change.now + asked, cause=cause))
     return None
@@ -42,7 +41,7 @@ def wait_out(change: Change, number: int, cause: str, wait: OutageWait) -> str |
 
 def reset_waiting_times(change: Change) -> None:
     """Starts the other units' waiting afresh, since one unit has got through."""
-    for unit in change.record.units.values():
+    for *_, unit in change.record.open_units():
         unit.outage_seconds = 0
 
 
@@ -51,6 +50,6 @@ def _pause_job(change: Change, pause: Pause) -> None:
     if record.pause and record.pause.until >= pause.until:
         return
     record.pause = pause
-    for number, unit in list(record.units.items()):
+    for work, number, unit in record.open_units():
         if unit.state == "queued" or (unit.state == "resting" and unit.due < pause.until):
-            queueing.rest(change, number, pause.until, pause.cause)
+            queueing.rest(change, work, number, pause.until, pause.cause)

@@ -98,6 +98,17 @@ class Unit(_Stored):
     """The cause says why the unit rests."""
 
 
+class EarlyWork(_Stored):
+    """Early work is that of a later stage whose early lanes run beside the present stage.
+
+    An earlier release passes over it, and starts that stage afresh when its turn comes.
+    """
+
+    stage: Stage
+    units: dict[int, Unit] = {}
+    backlog: list[int] = []
+
+
 class Pause(_Stored):
     """A pause is a wait that a server asked for. None of the job's units starts during it."""
 
@@ -143,9 +154,10 @@ class JobRecord(_Stored):
     """These are the unfinished units of `stage`, but for those in `backlog`."""
 
     backlog: list[int] = []
-    """These units are not queued yet, so that other jobs get their turns."""
+    """These units are not queued yet: they need others, or other jobs get their turns."""
 
     later_stages: list[Stage] = []
+    early_work: EarlyWork | None = None
     committed_bytes: int = 0
     total_bytes: int = 0
     pause: Pause | None = None
@@ -164,6 +176,20 @@ class JobRecord(_Stored):
     finished_at: float | None = None
 
     @property
+    def works(self) -> list["Work"]:
+        """Returns the work of the present stage, which the record itself holds, and early work."""
+        early = self.early_work
+        is_ahead = early and any(stage.name == early.stage.name for stage in self.later_stages)
+        return [self, early] if early and is_ahead and not self.abort else [self]
+
+    def work_of(self, stage: str) -> "Work | None":
+        return next((work for work in self.works if work.stage.name == stage), None)
+
+    def open_units(self) -> list[tuple["Work", int, Unit]]:
+        """Returns each unit that is queued, running or resting, with its work and its number."""
+        return [(work, *numbered) for work in self.works for numbered in work.units.items()]
+
+    @property
     def status(self) -> Status:
         ending = self.outcome or self.abort
         if ending and self.finished_at is not None:
@@ -174,7 +200,7 @@ class JobRecord(_Stored):
     def due(self) -> float | None:
         """Returns when the job's next unit is due or, once it has ended, its next follow-up."""
         if self.units:
-            return min(unit.due for unit in self.units.values())
+            return min(unit.due for *_, unit in self.open_units())
         follow_ups = [*self.follow_ups.values(), self.recheck]
         return min((follow_up.due for follow_up in follow_ups if follow_up), default=None)
 
@@ -185,7 +211,7 @@ class JobRecord(_Stored):
             EVERY_JOB_TAG,
             status_tag(self.status),
             *(label_tag(f"{name}={value}") for name, value in labels),
-            *(worker_tag(unit.worker) for unit in self.units.values() if unit.worker),
+            *(worker_tag(unit.worker) for *_, unit in self.open_units() if unit.worker),
             *([self.idempotency.tag] if self.idempotency else []),
             *([ABANDON_TAG] if self.units and self.stage.name == StageName.ABANDON else []),
         }
@@ -193,23 +219,23 @@ class JobRecord(_Stored):
     def work_counts(self) -> dict[str, float]:
         """Returns this job's share of the ledger's counts of unfinished work."""
         counts: dict[str, float] = defaultdict(float)
-        for unit in self.units.values():
+        for *_, unit in self.open_units():
             kind = "running" if unit.state == "running" else "waiting"
             counts[f"{kind}/{unit.queue}"] += 1
         if self.units:
             newest = max(self.units.values(), key=lambda unit: (unit.state == "queued", unit.since))
-            counts[f"waiting/{newest.queue}"] += len(self.backlog)
+            counts[f"waiting/{newest.queue}"] += len(ready_units(self))
             counts[UNFINISHED_JOBS] = 1
         return counts
 
     @property
     def is_waiting(self) -> bool:
-        states = {unit.state for unit in self.units.values()}
-        return "resting" in states or states == {"queued"}
+        is_resting = any(unit.state == "resting" for unit in self.units.values())
+        return is_resting or {unit.state for *_, unit in self.open_units()} == {"queued"}
 
     def to_job(self, served_queues: Collection[str] = QUEUES) -> Job:
         ending = (self.outcome or self.abort) if self.finished_at is not None else None
-        under_way = sum(min(u.done_bytes, self.stage.unit_bytes[n]) for n, u in self.units.items())
+        under_way = sum(min(u.done_bytes, w.stage.unit_bytes[n]) for w, n, u in self.open_units())
         return Job(
             id=self.context.id,
             status=self.status,
@@ -247,6 +273,20 @@ class JobRecord(_Stored):
             return Waiting(code="no_worker", queue=queue, message=message)
         message = f"{self.stage.name} is in line for a free worker on the {queue} queue"
         return Waiting(code="free_worker", queue=queue, message=message)
+
+
+Work = JobRecord | EarlyWork
+"""Either holds a stage, with its unfinished units."""
+
+
+def ready_units(work: Work) -> list[int]:
+    """Returns the units of the backlog that could start now."""
+    stage = work.stage
+    if not stage.lanes:
+        return list(work.backlog)
+    unfinished = {*work.backlog, *work.units}
+    due = filter(stage.is_early, work.backlog) if isinstance(work, EarlyWork) else work.backlog
+    return [number for number in due if unfinished.isdisjoint(stage.needs(number))]
 
 
 def read_record(text: str) -> JobRecord:

@@ -67,11 +67,11 @@ class Roster:
         return [
             RunningUnit(
                 job_id=record.context.id,
-                stage=record.stage.name,
+                stage=work.stage.name,
                 unit=number,
                 started_at=utc_datetime(unit.since),
             )
             for record in self._store.tagged(worker_tag(worker.id), None, worker.slots)
-            for number, unit in record.units.items()
+            for work, number, unit in record.open_units()
             if unit.worker == worker.id
         ]

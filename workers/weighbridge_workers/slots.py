@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import Self
 
 from weighbridge.contract.job import Job
+from weighbridge.stages.protocol import MODEL_STAGES
+from weighbridge_kernels.cpu import core_count, thread_count
 from weighbridge_workers.ledger import Ledger
 from weighbridge_workers.reaper import Reaper
 from weighbridge_workers.records import QUEUES, QueueMessage, UnitName
@@ -34,6 +36,7 @@ class LocalSlots:
         self._worker = new_worker(queues_of_this_machine(), len(processes))
         self._timing = Timing(_HEARTBEAT_SECONDS, stall_seconds)
         self._queue: deque[UnitName] = deque()
+        self._running: dict[UnitProcess, UnitName | None] = dict.fromkeys(processes)
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         reaper = Reaper(self.ledger, self._worker)
@@ -59,6 +62,8 @@ class LocalSlots:
 
     def add(self, process: UnitProcess) -> None:
         """Opens one more slot, inside the `with` block. The roster does not count it."""
+        with self._changed:
+            self._running[process] = None
         thread = threading.Thread(target=self._serve, args=[process])
         thread.start()
         self._threads.append(thread)
@@ -81,16 +86,34 @@ class LocalSlots:
     def _serve(self, process: UnitProcess) -> None:
         supervisor = Supervisor(self.ledger, self._worker.id, process, self._stopping, self._timing)
         process.start()
-        while unit := self._next_unit():
+        while unit := self._next_unit(process):
             try:
                 supervisor.run(unit)
             except Exception:
                 _log.exception("left to the reaper", extra={"job_id": unit.job_id})
             with self._changed:
+                self._running[process] = None
                 self._changed.notify_all()
         process.stop()
 
-    def _next_unit(self) -> UnitName | None:
+    def _next_unit(self, process: UnitProcess) -> UnitName | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._stopping.is_set())
-            return None if self._stopping.is_set() else self._queue.popleft()
+            while not self._stopping.is_set():
+                if unit := next((u for u in self._queue if self._suits(process, u)), None):
+                    self._queue.remove(unit)
+                    self._running[process] = unit
+                    self._changed.notify_all()  # Another slot may have left units to this one.
+                    return unit
+                self._changed.wait()
+        return None
+
+    def _suits(self, process: UnitProcess, unit: UnitName) -> bool:
+        """Keeps a job's models within the cores, and leaves them to an idle slot that has torch."""
+        if unit.stage not in MODEL_STAGES:
+            return True
+        running = filter(None, self._running.values())
+        rivals = sum(u.job_id == unit.job_id and u.stage in MODEL_STAGES for u in running)
+        if rivals and (rivals + 1) * thread_count() > core_count():
+            return False
+        idle = (other for other, its_unit in self._running.items() if its_unit is None)
+        return process.has_torch or not any(other.has_torch for other in idle)

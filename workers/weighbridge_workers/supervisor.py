@@ -96,7 +96,9 @@ class Supervisor:
                 self._ledger.hand_back(claim)  # A signal reached this process itself.
             raise
         # Stopping the process also ends any thread that a failed unit left writing.
-        if not isinstance(reply, Finished) or reply.needs_new_process:
+        if isinstance(reply, Finished):
+            self._process.has_torch = reply.has_torch
+        else:
             self._process.stop()
         return reply
 
@@ -106,7 +108,7 @@ class Supervisor:
             job=claim.context.model_dump(mode="json"),
             stage=unit.stage,
             number=unit.number,
-            results=self._through_outages(lambda: self._ledger.earlier_results(unit)),
+            results=self._through_outages(lambda: self._ledger.earlier_results(unit, claim.needs)),
             scratch=scratch,
             # A token keeps a late unit from committing, but not from touching the destination.
             deadline=lease_end if unit.stage in EXCLUSIVE_STAGES else None,

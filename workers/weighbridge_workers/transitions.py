@@ -4,6 +4,9 @@ plan -> the planned stages -> publish -> succeeded or rejected
   |            |                 |
   +------------+-----------------+-> running units stop -> abandon -> failed or cancelled
 
+The early lanes of a planned stage run beside the stages before it. They write nothing to the
+destination, so a job that is aborted just drops them.
+
 If `abandon` finds that the job has published after all, the job succeeds. A job that has
 ended changes only through its follow-ups.
 """
@@ -23,11 +26,12 @@ from weighbridge_workers.records import (
     QUEUES,
     Abort,
     Change,
+    EarlyWork,
     FollowUp,
     Idempotency,
     JobRecord,
-    Unit,
     UnitName,
+    Work,
 )
 
 LEASE_SECONDS = 15.0
@@ -59,15 +63,16 @@ def submit(context: JobContext, now: float, key: Idempotency | None = None) -> C
 def claim(change: Change, name: UnitName, token: str, worker: str | None) -> int | None:
     """Returns the attempt's number. It counts now, as a worker that dies can report nothing."""
     record = change.record
-    unit = _find(record, name)
-    if unit is None or unit.state != "queued":
+    work = record.work_of(name.stage)
+    unit = work.units.get(name.number) if work else None
+    if not work or not unit or unit.state != "queued":
         return None
     unit.state, unit.since, unit.due = "running", change.now, change.now + LEASE_SECONDS
     unit.token, unit.worker = token, worker
     unit.attempts += 1
     if record.started_at is None:
         record.started_at = change.now
-    _add_unit_event(change, name.number, "unit_started", "started")
+    _add_unit_event(change, work, name.number, "unit_started", "started")
     queueing.fill(change)
     return unit.attempts
 
@@ -75,9 +80,10 @@ def claim(change: Change, name: UnitName, token: str, worker: str | None) -> int
 def renew(change: Change, name: UnitName, token: str, done_bytes: int) -> bool:
     """Extends the unit's lease, or returns False if the worker must stop it and hand it back."""
     record = change.record
-    unit = _find_leased(record, name, token)
-    if unit is None or _waits_for_running_units(record):
+    work = _leased_work(record, name, token)
+    if work is None or _waits_for_running_units(record):
         return False
+    unit = work.units[name.number]
     unit.due = change.now + LEASE_SECONDS
     unit.done_bytes = done_bytes
     return True
@@ -85,51 +91,59 @@ def renew(change: Change, name: UnitName, token: str, done_bytes: int) -> bool:
 
 def commit(change: Change, name: UnitName, token: str, result: UnitResult) -> bool:
     record = change.record
-    unit = _find_leased(record, name, token)
-    if unit is None:
+    work = _leased_work(record, name, token)
+    if work is None:
         return False
     change.results[name] = result
-    size = record.stage.unit_bytes[name.number]
+    unit, size = work.units[name.number], work.stage.unit_bytes[name.number]
     record.committed_bytes += size
     if result.get("reused"):
         _add_unit_event(
-            change, name.number, "unit_reused", "was taken over from the job that failed"
+            change, work, name.number, "unit_reused", "was taken over from the job that failed"
         )
     else:
         _add_unit_event(
-            change, name.number, "unit_finished", f"finished in {change.now - unit.since:.1f} s"
+            change,
+            work,
+            name.number,
+            "unit_finished",
+            f"finished in {change.now - unit.since:.1f} s",
         )
         change.counts[f"bytes/{name.stage}"] += size
         change.counts[f"unit_seconds/{name.stage}"] += change.now - unit.since
     if name.stage == StageName.PLAN:
         record.later_stages = list(Schedule.model_validate(result).stages)
         record.total_bytes = sum(sum(stage.unit_bytes) for stage in record.later_stages)
+        early = (stage for stage in record.later_stages if stage.early_lanes)
+        record.early_work = next((EarlyWork(stage=s, backlog=s.order()) for s in early), None)
     elif name.stage == StageName.PUBLISH:
         record.outcome = Outcome.model_validate(result)
     elif name.stage == StageName.ABANDON and result:
         _succeed_after_all(change, Outcome.model_validate(result))
     outages.reset_waiting_times(change)
-    _remove(change, name.number)
+    _remove(change, work, name.number)
     return True
 
 
 def fail(change: Change, name: UnitName, token: str, error: Failure, retry: Retry) -> None:
-    if _find_leased(change.record, name, token):
-        _end_attempt(change, name.number, error, retry)
+    if work := _leased_work(change.record, name, token):
+        _end_attempt(change, work, name.number, error, retry)
 
 
 def hand_back(change: Change, name: UnitName, token: str) -> None:
     """Takes back a unit that was stopped through no fault of its own. The attempt is free."""
-    unit = _find_leased(change.record, name, token)
-    if unit is None:
+    work = _leased_work(change.record, name, token)
+    if work is None:
         return
     if _waits_for_running_units(change.record):
-        _add_unit_event(change, name.number, "unit_stopped", "was stopped")
-        _remove(change, name.number)
+        _add_unit_event(change, work, name.number, "unit_stopped", "was stopped")
+        _remove(change, work, name.number)
     else:
-        _add_unit_event(change, name.number, "unit_stopped", "was handed back for another worker")
-        unit.attempts -= 1
-        queueing.enqueue(change, name.number, urgent=True)
+        _add_unit_event(
+            change, work, name.number, "unit_stopped", "was handed back for another worker"
+        )
+        work.units[name.number].attempts -= 1
+        queueing.enqueue(change, work, name.number, urgent=True)
 
 
 def cancel(change: Change, lost_writes_at: float = 0) -> None:
@@ -148,26 +162,30 @@ def cancel(change: Change, lost_writes_at: float = 0) -> None:
 
 def reap(change: Change, expire_leases: bool, empty_queues: Collection[str]) -> None:
     record = change.record
-    stage = record.stage
-    for number, unit in list(record.units.items()):
+    for work, number, unit in record.open_units():
         # Ending one attempt may abort the job, which drops other units or leaves the stage.
-        if unit.due > change.now or record.stage is not stage or number not in record.units:
+        is_open = any(unit is other for *_, other in record.open_units())
+        if unit.due > change.now or not is_open:
             continue
         if unit.state == "running":
             if expire_leases:
                 error = Failure(code=ErrorCode.WORKER_LOST, message="its worker stopped answering")
-                _end_attempt(change, number, error, "now")
+                _end_attempt(change, work, number, error, "now")
         elif unit.state == "resting" or unit.queue in empty_queues:
-            queueing.enqueue(change, number, urgent=True)
-        elif expire_leases and unit.queue == GPU_QUEUE and queueing.queue_for(change) != GPU_QUEUE:
-            queueing.enqueue(change, number, urgent=True)  # The last GPU worker has gone.
+            queueing.enqueue(change, work, number, urgent=True)
+        elif (
+            expire_leases
+            and unit.queue == GPU_QUEUE
+            and queueing.queue_for(change, work) != GPU_QUEUE
+        ):
+            queueing.enqueue(change, work, number, urgent=True)  # The last GPU worker has gone.
         else:
-            queueing.remind(change, number)
+            queueing.remind(change, work, number)
 
 
 def recover(change: Change) -> None:
     """Queues the job's units again, when every worker and message is known to be gone."""
-    for unit in change.record.units.values():
+    for *_, unit in change.record.open_units():
         if unit.state != "resting":
             unit.due = change.now
     reap(change, expire_leases=True, empty_queues=QUEUES)
@@ -188,7 +206,7 @@ def resume_lost_job(change: Change, reruns: bool, was_cancelled: bool, has_publi
     # A unit from before the loss may still be writing, until its lease ends.
     cause = "the ledger lost the job, and its earlier work must stop first"
     seconds = 0 if has_published else LEASE_SECONDS
-    queueing.rest(change, 0, change.now + seconds, cause)
+    queueing.rest(change, record, 0, change.now + seconds, cause)
     change.messages.clear()
 
 
@@ -260,13 +278,11 @@ def _succeed_after_all(change: Change, outcome: Outcome) -> None:
     record.committed_bytes = record.total_bytes
 
 
-def _find(record: JobRecord, name: UnitName) -> Unit | None:
-    return record.units.get(name.number) if record.stage.name == name.stage else None
-
-
-def _find_leased(record: JobRecord, name: UnitName, token: str) -> Unit | None:
-    unit = _find(record, name)
-    return unit if unit and unit.token == token else None
+def _leased_work(record: JobRecord, name: UnitName, token: str) -> Work | None:
+    """Returns the work that holds the unit, if the token is that of the unit's latest claim."""
+    work = record.work_of(name.stage)
+    unit = work.units.get(name.number) if work else None
+    return work if unit and unit.token == token else None
 
 
 def _waits_for_running_units(record: JobRecord) -> bool:
@@ -275,11 +291,11 @@ def _waits_for_running_units(record: JobRecord) -> bool:
 
 
 def _add_unit_event(
-    change: Change, number: int, kind: EventType, what: str, code: str | None = None
+    change: Change, work: Work, number: int, kind: EventType, what: str, code: str | None = None
 ) -> None:
-    stage, unit = change.record.stage, change.record.units[number]
-    count = len(stage.unit_bytes)
-    subject = f"{stage.name} {number + 1} of {count}" if count > 1 else stage.name
+    stage, unit = work.stage, work.units[number]
+    count, place = len(stage.unit_bytes), stage.order().index(number)
+    subject = f"{stage.name} {place + 1} of {count}" if count > 1 else stage.name
     change.add_event(
         kind,
         f"{subject} {what}",
@@ -294,43 +310,47 @@ def _add_unit_event(
 def _enter(change: Change, stage: Stage) -> None:
     record = change.record
     record.stage, record.stage_entered_at = stage, change.now
-    record.backlog = list(range(len(stage.unit_bytes)))
+    early = record.early_work
+    if early and early.stage.name == stage.name:
+        record.units, record.backlog, record.early_work = early.units, early.backlog, None
+    else:
+        record.backlog = stage.order()
     queueing.fill(change)
 
 
-def _end_attempt(change: Change, number: int, error: Failure, retry: Retry) -> None:
+def _end_attempt(change: Change, work: Work, number: int, error: Failure, retry: Retry) -> None:
     record = change.record
-    _add_unit_event(change, number, "unit_failed", f"failed: {error.message}", error.code)
+    _add_unit_event(change, work, number, "unit_failed", f"failed: {error.message}", error.code)
     change.counts[f"failures/{error.code}"] += 1
     if retry != "never" and not _waits_for_running_units(record):
-        reason = _try_again(change, number, error, retry)
+        reason = _try_again(change, work, number, error, retry)
         if reason is None:
             return
-        message = f"{record.stage.name} {reason}, last because: {error.message}"
+        message = f"{work.stage.name} {reason}, last because: {error.message}"
         error = Failure(code=error.code, message=message)
     if record.stage.name == StageName.ABANDON and _may_have_published(record.abort):
         record.recheck = FollowUp(due=change.now)
     if record.abort:
-        _remove(change, number)  # The first cause stands, even if `abandon` fails too.
+        _remove(change, work, number)  # The first cause stands, even if `abandon` fails too.
     else:
-        del record.units[number]
+        del work.units[number]
         _abort(change, "failed", error)
 
 
-def _try_again(change: Change, number: int, error: Failure, retry: Retry) -> str | None:
+def _try_again(change: Change, work: Work, number: int, error: Failure, retry: Retry) -> str | None:
     """Schedules the unit's next attempt, or returns why it gets none."""
     record = change.record
     if isinstance(retry, OutageWait):
         # Such a job cannot end truthfully before its destination can be read.
         if _may_have_published(record.abort):
             retry = retry._replace(outage_seconds=math.inf)
-        return outages.wait_out(change, number, error.message, retry)
-    unit = record.units[number]
+        return outages.wait_out(change, work, number, error.message, retry)
+    unit = work.units[number]
     failures = unit.attempts - unit.passing_faults
-    is_closing = record.stage.name in (StageName.PUBLISH, StageName.ABANDON)
+    is_closing = work.stage.name in (StageName.PUBLISH, StageName.ABANDON)
     if failures >= (MAX_CLOSING_ATTEMPTS if is_closing else MAX_ATTEMPTS):
         return f"failed {failures} times"
-    queueing.enqueue(change, number, urgent=True)
+    queueing.enqueue(change, work, number, urgent=True)
     return None
 
 
@@ -348,12 +368,13 @@ def _abort(change: Change, status: Literal["failed", "cancelled"], error: Failur
     if error and error.code != ErrorCode.FILE_CHANGED:
         record.context = record.context.model_copy(update={"keeps_shards": True})
     record.units = {n: unit for n, unit in record.units.items() if unit.state == "running"}
-    record.backlog, record.pause = [], None
+    record.backlog, record.pause, record.early_work = [], None, None
     _advance(change)
 
 
-def _remove(change: Change, number: int) -> None:
-    del change.record.units[number]
+def _remove(change: Change, work: Work, number: int) -> None:
+    del work.units[number]
+    queueing.fill(change)  # The next unit of its lane can start.
     _advance(change)
 
 

@@ -1,5 +1,6 @@
 """The program of the subprocess in which units run. `unit_messages` describes its protocol."""
 
+import gc
 import os
 import pkgutil
 import queue
@@ -17,6 +18,7 @@ from typing import NoReturn
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge.stages.protocol import JobContext, OnProgress, Results, UnitResult
+from weighbridge_kernels.cpu import release_freed_memory
 from weighbridge_workers.unit_messages import (
     BytesDone,
     Failed,
@@ -32,6 +34,7 @@ from weighbridge_workers.unit_messages import (
 UnitFunction = Callable[[JobContext, str, int, Results, OnProgress], UnitResult]
 
 _PROGRESS_SECONDS = 0.1
+_IDLE_SECONDS = 1
 _MAX_MESSAGE_CHARACTERS = 4000
 
 
@@ -98,8 +101,7 @@ def _run(function: UnitFunction, order: Order, parent: _Parent) -> Reply:
     try:
         job = JobContext.model_validate(order.job)
         result = function(job, order.stage, order.number, order.results, meter)
-        # Memory that torch has taken, on the host or a GPU, comes back only with the process.
-        return Finished(result, needs_new_process="torch" in sys.modules)
+        return Finished(result, has_torch="torch" in sys.modules)
     except TransientError as error:
         return Failed(error.code, _storable(error.message), "later", error.retry_after)
     except WeighbridgeError as error:
@@ -118,16 +120,32 @@ def _storable(message: str) -> str:
     return message[:_MAX_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
 
 
+def _give_back_memory() -> None:
+    """Frees what the last units left, also on a GPU. torch and CUDA stay loaded for the next."""
+    if torch := sys.modules.get("torch"):
+        gc.collect()
+        torch.cuda.empty_cache()
+    release_freed_memory()
+
+
 def main(function_name: str, channel: socket.socket) -> NoReturn:
     channel.set_inheritable(False)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     parent = _Parent(channel)
     function = pkgutil.resolve_name(function_name)
+    is_tidy = True
     while True:
-        reply = _run(function, parent.orders.get(), parent)
+        try:
+            order = parent.orders.get(timeout=None if is_tidy else _IDLE_SECONDS)
+        except queue.Empty:
+            _give_back_memory()
+            is_tidy = True
+            continue
+        reply = _run(function, order, parent)
         parent.drop_deadline()
         sys.stdout.flush()
         parent.send(reply)
+        is_tidy = False
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ class BytesDone(NamedTuple):
 
 class Finished(NamedTuple):
     result: dict[str, Any]
-    needs_new_process: bool
+    has_torch: bool
 
 
 class Failed(NamedTuple):

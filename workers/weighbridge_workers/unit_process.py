@@ -18,7 +18,9 @@ UNIT_FUNCTION = "weighbridge_workers.units:run_unit"
 DEFAULT_ENVIRONMENT = {
     # glibc would hand each band's memory back to the kernel, and the next band would fault it in.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    # Its caches of small blocks would keep torch's freed tensors from being joined and used again.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
     # Idle threads of OpenMP and OpenBLAS would spin, and starve the job in the next slot.
     "GOMP_SPINCOUNT": "10000",
     "OPENBLAS_NUM_THREADS": "1",
@@ -41,6 +43,8 @@ class UnitProcess:
         self._function = function
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._received = bytearray()
+        self.has_torch = False
+        """The subprocess keeps torch loaded, which saves the next model's unit seconds."""
 
     @property
     def pid(self) -> int | None:
@@ -112,7 +116,7 @@ class UnitProcess:
             process.kill()
             process.wait()
             channel.close()
-        self._child = None
+        self._child, self.has_torch = None, False
         self._received.clear()
 
 

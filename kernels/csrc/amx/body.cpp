@@ -1,5 +1,5 @@
 #include "amx/table.h"
-#include "amx/transpose.h"
+#include "simd/transpose.h"
 
 namespace weighbridge {
 namespace {

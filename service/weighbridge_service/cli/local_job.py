@@ -44,7 +44,10 @@ def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStat
     logging.getLogger("weighbridge_workers").setLevel(logging.ERROR)  # The summary has the cause.
     # The workspace is temporary too, so a job with a destination leaves nothing anywhere else.
     with scratch_folder() as workspace:
-        private = context.model_copy(update={"workspace": workspace, "owner": this_process()})
+        fields: dict[str, str | None] = {"workspace": workspace, "owner": this_process()}
+        if not settings.named_store and (request.destination or not request.target):
+            fields["reference_cache"] = None
+        private = context.model_copy(update=fields)
         job = _run(private, arguments.unit_process, settings.stall_seconds)
         report = (
             Path(workspace, REPORT_NAME).read_bytes()

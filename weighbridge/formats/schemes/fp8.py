@@ -158,6 +158,12 @@ class Fp8Tensor(Tensor):
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         return self.decoder(start, stop)(dtype)
 
+    def scaled_rows(self, start: int, stop: int) -> tuple[Array, Array] | None:
+        if self.block[1] < self.cols:
+            return None
+        codes, scales, _ = self.decoder(start, stop).args
+        return codes, scales
+
     def row_errors(self, reference: Array, start: int, stop: int) -> Array:
         return fp8.row_errors(reference, *self.decoder(start, stop).args)
 

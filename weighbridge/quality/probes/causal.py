@@ -1,7 +1,9 @@
 """Scores causal language models on a text, and on a picture too if they take one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -12,20 +14,21 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import finding
-from weighbridge.quality.probes.measurements import Samples, measurement_of, take_samples
-from weighbridge.quality.probes.media import CAPTION, media_inputs
-from weighbridge.quality.probes.trial import Measurement, Trial
-from weighbridge.quality.scoring import Scores, layer_drift, mean_cosine
-from weighbridge.runner.faults import CannotRun, UnknownClassError, lacks_library
-from weighbridge.runner.forward import (
-    Hidden,
-    batches,
-    continue_prompts,
-    log_probabilities,
-    progress_by_layer,
-    run_body,
+from weighbridge.quality.probes.measurements import (
+    Samples,
+    measurement_of,
+    prompts_of,
+    take_samples,
 )
+from weighbridge.quality.probes.media import CAPTION, media_inputs
+from weighbridge.quality.probes.trial import Advance, Measurement, Trial
+from weighbridge.quality.scoring import Scores, layer_drift, mean_cosine
+from weighbridge.runner.blocks import States
+from weighbridge.runner.faults import CannotRun, UnknownClassError, attempt, lacks_library
+from weighbridge.runner.head import logits_of
 from weighbridge.runner.models import Model, arguments_of
+from weighbridge.runner.passes import Batch, input_batches, run_body
+from weighbridge.runner.sampling import continue_prompts
 from weighbridge.runner.texts import Tokens, context_length, make_windows
 
 _MAX_CAPTION_TOKENS = 96
@@ -53,49 +56,70 @@ def _score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
     windows = make_windows(
         trial.tokenizer, trial.texts, validation.tokens, context, "validation.text_uri"
     )
-    work = batches(windows, trial.footprint.batch_tokens)
+    work = input_batches(windows, trial.footprint)
 
-    def advance(part: float) -> None:
-        """A step is one model's pass over a batch, or its continuing the prompts."""
-        trial.advance(part / (len(trial.models) * (len(work) + 1)))
+    # A step is one model's pass over a batch, or its continuing the prompts.
+    step = 1 / (len(trial.models) * (len(work) + 1))
+    prompts = [trial.tokenizer.encode(prompt) or [0] for prompt in prompts_of(trial)]
+    new_tokens = min(validation.max_new_tokens, context - max(map(len, prompts), default=0))
+    if new_tokens < 1:
+        raise RequestError(
+            ErrorCode.INVALID_REQUEST,
+            f"validation.prompts: a prompt fills the model's {context} positions; shorten it",
+        )
+    answers: dict[int, list[Tokens]] = {}
 
-    def answer(model: Model, prompts: Sequence[str]) -> list[Tokens]:
-        encoded = [trial.tokenizer.encode(prompt) or [0] for prompt in prompts]
-        new_tokens = min(validation.max_new_tokens, context - max(map(len, encoded), default=0))
-        if new_tokens < 1:
-            raise RequestError(
-                ErrorCode.INVALID_REQUEST,
-                f"validation.prompts: a prompt fills the model's {context} positions; shorten it",
+    def answer(model: Model, advance: Advance) -> list[Tokens]:
+        if id(model) not in answers:
+            answers[id(model)] = continue_prompts(
+                model, prompts, new_tokens, lambda share: advance(share * step)
             )
-        with progress_by_layer(model, new_tokens, advance):
-            return continue_prompts(model, encoded, new_tokens)
+        return answers[id(model)]
+
+    def run(batch: Batch, model: Model, advance: Advance) -> States:
+        # Answering is mostly Python, so each model does it while the other one multiplies. If it
+        # fails, it does so again in `take_samples`.
+        def answer_early(is_its_turn: bool) -> None:
+            if is_its_turn and batch is work[0] and trial.runs_side_by_side:
+                with suppress(CannotRun), attempt("it does not run"):
+                    answer(model, advance)
+
+        answer_early(model is trial.reference)
+        states = run_body(model, batch, lambda share: advance(share * step))
+        answer_early(model is trial.candidate)
+        return states
 
     scores = Scores()
     chunk = max(16, trial.footprint.chunk_logits // vocabulary)
-    for batch in work:
-        _score_batch(trial, scores, batch, chunk, advance)
-    return scores, take_samples(trial, answer)
+    scores.windows = [len(window) - 1 for window in windows]
+    predicted = torch.tensor([token for window in windows for token in window[1:]])
+    sizes = [len(batch) * len(batch[0]) for batch in work]
+    for batch, targets in zip(work, predicted.split(sizes), strict=True):
+        theirs, ours = trial.side_by_side(partial(run, batch))
+        _score_batch(trial, scores, batch, targets, chunk, theirs, ours)
+    return scores, take_samples(trial, lambda model, _: answer(model, trial.advance))
 
 
 def _score_batch(
-    trial: Trial, scores: Scores, batch: list[Tokens], chunk: int, advance: Callable[[float], None]
+    trial: Trial,
+    scores: Scores,
+    batch: Batch,
+    targets: torch.Tensor,
+    chunk: int,
+    theirs: States | None,
+    ours: States,
 ) -> None:
-    def run(model: Model) -> Hidden:
-        with progress_by_layer(model, 1, advance):
-            return run_body(model, [window[:-1] for window in batch])
-
-    theirs, ours = trial.on_both(run)
     expected: Iterator[torch.Tensor | None] = repeat(None)
     if trial.reference and theirs:
-        expected = log_probabilities(trial.reference, theirs, chunk)
+        expected = logits_of(trial.reference, batch, theirs.values, chunk)
         scores.drift = scores.drift or layer_drift(ours.layer_samples, theirs.layer_samples)
-    actual = log_probabilities(trial.candidate, ours, chunk)
-    for targets in torch.tensor([window[1:] for window in batch]).flatten().split(chunk):
+    actual = logits_of(trial.candidate, batch, ours.values, chunk)
+    for chunk_targets in targets.split(chunk):
         with trial.running(trial.models[0]):
             their_chunk = next(expected)
         with trial.running(trial.candidate):
-            our_chunk = next(actual)
-        scores.add(targets, our_chunk, their_chunk)
+            scores.add(chunk_targets, next(actual), their_chunk)
+        trial.advance(0)
 
 
 class VisionLanguageProbe(CausalProbe):
@@ -115,6 +139,7 @@ class VisionLanguageProbe(CausalProbe):
             is_our_limit = isinstance(obstacle, UnknownClassError) or lacks_library(obstacle)
             not_run = finding("info" if is_our_limit else "warn", FindingCode.TOWER_NOT_RUN, reason)
             return replace(measured, findings=[*measured.findings, not_run])
+        scores.windows.append(len(caption) - 1)
         scores.add(torch.tensor(caption[1:]), ours[1], theirs[1] if theirs else None)
         account = f"{on_text}, and on a picture with its caption."
         measured = measurement_of(trial, scores, samples, account)
@@ -126,7 +151,7 @@ class VisionLanguageProbe(CausalProbe):
 def _run_on_picture(
     model: Model, start: Tokens, caption: Tokens
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns what the tower makes of the picture, and the log-probabilities of its caption."""
+    """Returns what the tower makes of the picture, and the logits of its caption."""
     module = model.module
     holder = module if hasattr(module, "get_image_features") else module.base_model
     mark = getattr(module.config, "image_token_id", None)
@@ -142,4 +167,4 @@ def _run_on_picture(
     kinds = {name: (ids == mark).long() for name in names}
     options = model.cache_options(keeps_states=False) | kinds | pixels
     logits = module(input_ids=ids, **options).logits[0, -len(caption) : -1]
-    return features, logits.log_softmax(-1)
+    return features, logits

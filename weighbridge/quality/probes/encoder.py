@@ -14,8 +14,8 @@ from weighbridge.quality.probes.media import MEDIA_ARGUMENTS, media_inputs
 from weighbridge.quality.probes.trial import Arguments, Measurement, Trial
 from weighbridge.runner.embedding import embed
 from weighbridge.runner.faults import UnknownClassError
-from weighbridge.runner.forward import batches
 from weighbridge.runner.models import Model, arguments_of
+from weighbridge.runner.passes import batches
 from weighbridge.runner.texts import Tokens, context_length, frame_of, passages
 
 # These are the lengths of a query and of a paragraph.

@@ -41,6 +41,7 @@ class EncoderDecoderProbe:
             written = texts[start : start + _PASSAGES_PER_BATCH]
             read = [texts[start + place - 1] for place in range(len(written))]
             theirs, ours = trial.on_both(partial(_run, trial, read, written, start))
+            scores.windows += map(len, written)
             scores.add(torch.tensor(written).flatten(), ours[1], theirs[1] if theirs else None)
             cosines += list(map(mean_cosine, theirs[0], ours[0])) if theirs else []
             trial.advance(1 / len(starts))
@@ -59,7 +60,7 @@ class EncoderDecoderProbe:
 def _run(
     trial: Trial, read: list[Tokens], written: list[Tokens], seed: int, model: Model
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the encoder's states, and the log-probabilities of each token that is written."""
+    """Returns the encoder's states, and the logits of each token that is written."""
     module, device = model.module, model.loader.device
     before, after = frame_of(trial.tokenizer)
     prefix = [_start_token(model)]
@@ -75,7 +76,7 @@ def _run(
     states = encoded.last_hidden_state
     encoded.last_hidden_state = states.expand(len(ids), *states.shape[1:])
     logits = module(encoder_outputs=encoded, decoder_input_ids=ids, use_cache=False).logits
-    return states, logits[:, len(prefix) - 1 :].flatten(0, 1).log_softmax(-1)
+    return states, logits[:, len(prefix) - 1 :].flatten(0, 1)
 
 
 def _start_token(model: Model) -> int:

@@ -23,16 +23,21 @@ _NEAR_CHANCE = 0.1
 Samples = tuple[list[Sample], list[Finding]]
 
 
+def prompts_of(trial: Trial) -> Sequence[str]:
+    if trial.validation.prompts is None:
+        return DEFAULT_PROMPTS if trial.footprint.resident else ()
+    return trial.validation.prompts
+
+
 def take_samples(trial: Trial, answer: Callable[[Model, Sequence[str]], list[Tokens]]) -> Samples:
     """Continues the prompts. A failure only warns, as the figures stand without samples."""
-    prompts = trial.validation.prompts
-    if prompts is None and not trial.footprint.resident:
+    if trial.validation.prompts is None and not trial.footprint.resident:
         message = (
             "The model was streamed, and is read again for each new token, so it continued no "
             "prompts. Set `validation.prompts` to have it do so."
         )
         return [], [finding("info", FindingCode.NO_SAMPLES, message)]
-    prompts = DEFAULT_PROMPTS if prompts is None else prompts
+    prompts = prompts_of(trial)
     try:
         expected, actual = trial.on_both(lambda model: answer(model, prompts))
     except CannotRun as obstacle:

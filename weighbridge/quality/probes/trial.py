@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 from weighbridge.checkpoint.side_files import has_tokenizer
@@ -14,10 +14,13 @@ from weighbridge.runner.faults import CannotRun, attempt
 from weighbridge.runner.memory import Footprint
 from weighbridge.runner.models import Model
 from weighbridge.runner.processors import load_tokenizer
+from weighbridge.runner.side_by_side import side_by_side
 from weighbridge.runner.texts import Text
+from weighbridge_kernels.cpu import thread_count
 
 T = TypeVar("T")
 Arguments = dict[str, Any]
+Advance = Callable[[float], None]
 
 
 class CandidateFailsError(Exception):
@@ -46,7 +49,7 @@ class Trial:
     texts: Sequence[Text]
     validation: Validation
     footprint: Footprint
-    advance: Callable[[float], None]
+    advance: Advance
     """A probe calls this with each further share of the work that is done."""
 
     @property
@@ -74,6 +77,28 @@ class Trial:
             if self.reference and model is self.candidate:
                 raise CandidateFailsError(str(obstacle)) from obstacle
             raise
+
+    @property
+    def runs_side_by_side(self) -> bool:
+        """Returns whether both models are in the CPU's memory, and there are threads for both."""
+        is_roomy = self.footprint.resident and self.candidate.loader.device.type == "cpu"
+        return bool(self.reference and is_roomy and thread_count() > 1)
+
+    def side_by_side(self, work: Callable[[Model, Advance], T]) -> tuple[T | None, T]:
+        """Does what `on_both` does, at once if it can. `work` reports to the function it gets."""
+        if not self.runs_side_by_side:
+            return self.on_both(lambda model: work(model, self.advance))
+
+        def run(model: Model, take_share: Callable[[], None]) -> T:
+            def advance(share: float) -> None:
+                take_share()
+                self.advance(share)
+
+            with self.running(model):
+                return work(model, advance)
+
+        theirs, ours = side_by_side([partial(run, model) for model in self.models])
+        return theirs, ours
 
     def on_both(self, work: Callable[[Model], T]) -> tuple[T | None, T]:
         """Returns the reference's result and the candidate's."""

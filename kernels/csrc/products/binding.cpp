@@ -1,0 +1,132 @@
+#include <nanobind/stl/optional.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <memory>
+#include <string>
+
+#include "arguments.h"
+#include "products/table.h"
+#include "threads.h"
+
+namespace weighbridge {
+namespace {
+
+// A task's rows of inputs stay in the cache while its strips pass by.
+constexpr size_t kRowsPerTask = 264;
+constexpr size_t kTasksPerThread = 4;
+
+using Heads = nb::ndarray<const float, nb::ndim<4>, nb::device::cpu>;
+using OutputHeads = nb::ndarray<float, nb::ndim<4>, nb::device::cpu>;
+
+size_t parts_of(size_t count, size_t size) { return (count + size - 1) / size; }
+
+// Panels travel as a matrix with a row for each.
+Shape panel_shape(Shape weight) {
+  return {parts_of(weight.rows, kStripRows) * kStripRows / kPanelRows, weight.cols * kPanelRows};
+}
+
+void pack(const InputArray& values, const OutputArray& panels) {
+  const bool has_codes = values.dtype() == nb::dtype<uint8_t>();
+  const Shape shape = has_codes ? matrix_shape("values", values) : float_matrix("values", values).shape;
+  require("panels", InputArray(panels), values.dtype(), panel_shape(shape));
+  nb::gil_scoped_release released;
+  active_table<ProductKernels>().pack(static_cast<const Byte*>(values.data()), shape,
+                                      values.itemsize(), static_cast<Byte*>(panels.data()));
+}
+
+Panels panels_of(const InputArray& panels, const std::optional<InputArray>& scales, Shape weight) {
+  const Shape shape = panel_shape(weight);
+  if (scales) {
+    return {input_bytes<uint8_t>("panels", panels, shape), weight.cols, {},
+            input_bytes<float>("scales", *scales, {shape.rows * kPanelRows, 1})};
+  }
+  const FloatMatrix floats = float_matrix("panels", panels, shape);
+  return {floats.data, weight.cols, floats.format, nullptr};
+}
+
+void multiply(const InputArray& inputs, const InputArray& panels,
+              const std::optional<InputArray>& scales, int threads, const OutputArray& outputs) {
+  const Shape shape = matrix_shape("inputs", inputs);
+  const size_t rows = shape.rows, depth = shape.cols;
+  const size_t cols = matrix_shape("outputs", InputArray(outputs)).cols;
+  const Byte* source = input_bytes<float>("inputs", inputs, shape);
+  const Panels weight = panels_of(panels, scales, {cols, depth});
+  Byte* target = output_bytes<float>("outputs", outputs, {rows, cols});
+  if (!depth) throw nb::value_error("inputs: expected at least one column");
+  if (!rows || !cols) return;
+  const size_t row_bytes = depth * panels.itemsize();
+  const size_t bands = parts_of(rows, kRowsPerTask), strips = parts_of(cols, kStripRows);
+  const size_t wanted = parts_of(kTasksPerThread * std::max(threads, 1), bands);
+  const size_t width = parts_of(strips, wanted) * kStripRows, per_band = parts_of(cols, width);
+  const size_t height = parts_of(rows, 6 * bands) * 6;
+  nb::gil_scoped_release released;
+  const auto kernel = active_table<ProductKernels>().multiply;
+  for_each_task(parts_of(rows, height) * per_band, threads, [&](size_t task) {
+    const size_t top = task / per_band * height, left = task % per_band * width;
+    kernel({source + top * depth * sizeof(float), depth * sizeof(float)},
+           {weight.data + left * row_bytes, depth, weight.format,
+            weight.scales ? weight.scales + left * sizeof(float) : nullptr},
+           {std::min(height, rows - top), std::min(width, cols - left)},
+           {target + (top * cols + left) * sizeof(float), cols * sizeof(float)});
+  });
+}
+
+template <class Array>
+void require_heads(const char* name, const Array& array, const Heads& queries, size_t heads,
+                   size_t width) {
+  const bool fits = array.shape(0) == queries.shape(0) && array.shape(1) == heads &&
+                    array.shape(2) == queries.shape(2) && array.shape(3) == width;
+  if (!fits || !array.size() || (width > 1 && array.stride(3) != 1) || array.stride(2) < 0) {
+    const std::string problem = ": expected [batch, heads, tokens, width] with contiguous rows";
+    throw nb::value_error((name + problem + " that fits the other arrays").c_str());
+  }
+}
+
+template <class Rows, class Array>
+Rows rows_of(const Array& array, size_t sequence, size_t head) {
+  auto* first = array.data() + sequence * array.stride(0) + head * array.stride(1);
+  return {reinterpret_cast<decltype(Rows::data)>(first), array.stride(2) * sizeof(float)};
+}
+
+void attend(const Heads& queries, const Heads& keys, const Heads& values, float scale, int threads,
+            const OutputHeads& outputs) {
+  const size_t heads = queries.shape(1), shared = keys.shape(1);
+  require_heads("queries", queries, queries, heads, queries.shape(3));
+  require_heads("keys", keys, queries, shared && heads % shared == 0 ? shared : heads,
+                queries.shape(3));
+  require_heads("values", values, queries, shared, values.shape(3));
+  require_heads("outputs", outputs, queries, heads, values.shape(3));
+  const Head sizes{.tokens = queries.shape(2),
+                   .key_width = queries.shape(3),
+                   .value_width = values.shape(3),
+                   .scale = scale};
+  const auto kernels = active_table<ProductKernels>();
+  const size_t size = kernels.attention_scratch_bytes(sizes);
+  size_t room = std::max(threads, 1) * size + 64;
+  const std::unique_ptr<Byte[]> memory(new Byte[room]);
+  void* scratch = memory.get();
+  std::align(64, room - 64, scratch, room);
+  nb::gil_scoped_release released;
+  for_each_task(queries.shape(0) * heads, threads, [&](size_t task) {
+    const size_t sequence = task / heads, number = task % heads;
+    Head head = sizes;
+    head.queries = rows_of<Inputs>(queries, sequence, number);
+    head.keys = rows_of<Inputs>(keys, sequence, number / (heads / shared));
+    head.values = rows_of<Inputs>(values, sequence, number / (heads / shared));
+    head.outputs = rows_of<Outputs>(outputs, sequence, number);
+    head.scratch = static_cast<Byte*>(scratch) + omp_get_thread_num() * size;
+    kernels.attend(head);
+  });
+}
+
+const Family family([](nb::module_& module) {
+  module.def("products_pack", pack, array_arg("values"), array_arg("panels"));
+  module.def("products_multiply", multiply, array_arg("inputs"), array_arg("panels"),
+             array_arg("scales").none(), nb::arg("threads"), array_arg("outputs"));
+  module.def("products_attend", attend, array_arg("queries"), array_arg("keys"),
+             array_arg("values"), nb::arg("scale"), nb::arg("threads"), array_arg("outputs"));
+});
+
+}  // namespace
+}  // namespace weighbridge

@@ -1,0 +1,152 @@
+#include "products/tiles.h"
+
+namespace weighbridge {
+namespace {
+
+// So much of a strip's depth stays in the cache while the rows pass by.
+constexpr size_t kDepthStep = 768;
+// Fewer rows decode their weights as they use them, since memory sets their pace.
+constexpr size_t kRowsWorthDecoding = 48;
+constexpr size_t kQueryRows = 4 * kTileRows;
+
+WEIGHBRIDGE_KERNEL void pack(const Byte* weight, Shape shape, size_t element_bytes, Byte* panels) {
+  const Rows<const Byte*> rows{weight, shape.cols * element_bytes};
+  if (element_bytes == 1) return pack_panels<uint8_t>(rows, shape, panels);
+  if (element_bytes == 2) return pack_panels<uint16_t>(rows, shape, panels);
+  pack_panels<uint32_t>(rows, shape, panels);
+}
+
+template <class Format>
+WEIGHBRIDGE_KERNEL Strip decoded(Strip strip, Byte* target) {
+  const size_t count = strip.depth * kPanelRows;
+  for (size_t panel = 0; panel < kStripRows / kPanelRows; ++panel) {
+    for (size_t index = 0; index < count; index += kLanes) {
+      const Byte* weights = strip.data + panel * strip.step + index * Format::kBytes;
+      const F32s values = load_weights<Format>(weights, strip, panel * kPanelRows + index % kPanelRows);
+      store<F32>(target, panel * count + index, kLanes, values);
+    }
+  }
+  return {target, count * sizeof(float), strip.depth, strip.cols, strip.continues, nullptr};
+}
+
+template <class Format>
+void multiply_as(Inputs inputs, Panels panels, Shape shape, Outputs outputs) {
+  alignas(64) Byte wide[kDepthStep * kStripRows * sizeof(float)];
+  const size_t line = kPanelRows * Format::kBytes, panel_bytes = panels.depth * line;
+  const bool has_many_rows = shape.rows >= kRowsWorthDecoding;
+  const size_t step = has_many_rows ? kDepthStep : panels.depth;
+  for (size_t start = 0; start < panels.depth; start += step) {
+    const Inputs part{inputs.data + start * sizeof(float), inputs.step};
+    for (size_t left = 0; left < shape.cols; left += kStripRows) {
+      const Strip strip{.data = panels.data + left / kPanelRows * panel_bytes + start * line,
+                        .step = panel_bytes,
+                        .depth = smaller(step, panels.depth - start),
+                        .cols = smaller(kStripRows, shape.cols - left),
+                        .continues = start > 0,
+                        .scales = panels.scales ? panels.scales + left * sizeof(float) : nullptr};
+      const Outputs target{outputs.data + left * sizeof(float), outputs.step};
+      if (has_many_rows) {
+        multiply_strip<F32>(part, shape.rows, decoded<Format>(strip, wide), target);
+      } else {
+        multiply_strip<Format>(part, shape.rows, strip, target);
+      }
+    }
+  }
+}
+
+void multiply(Inputs inputs, Panels panels, Shape shape, Outputs outputs) {
+  if (panels.scales) return multiply_as<E4M3>(inputs, panels, shape, outputs);
+  with_format(panels.format,
+              [=]<class Format>(Format) { multiply_as<Format>(inputs, panels, shape, outputs); });
+}
+
+// The scratch holds the keys and the values as panels, and some queries' weights for each token.
+size_t key_bytes(Head head) { return whole_strips(head.tokens) * head.key_width * sizeof(float); }
+
+size_t value_bytes(Head head) {
+  return whole_strips(head.value_width) * head.tokens * sizeof(float);
+}
+
+// A line of padding keeps the rows from evicting each other from the cache.
+size_t weight_row_bytes(Head head) { return (whole_strips(head.tokens) + 16) * sizeof(float); }
+
+size_t attention_scratch_bytes(Head head) {
+  return key_bytes(head) + value_bytes(head) + kQueryRows * weight_row_bytes(head);
+}
+
+WEIGHBRIDGE_KERNEL void pack_keys_and_values(Head head, Byte* keys, Byte* values) {
+  pack_panels<uint32_t>({head.keys.data, head.keys.step}, {head.tokens, head.key_width}, keys);
+  for (size_t token = 0; token < head.tokens; ++token) {
+    for (size_t col = 0; col < whole_strips(head.value_width); col += kLanes) {
+      const size_t lanes = col < head.value_width ? smaller(kLanes, head.value_width - col) : 0;
+      const size_t place = (col / kPanelRows * head.tokens + token) * kPanelRows + col % kPanelRows;
+      const F32s part = load<F32>(head.values.data + token * head.values.step, col, lanes);
+      store<F32>(values, place, kLanes, part);
+    }
+  }
+}
+
+// Turns the first `seen` products into weights, and those up to `count` into zeros. Returns the
+// weights' sum, by which the output is divided.
+WEIGHBRIDGE_KERNEL float weigh(Byte* products, size_t seen, size_t count, float scale) {
+  const F32s nothing = splat(-__builtin_inff());
+  const auto scaled = [=](size_t index) {
+    const F32s values = load<F32>(products, index, kLanes) * scale;
+    return lane_numbers() + (uint32_t)index < (uint32_t)seen ? values : nothing;
+  };
+  F32s largest = nothing, sums{};
+  for (size_t index = 0; index < seen; index += kLanes) largest = larger(scaled(index), largest);
+  const float peak = largest_lane(largest);
+  for (size_t index = 0; index < count; index += kLanes) {
+    const F32s weights = exponential(scaled(index) - peak);
+    sums += weights;
+    store<F32>(products, index, kLanes, weights);
+  }
+  return sum_of_lanes(sums);
+}
+
+WEIGHBRIDGE_KERNEL void divide(Byte* row, size_t count, float divisor) {
+  for_each_vector(0, count, [=](size_t index, size_t lanes) {
+    store<F32>(row, index, lanes, load<F32>(row, index, lanes) / divisor);
+  });
+}
+
+void attend(Head head) {
+  Byte* keys = head.scratch;
+  Byte* values = keys + key_bytes(head);
+  const Outputs weights{values + value_bytes(head), weight_row_bytes(head)};
+  const size_t value_step = head.tokens * kPanelRows * sizeof(float);
+  pack_keys_and_values(head, keys, values);
+  for (size_t top = 0; top < head.tokens; top += kQueryRows) {
+    const size_t rows = smaller(kQueryRows, head.tokens - top), seen = top + rows;
+    const Inputs queries{head.queries.data + top * head.queries.step, head.queries.step};
+    multiply_as<F32>(queries, {keys, head.key_width, FloatFormat::f32, nullptr},
+                     {rows, whole_strips(seen)}, weights);
+    float sums[kQueryRows];
+    for (size_t row = 0; row < rows; ++row) {
+      sums[row] = weigh(weights.data + row * weights.step, top + row + 1, seen, head.scale);
+    }
+    Byte* outputs = head.outputs.data + top * head.outputs.step;
+    for (size_t left = 0; left < head.value_width; left += kStripRows) {
+      const Strip strip{values + left / kPanelRows * value_step, value_step, seen,
+                        smaller(kStripRows, head.value_width - left), false, nullptr};
+      multiply_strip<F32>({weights.data, weights.step}, rows, strip,
+                          {outputs + left * sizeof(float), head.outputs.step});
+    }
+    for (size_t row = 0; row < rows; ++row) {
+      divide(outputs + row * head.outputs.step, head.value_width, sums[row]);
+    }
+  }
+}
+
+}  // namespace
+
+template <>
+ProductKernels compiled_table<ProductKernels, kCompiledSet>() {
+  return {.pack = pack,
+          .multiply = multiply,
+          .attention_scratch_bytes = attention_scratch_bytes,
+          .attend = attend};
+}
+
+}  // namespace weighbridge

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "matrix.h"
+
+namespace weighbridge {
+
+// A weight [rows, depth] is packed as panels [rows / 16][depth][16], so that a product reads it
+// front to back. Zeros fill it up to a whole strip of four panels.
+inline constexpr size_t kPanelRows = 16;
+inline constexpr size_t kStripRows = 64;
+
+struct Panels {
+  const Byte* data;
+  size_t depth;
+  FloatFormat format;
+  // If there are float32 scales, one for each row of whole strips, the panels hold E4M3 codes.
+  const Byte* scales;
+};
+
+// Rows of float32, `step` bytes apart.
+struct Inputs {
+  const Byte* data;
+  size_t step;
+};
+
+struct Outputs {
+  Byte* data;
+  size_t step;
+};
+
+// One head of one sequence. `scratch` has attention_scratch_bytes().
+struct Head {
+  Inputs queries, keys, values;
+  Outputs outputs;
+  size_t tokens, key_width, value_width;
+  float scale;
+  Byte* scratch;
+};
+
+struct ProductKernels {
+  // The weight's elements have 1, 2 or 4 bytes.
+  void (*pack)(const Byte* weight, Shape shape, size_t element_bytes, Byte* panels);
+  // Fills `shape` of the outputs. The panels start at a strip.
+  void (*multiply)(Inputs inputs, Panels panels, Shape shape, Outputs outputs);
+  size_t (*attention_scratch_bytes)(Head head);
+  void (*attend)(Head head);
+};
+
+}  // namespace weighbridge
