@@ -24,7 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.checkpoints import llama_checkpoint
 from benchmarks.machine import processor_name
-from benchmarks.processes import WORK
+from benchmarks.processes import WEIGHBRIDGE, WORK
 from benchmarks.s3_job import s3_server_with
 from tests import servers
 from tests.faults.deployments import family
@@ -34,7 +34,9 @@ POLLERS = 200
 
 
 @contextmanager
-def cluster(workers: int, **settings: str) -> Iterator[tuple[httpx.Client, list[int], Path]]:
+def cluster(
+    workers: int, program: Path = WEIGHBRIDGE, **settings: str
+) -> Iterator[tuple[httpx.Client, list[int], Path]]:
     """Yields a client, the workers' process ids, and the folder that holds the store."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=WORK)))
@@ -44,8 +46,11 @@ def cluster(workers: int, **settings: str) -> Iterator[tuple[httpx.Client, list[
             "WEIGHBRIDGE_ALLOW": str(WORK),
             **settings,
         }
-        started = [stack.enter_context(servers.worker(folder, environment)) for _ in range(workers)]
-        _, api = stack.enter_context(servers.service(folder, environment))
+        started = [
+            stack.enter_context(servers.worker(folder, environment, program=program))
+            for _ in range(workers)
+        ]
+        _, api = stack.enter_context(servers.service(folder, environment, program=program))
         yield api, [process.pid for process in started], folder
 
 
@@ -105,17 +110,22 @@ def pollers(source: Path) -> None:
         print("Embedded:", asyncio.run(_poll_a_job(api, source)))
 
 
+def hold_to_cores(pids: list[int]) -> None:
+    """Gives each worker a core of its own."""
+    for core, pid in zip(sorted(os.sched_getaffinity(0)), pids, strict=False):
+        for thread in [thread for process in family(pid) for thread in process.threads()]:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, {core})
+
+
 def scaling(source: Path) -> None:
     """NVFP4 with its search for scales. Each worker has one thread and is held to one core."""
-    best, cores = {}, sorted(os.sched_getaffinity(0))
+    best = {}
     for workers in (1, 2):
         with cluster(workers, WEIGHBRIDGE_THREADS="1", OMP_NUM_THREADS="1") as (api, pids, folder):
             times = []
             for _ in range(3):
-                for core, pid in zip(cores, pids, strict=False):
-                    for thread in [t for process in family(pid) for t in process.threads()]:
-                        with suppress(ProcessLookupError):
-                            os.sched_setaffinity(thread.id, {core})
+                hold_to_cores(pids)
                 job = request(source, format="nvfp4", max_shard_size="70MB")
                 times.append(seconds_of(api, submit(api, job)))
                 shutil.rmtree(folder / "store" / "results")

@@ -51,8 +51,8 @@ def _compare(
     return list(take_turns(commands, OUTPUT, rounds, check, cached=[source]).values())
 
 
-def _near_floor(work: str, ours: Timing, least: Timing) -> Row:
-    return Row(work, ours, least, max_time=1.3, max_mebibytes=MAX_MEBIBYTES)
+def _near_floor(work: str, ours: Timing, least: Timing, max_time: float = 1.3) -> Row:
+    return Row(work, ours, least, max_time=max_time, max_mebibytes=MAX_MEBIBYTES)
 
 
 def _quantizing(source: Path, rounds: int) -> Iterator[Row]:
@@ -64,7 +64,7 @@ def _quantizing(source: Path, rounds: int) -> Iterator[Row]:
         peers = {_PEER: llm_compressor(source, OUTPUT, scheme)}
         ours, least, peer = _compare(source, job, peers, outputs.check_fp8, rounds)
         yield Row(work, ours, peer, min_speed=10)
-        yield _near_floor(work, ours, least)
+        yield _near_floor(work, ours, least, max_time=1.2)
 
     jobs = {
         "3 GB to NVFP4": conversion(source, "--format nvfp4 --no-scale-search"),

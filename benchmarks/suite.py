@@ -15,6 +15,8 @@ from weighbridge_kernels import cpu
 
 # Each is a module here, with `measure(rounds) -> Iterator[Row]`. Its docstring heads its table.
 BENCHMARKS = (
+    "default_job",
+    "large_model",
     "jobs",
     "int_jobs",
     "scaling",

@@ -11,7 +11,7 @@ from tests.models import write_llama
 collect_ignore = ["gpu"]  # It needs a process of its own, which test_gpu.py starts.
 
 SERVICE_SETTING = re.compile(
-    r"WEIGHBRIDGE_(URL|TOKEN|STORE|ALLOW|MAX_JOBS|PROXY_DOWNLOADS|S3_\w+|LOG_FORMAT|\w+_(URL|TOKENS|SECRETS|DAYS|SECONDS))"
+    r"WEIGHBRIDGE_(URL|TOKEN|STORE|ALLOW|MAX_JOBS|CACHE_SIZE|PROXY_DOWNLOADS|S3_\w+|LOG_FORMAT|\w+_(URL|TOKENS|SECRETS|DAYS|SECONDS))"
 )
 
 LONG_FILES = {

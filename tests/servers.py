@@ -210,7 +210,7 @@ def minio_server(folder):
 
 
 @contextmanager
-def service(folder, environment=None, port=None):
+def service(folder, environment=None, port=None, program="weighbridge"):
     """Runs `weighbridge serve` in `folder`, and yields the process and a client of it."""
     port = port or free_ports(1)[0]
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=180, trust_env=False) as api:
@@ -219,15 +219,15 @@ def service(folder, environment=None, port=None):
             with suppress(httpx.TransportError):
                 return api.get("/healthz").is_success
 
-        command, log = ["weighbridge", "serve", "--port", port], folder / "serve.log"
+        command, log = [program, "serve", "--port", port], folder / "serve.log"
         with running(command, log, answers, environment=environment, folder=folder) as process:
             yield process, api
 
 
-def worker(folder, environment, *options):
+def worker(folder, environment, *options, program="weighbridge"):
     """Runs `weighbridge worker`, and yields the process."""
     log = folder / f"worker-{uuid.uuid4().hex[:8]}.log"
-    command = ["weighbridge", "worker", *options]
+    command = [program, "worker", *options]
     return running(command, log, lambda: "ready for" in log.read_text(), environment=environment)
 
 

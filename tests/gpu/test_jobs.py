@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import weighbridge
-from tests.models import llama_config, llama_tensors, write_checkpoint, write_tokenizer
+from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama, write_tokenizer
+from weighbridge.runner import parts
 from weighbridge_kernels import gpu
 from weighbridge_kernels.gpu import elements, support
 
@@ -135,7 +136,19 @@ def test_calibration_and_generation_agree_with_the_cpu(
     found = weighbridge.convert(source, target, tmp_path / "gpu", device="gpu", **fields).report
     decoder = "fp8" if target["format"] == "fp8" else "fp4"
     assert {f"{decoder}._dequantize_kernel", "activations._round_kernel"} <= launched
+    assert "scores._exponential_sums_kernel" in launched
     assert_alike(found.generation, expected.generation)
+
+
+def test_units_of_blocks_and_the_cache_agree_with_the_cpu(tmp_path, monkeypatch, launched):
+    source = write_llama(tmp_path / "source", tokenizer=True)
+    expected = on_cpu(weighbridge.convert, source, "fp8", tmp_path / "out", validation=GENERATION)
+    monkeypatch.setattr(parts, "WEIGHTS_PER_PART", 1000)
+    monkeypatch.setenv("WEIGHBRIDGE_STORE", str(tmp_path / "store"))
+    for _ in range(2):
+        found = weighbridge.validate(tmp_path / "out", source, validation=GENERATION)
+        assert_alike(found.generation, expected.report.generation)
+    assert len(list((tmp_path / "store").glob("*/*"))) == 2  # The states, and the answer.
 
 
 def assert_alike(found, expected):

@@ -12,7 +12,16 @@ from weighbridge_kernels import gpu
 
 
 def launch_everything():
-    from weighbridge_kernels.gpu import activations, errors, floats, fp4, fp8, integers, swizzle
+    from weighbridge_kernels.gpu import (
+        activations,
+        errors,
+        floats,
+        fp4,
+        fp8,
+        integers,
+        scores,
+        swizzle,
+    )
 
     values, factors = torch.empty((256, 4096), dtype=torch.bfloat16), torch.empty((1, 256))
     fp8.quantize_rows(values, 448)
@@ -27,6 +36,7 @@ def launch_everything():
     fp4.dequantize(*stored, torch.float16)
     fp4.row_errors(values, *stored)
     swizzle.swizzle(stored[1])
+    scores.score_tokens(values.float(), values.float(), torch.zeros(256, dtype=torch.long))
     errors.row_errors(values.float(), values)
     integers.quantize_int4(values, 128, True, True, torch.bfloat16)
     integers.quantize_int4(values, 32, False, True, torch.float16)

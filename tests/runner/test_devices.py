@@ -12,10 +12,11 @@ from tests.models import write_llama
 from tests.runner.test_lazy_weights import CPU, FAMILIES, saved
 from tests.stages.stepping import SteppedJob
 from weighbridge.quality.probes import causal
-from weighbridge.runner import calibration, fetching, lazy_weights
-from weighbridge.runner.forward import log_probabilities, run_body
+from weighbridge.runner import calibration, fetching, loader
+from weighbridge.runner.head import logits_of
 from weighbridge.runner.lazy_weights import LazyWeight
 from weighbridge.runner.models import load_model
+from weighbridge.runner.passes import run_body
 from weighbridge.stages.protocol import Schedule
 
 TOKENS = [[5, 6, 7, 200]]
@@ -23,7 +24,9 @@ RUN = {"level": "generation", "tokens": 2048, "enforce": False, "prompts": []}
 
 
 def predictions(model):
-    return torch.cat(list(log_probabilities(model, run_body(model, TOKENS), 16)))
+    return torch.cat([*logits_of(model, TOKENS, run_body(model, TOKENS).values, 16)]).log_softmax(
+        -1
+    )
 
 
 @pytest.fixture
@@ -48,7 +51,7 @@ def fetches(monkeypatch):
             )
 
     monkeypatch.setattr(fetching, "ThreadPoolExecutor", Readers)
-    monkeypatch.setattr(lazy_weights, "CHUNK_ELEMENTS", 1500)
+    monkeypatch.setattr(loader, "CHUNK_ELEMENTS", 1500)
     return started
 
 
@@ -106,11 +109,11 @@ def fill_memory(monkeypatch, module, most_tokens):
     """A resident model or a larger batch runs out of memory, after a pass that does not."""
     tried = []
 
-    def limited(model, batch):
+    def limited(model, batch, advance):
         tried.append((model.loader.resident, sum(map(len, batch))))
         if len(tried) > 1 and (model.loader.resident or tried[-1][1] > most_tokens):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return run_body(model, batch)
+        return run_body(model, batch, advance)
 
     monkeypatch.setattr(module, "run_body", limited)
     return tried
@@ -123,12 +126,7 @@ def test_a_full_gpu_streams_the_models_and_then_shrinks_the_batch(tmp_path, monk
     ).report.generation
     tried = fill_memory(monkeypatch, causal, 1024)
     found = weighbridge.validate(tmp_path / "out", source, validation=RUN).generation
-    assert list(dict.fromkeys(tried))[:4] == [
-        (True, 2048),
-        (False, 2048),
-        (False, 1792),
-        (False, 768),
-    ]
+    assert list(dict.fromkeys(tried)) == [(True, 2048), (False, 2048), (False, 1024)]
     assert (found.streamed, expected.streamed, found.tokens) == (True, False, 2048)
     assert found.kl_mean == pytest.approx(expected.kl_mean, rel=0.01)
 

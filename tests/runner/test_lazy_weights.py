@@ -6,9 +6,11 @@ import transformers
 
 import weighbridge
 from weighbridge.checkpoint.tensor import PlainTensor
-from weighbridge.runner import lazy_weights
-from weighbridge.runner.forward import continue_prompts, log_probabilities, run_body
+from weighbridge.runner import loader
+from weighbridge.runner.head import logits_of
 from weighbridge.runner.models import load_model
+from weighbridge.runner.passes import run_body
+from weighbridge.runner.sampling import continue_prompts
 
 SIZES = {
     "vocab_size": 256,
@@ -41,9 +43,11 @@ FAMILIES = {
 CPU = torch.device("cpu")
 
 
-def saved(tmp_path, family, **options):
+def saved(tmp_path, family, settings=None, **options):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family])
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES | FAMILIES.get(family, {}) | (settings or {})
+    )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(tmp_path, **options)
     return model, weighbridge.open_checkpoint(tmp_path)
@@ -52,8 +56,7 @@ def saved(tmp_path, family, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_streamed_and_resident_models_equal_the_stock_one(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(lazy_weights, "CHUNK_ELEMENTS", 1500)
-    monkeypatch.setattr(lazy_weights, "MIN_ONEDNN_ELEMENTS", 1000)
+    monkeypatch.setattr(loader, "CHUNK_ELEMENTS", 1500)
     stock, checkpoint = saved(tmp_path, family)
     tokens = torch.randint(3, 256, (3, 21), generator=torch.Generator().manual_seed(0))
     expected = stock(tokens).logits.flatten(0, 1).log_softmax(-1)
@@ -65,7 +68,7 @@ def test_streamed_and_resident_models_equal_the_stock_one(tmp_path, monkeypatch,
     for resident in (False, True):
         model = load_model(checkpoint, CPU, resident)
         hidden = run_body(model, tokens.tolist())
-        actual = torch.cat(list(log_probabilities(model, hidden, chunk_tokens=16)))
+        actual = torch.cat([*logits_of(model, tokens.tolist(), hidden.values, 16)]).log_softmax(-1)
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
         assert len(hidden.layer_samples) == 2
         assert continue_prompts(model, prompts, 4) == greedy

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 from weighbridge.contract.errors import CheckpointError, TransientError
 from weighbridge.contract.parsing import parse_request
@@ -50,6 +51,8 @@ def run_unit(job, stage, index, results, on_progress):
     print("noise from a library")
     if stage == "publish" and is_first_attempt and job.request.labels.get("publish") == "hang once":
         threading.Event().wait()
+    if stage == "generate":
+        sys.modules["torch"] = Mock()
     if (stage, index) != ("convert", 0):
         return {"plan": SCHEDULE, "publish": OUTCOME}.get(stage, {})
     assert results == {"plan": [SCHEDULE]}
@@ -74,6 +77,4 @@ def run_unit(job, stage, index, results, on_progress):
             raise KeyError("oops")
         case "exhaust memory", _:
             raise MemoryError
-        case "import torch", _:
-            sys.modules["torch"] = sys
     return {}

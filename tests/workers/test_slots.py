@@ -90,15 +90,16 @@ def test_a_subprocess_is_tuned_except_where_the_operator_has_chosen(monkeypatch)
         environment = wait_until(psutil.Process(process.pid).environ, "the program to start")
     finally:
         process.stop()
-    assert environment["MALLOC_TRIM_THRESHOLD_"] == str(32 << 20)
+    assert environment["MALLOC_TRIM_THRESHOLD_"] == str(256 << 20)
     assert environment["GOMP_SPINCOUNT"] == "7"
 
 
-def test_a_subprocess_that_imported_torch_is_replaced(slots, tmp_path):
-    assert run(slots, tmp_path, "import torch").status == "succeeded"
-    pids = [pid for _, pid in starts(tmp_path)]
-    assert pids[0] == pids[1] != pids[2] == pids[4]
-    assert not psutil.pid_exists(pids[0])
+def test_the_subprocess_that_has_torch_gets_every_later_model(tmp_path):
+    processes = [UnitProcess(FUNCTION) for _ in range(3)]
+    with closing(SqliteStore()) as store, LocalSlots(store, processes) as slots:
+        for _ in range(6):
+            assert run(slots, tmp_path, "behave").status == "succeeded"
+    assert len({pid for stage, pid in starts(tmp_path) if stage == "generate"}) == 1
 
 
 @pytest.mark.parametrize("behaviour", ["die once", "network fault once"])
@@ -135,7 +136,7 @@ def test_a_killed_unit_leaves_no_temporary_file(slots, tmp_path, monkeypatch):
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     monkeypatch.setenv("TMPDIR", str(temporary))
-    run(slots, tmp_path, "import torch")  # The next subprocess starts with that variable.
+    run(slots, tmp_path, "bad input")  # The next subprocess starts with that variable.
     (tmp_path / "journal").unlink()
     assert run(slots, tmp_path, "leave a file and die").status == "succeeded"
     assert list(temporary.iterdir()) == []

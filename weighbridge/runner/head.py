@@ -41,7 +41,7 @@ def head_inputs(model: Model, output: Any, batch: list[Tokens]) -> torch.Tensor:
     states = getattr(output, "last_hidden_state", None)
     if not isinstance(states, torch.Tensor) or states.shape[:2] != (len(batch), len(batch[0])):
         raise CannotRun("its body does not give one last state for each token")
-    if sum(isinstance(value, torch.Tensor) for value in output.values()) > 1:
+    if sum(isinstance(value, torch.Tensor) for value in vars(output).values()) > 1:
         ids, whole = torch.tensor(batch[0][:1], device=states.device), copy(output)
         whole.last_hidden_state = states[:1, :1]
         with_all, alone = (

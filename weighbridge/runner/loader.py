@@ -55,6 +55,9 @@ class Loader:
     kept: dict[tuple[Tensor, type], Any] = field(default_factory=dict)
     """A weight is kept as a torch tensor, packed for the CPU's products, or as both."""
 
+    bytes_left_whole: float = math.inf
+    """So much more may be read for operations that take a whole weight."""
+
     _room: int = 0
     _static_scales: dict[InputQuantization, float] = field(default_factory=dict)
 
@@ -82,6 +85,12 @@ class Loader:
         return cast(Form, values)
 
     def whole(self, tensor: Tensor) -> torch.Tensor:
+        self.bytes_left_whole -= F32.itemsize * math.prod(tensor.shape)
+        if self.bytes_left_whole < 0:
+            raise CannotRun(
+                "its class rewrites its weights as it loads them, so they cannot be streamed, and "
+                "they do not fit in memory"
+            )
         kept = self._keep(tensor, torch.Tensor, self._load_floats)
         return self._load_floats(tensor) if kept is None else kept
 

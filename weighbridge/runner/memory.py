@@ -117,8 +117,12 @@ def _fits_in_memory(checkpoints: Sequence[Checkpoint], free_on_gpu: int | None) 
         given = error.errors()[0]["input"]
         message = f"WEIGHBRIDGE_MODEL_MEMORY is {given!r}; set it to a size, such as 8GB"
         raise WeighbridgeError(ErrorCode.INVALID_SETTING, message) from None
-    # The other half is for activations, and for the job in the next slot.
-    return needed <= (_available_bytes() if free_on_gpu is None else free_on_gpu) // 2
+    return needed <= (spare_bytes() if free_on_gpu is None else free_on_gpu // 2)
+
+
+def spare_bytes() -> int:
+    """Returns half of the free memory. The rest is for activations, and for the next slot's job."""
+    return _available_bytes() // 2
 
 
 def _available_bytes() -> int:

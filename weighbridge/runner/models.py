@@ -1,6 +1,7 @@
 """Builds a runnable model from a checkpoint, with stock classes and never its own code."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,7 @@ from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.fetching import Prefetcher
 from weighbridge.runner.lazy_weights import lazy_stack, lazy_weight, move_to
 from weighbridge.runner.loader import Loader
+from weighbridge.runner.memory import spare_bytes
 from weighbridge.runner.shelves import Shelf
 from weighbridge.storage.parallel import Pool
 from weighbridge.torch.qdq import round_inputs_natively
@@ -102,7 +104,10 @@ def load_model(
     stacked = {part for stack in stacks.values() for expert in stack.experts for part in expert}
     state = {name: lazy_weight(t, loader) for name, t in tensors.items() if t not in stacked}
     state |= {name: lazy_stack(stack, loader) for name, stack in stacks.items()}
+    # The class keeps whatever it computes from the weights now, in place of the lazy ones.
+    loader.bytes_left_whole = math.inf if resident else spare_bytes()
     module, _ = build(model_class or class_of(checkpoint), checkpoint, state, on_meta=False)
+    loader.bytes_left_whole = math.inf
     if device != loader.device:
         move_to(module, loader, device)
     if prefetch_bytes:

@@ -374,7 +374,8 @@ def _abort(change: Change, status: Literal["failed", "cancelled"], error: Failur
 
 def _remove(change: Change, work: Work, number: int) -> None:
     del work.units[number]
-    queueing.fill(change)  # The next unit of its lane can start.
+    if work.stage.lanes:
+        queueing.fill(change)  # The next unit of its lane can start.
     _advance(change)
 
 
