@@ -1,6 +1,7 @@
 """Running a model a few blocks at a time, against running it whole."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -104,6 +105,10 @@ def test_no_cut_loses_what_passes_by_the_blocks_outputs(tmp_path, change, expect
 
 
 def test_a_head_that_reads_more_than_the_last_states_is_refused(tmp_path):
+    class Telling(transformers.LlamaModel):
+        def forward(self, ids, **options):
+            return replace(super().forward(ids, **options), attentions=torch.ones(1))
+
     class Biased(transformers.LlamaForCausalLM):
         def forward(self, ids, **options):
             output = self.model(ids, **options)
@@ -114,9 +119,7 @@ def test_a_head_that_reads_more_than_the_last_states_is_refused(tmp_path):
 
     model = load_model(saved(tmp_path, "llama")[1], CPU)
     model.module.__class__ = Biased
-    model.body.register_forward_hook(
-        lambda _, i, output: setattr(output, "attentions", torch.ones(1))
-    )
+    model.body.__class__ = Telling
     with pytest.raises(CannotRun, match="its head reads more"):
         run_body(model, BATCH)
 

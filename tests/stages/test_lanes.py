@@ -5,7 +5,6 @@ import pytest
 import weighbridge
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_tokenizer
 from tests.stages.stepping import SteppedJob
-from weighbridge.runner import blocks, parts
 from weighbridge.stages.protocol import Schedule
 
 LAYERS = 4
@@ -23,19 +22,6 @@ def write_model(folder, change=lambda tensors: None, **settings):
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("source"))
-
-
-@pytest.fixture
-def divide(monkeypatch):
-    """Once this is called, every block of a tiny model is worth a unit."""
-    return lambda: monkeypatch.setattr(parts, "WEIGHTS_PER_PART", 1000)
-
-
-@pytest.fixture
-def blocks_run(monkeypatch):
-    run, end = [], blocks._Pass._end
-    monkeypatch.setattr(blocks._Pass, "_end", lambda *arguments: run.append(end(*arguments)))
-    return run
 
 
 def stage_of(job, name="generate"):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import weighbridge
-from tests.stages.test_lanes import LAYERS, QUICK, blocks_run, divide, write_model  # noqa: F401
+from tests.stages.test_lanes import LAYERS, QUICK, write_model
 from weighbridge.stages import reference_cache
 from weighbridge.stages.reference_cache import ReferenceCache, cache_in
 from weighbridge.storage.locations import open_folder
@@ -21,7 +21,7 @@ def source(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run(tmp_path, blocks_run):  # noqa: F811
+def run(tmp_path, blocks_run):
     def figures_and_passes(source, target="fp8", **validation):
         blocks_run.clear()
         shutil.rmtree(tmp_path / "out", ignore_errors=True)

@@ -6,7 +6,7 @@ products.
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -40,8 +40,16 @@ def side_by_side(tasks: Sequence[Callable[[Callable[[], None]], T]]) -> list[T]:
         finally:
             ended.append(None)
 
+    # The caller runs the last task, as OpenMP slows down beside an idle team of threads.
     with ThreadPoolExecutor(len(tasks)) as pool:
         try:
-            return [future.result() for future in [pool.submit(run, task) for task in tasks]]
+            futures = [pool.submit(run, task) for task in tasks[:-1]]
+            futures.append(Future())
+            try:
+                futures[-1].set_result(run(tasks[-1]))
+            except Exception as error:
+                futures[-1].set_exception(error)
+            return [future.result() for future in futures]
         finally:
             stopped.set()
+            torch.set_num_threads(threads)
