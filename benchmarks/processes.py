@@ -21,6 +21,10 @@ OUTPUT = WORK / "output"
 MAX_MEBIBYTES = 512
 WEIGHBRIDGE = Path(sys.executable).with_name("weighbridge")
 
+# A virtual machine hands freed pages back to its host within seconds, and they are then slow to
+# use again. Without a pause, only a command that starts quickly would still find them fast.
+_SETTLE_SECONDS = 3
+
 Command = Sequence[str | Path]
 
 
@@ -84,6 +88,7 @@ def take_turns(
         for name, command in commands.items():
             shutil.rmtree(output, ignore_errors=True)
             os.sync()  # What one left unflushed must not fall on the next.
+            time.sleep(_SETTLE_SECONDS)
             for source in cached:
                 _read_into_cache(source)
             runs[name].append(run_measured(command))

@@ -26,7 +26,7 @@ def dawdle(number):
 def test_results_and_a_lane_keep_their_order(remote):
     consumed = []
     with Pool(remote) as pool:
-        lane = Lane(pool, lambda number: consumed.append(dawdle(number)), depth=4)
+        lane = Lane(pool.submit, lambda number: consumed.append(dawdle(number)), depth=4)
         for number in pool.map(dawdle, range(200)):
             lane.put(number)
             assert number - len(consumed) < 4

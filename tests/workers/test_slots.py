@@ -90,7 +90,7 @@ def test_a_subprocess_is_tuned_except_where_the_operator_has_chosen(monkeypatch)
         environment = wait_until(psutil.Process(process.pid).environ, "the program to start")
     finally:
         process.stop()
-    assert environment["MALLOC_TRIM_THRESHOLD_"] == str(256 << 20)
+    assert environment["MALLOC_TRIM_THRESHOLD_"] == str(32 << 20)
     assert environment["GOMP_SPINCOUNT"] == "7"
 
 

@@ -115,11 +115,15 @@ def map_in_threads(work: Callable[[T], R], items: Iterable[T], remote: bool = Tr
         return list(pool.map(work, items))
 
 
-class Lane(Generic[T]):
-    """Hands items to `consume` one at a time and in order, on whichever thread is free."""
+Submit = Callable[[Callable[[], None]], Callable[[], None]]
+"""This starts work on another thread, and returns the function that waits for it."""
 
-    def __init__(self, pool: Pool, consume: Callable[[T], None], depth: int) -> None:
-        self._pool, self._consume, self._depth = pool, consume, depth
+
+class Lane(Generic[T]):
+    """Hands items to `consume` one at a time and in order, on the threads of `submit`."""
+
+    def __init__(self, submit: Submit, consume: Callable[[T], None], depth: int) -> None:
+        self._submit, self._consume, self._depth = submit, consume, depth
         self._items: deque[T] = deque()
         self._pending: deque[Callable[[], None]] = deque()
         self._turn = threading.Lock()
@@ -129,7 +133,7 @@ class Lane(Generic[T]):
             self._consume(item)
             return
         self._items.append(item)
-        self._pending.append(self._pool.submit(self._consume_next))
+        self._pending.append(self._submit(self._consume_next))
         self.drain(self._depth)
 
     def drain(self, keep: int = 0) -> None:

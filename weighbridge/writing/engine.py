@@ -3,6 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -12,6 +13,7 @@ import xxhash
 from weighbridge.storage.files import Upload
 from weighbridge.storage.parallel import Lane, Pool
 from weighbridge.storage.storable import storable
+from weighbridge_kernels.cpu import thread_count
 from weighbridge_kernels.dtypes import Array
 
 T = TypeVar("T")
@@ -19,6 +21,7 @@ T = TypeVar("T")
 Piece = bytes | Array
 
 _WRITES_IN_FLIGHT = 4
+_HASHES_IN_FLIGHT = 8
 
 
 class Stream:
@@ -158,13 +161,15 @@ def write_file(
             digests.append(sinks.popleft().hasher.hexdigest())
 
     def forward(data: memoryview) -> None:
-        sha256.update(data)
+        hashes.put(data)
         writes.put(data)
         on_written(len(data))
 
-    with Pool(remote) as pool:
-        # SHA-256 cannot be shared between cores, so its thread should do little else.
-        writes = Lane(pool, upload.write, depth=0 if remote else _WRITES_IN_FLIGHT)
+    with Pool(remote) as pool, ThreadPoolExecutor(1) as hasher:
+        # SHA-256 cannot be shared between cores, so it gets a thread that does nothing else.
+        depth = _HASHES_IN_FLIGHT if thread_count() > 1 else 0
+        hashes = Lane(lambda work: hasher.submit(work).result, sha256.update, depth)
+        writes = Lane(pool.submit, upload.write, depth=0 if remote else _WRITES_IN_FLIGHT)
         stream = Stream(pool, peaks)
         for segment in segments:
             sinks.append(_SegmentSink(segment, stream, forward))
@@ -172,6 +177,7 @@ def write_file(
             close_full_sinks()
         stream.drain()
         writes.drain()
+        hashes.drain()
     close_full_sinks()
     if sinks:
         raise sinks[0].wrong_size()

@@ -18,7 +18,7 @@ UNIT_FUNCTION = "weighbridge_workers.units:run_unit"
 DEFAULT_ENVIRONMENT = {
     # glibc would hand each band's memory back to the kernel, and the next band would fault it in.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
     # Its caches of small blocks would keep torch's freed tensors from being joined and used again.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
     # Idle threads of OpenMP and OpenBLAS would spin, and starve the job in the next slot.

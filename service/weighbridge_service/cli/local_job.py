@@ -1,18 +1,21 @@
 """Runs one job with no server, with the service's ledger and supervisor on a private database."""
 
 import argparse
+import hashlib
 import json
 import logging
 import signal
 import sys
+import timeit
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError, WeighbridgeError
 from weighbridge.contract.file_names import REPORT_NAME
-from weighbridge.contract.job import Job
+from weighbridge.contract.job import Job, StageName
 from weighbridge.contract.request import JobRequest
 from weighbridge.stages.claims import this_process
 from weighbridge.stages.protocol import JobContext
@@ -33,6 +36,7 @@ from weighbridge_workers.unit_process import UnitProcess
 
 _REFRESH_SECONDS = 0.2
 _LONG_JOB_SECONDS = 5
+_LONG_HASH_SECONDS = 1.5
 
 
 def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStatus:
@@ -71,8 +75,8 @@ def _run(context: JobContext, process: UnitProcess, stall_seconds: float) -> Job
         slots.ledger.submit(context)
         while not (job := slots.wait(context.id, _REFRESH_SECONDS)).finished_at:
             progress.show(job)
-            seconds_left = progress.seconds_left
-            if has_one_slot and _gains_from_second_slot(context, slots.ledger, seconds_left):
+            is_long = progress.seconds_left > _LONG_JOB_SECONDS or _hashes_for_long(job)
+            if has_one_slot and _gains_from_second_slot(context, slots.ledger, is_long):
                 slots.add(UnitProcess())
                 has_one_slot = False
             if interrupts:
@@ -87,7 +91,7 @@ def _run(context: JobContext, process: UnitProcess, stall_seconds: float) -> Job
     return job
 
 
-def _gains_from_second_slot(context: JobContext, ledger: Ledger, seconds_left: float) -> bool:
+def _gains_from_second_slot(context: JobContext, ledger: Ledger, is_long: bool) -> bool:
     """Tells whether two shards would go faster at once, as each is hashed on one core.
 
     This is asked as the job runs, so that a short job starts no second process. Remote files
@@ -99,7 +103,21 @@ def _gains_from_second_slot(context: JobContext, ledger: Ledger, seconds_left: f
     if not any(queue.running and queue.waiting for queue in ledger.roster.queues()):
         return False
     # On two cores, starting a process takes one of them from the job for half a second.
-    return thread_count() > (1 if seconds_left > _LONG_JOB_SECONDS else 2)
+    return thread_count() > (1 if is_long else 2)
+
+
+def _hashes_for_long(job: Job) -> bool:
+    """Tells, before the job's own rate can, whether one core's SHA-256 would set its pace."""
+    output_bytes = job.progress.total_bytes / 4  # The source counts twice, and is about halved.
+    is_converting = job.progress.stage == StageName.CONVERT
+    return is_converting and output_bytes * _seconds_to_hash_a_byte() > _LONG_HASH_SECONDS
+
+
+@cache
+def _seconds_to_hash_a_byte() -> float:
+    """Measures it, as a CPU without SHA instructions takes three to ten times as long."""
+    sample = bytes(1 << 16)
+    return min(timeit.repeat(lambda: hashlib.sha256(sample), number=1)) / len(sample)
 
 
 @contextmanager
