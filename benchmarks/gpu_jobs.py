@@ -1,6 +1,7 @@
 """Converts a random Llama to FP8 and validates it at level `generation`, as whole processes."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -69,11 +70,18 @@ def measure(sizes: dict[str, int], rounds: int) -> Iterator[tuple[str, Timing, i
                 timing,
                 _VALIDATION_SECONDS,
             )
+        store = str(Path(folder, "store"))
+        seconds = [_seconds(_VALIDATE, *arguments, store=store) for _ in range(1 + rounds)]
+        yield "The same, with the reference in the cache", Timing("gpu", seconds[1:]), None
 
 
-def _seconds(program: str, *arguments: str | Path) -> float:
+def _seconds(program: str, *arguments: str | Path, store: str = "") -> float:
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-c", program, *arguments], check=True)
+    subprocess.run(
+        [sys.executable, "-c", program, *arguments],
+        check=True,
+        env=os.environ | {"WEIGHBRIDGE_STORE": store},
+    )
     return time.perf_counter() - started
 
 

@@ -16,6 +16,7 @@ from weighbridge_kernels import fp4, fp8
 from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.gpu import fp4 as gpu_fp4
 from weighbridge_kernels.gpu import fp8 as gpu_fp8
+from weighbridge_kernels.gpu import scores as gpu_scores
 
 _LIMIT = fp8.E4M3_MAX
 _GLOBAL_SCALE = fp4.global_scale_for(0.125)
@@ -110,3 +111,23 @@ def measure(device: torch.device, size: int, rounds: int) -> Iterator[Row]:
         ours, *others = (Timing(t.name, [s / launches for s in t.seconds]) for t in timed.values())
         for other, speed in zip(others, (0.8, 1), strict=False):
             yield Row(work, ours, other, min_speed=speed)
+    yield _scoring(device, size, rounds, queued, launches)
+
+
+def _scores_in_torch(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    our_logs, their_logs = ours.log_softmax(-1), theirs.log_softmax(-1)
+    return (their_logs.exp() * (their_logs - our_logs)).sum(-1)
+
+
+def _scoring(device: torch.device, size: int, rounds: int, queued: Callable, launches: int) -> Row:
+    logits = torch.randn((2, size // 16, 8 * size), device=device)
+    targets = torch.zeros(logits.shape[1], dtype=torch.long, device=device)
+    rivals = {
+        "ours": partial(gpu_scores.score_tokens, *logits, targets),
+        "Eager torch, for KL alone": partial(_scores_in_torch, *logits),
+    }
+    found, expected = (run() for run in rivals.values())
+    torch.testing.assert_close(found[:, 2].float(), expected, rtol=1e-3, atol=0)
+    timed = time_in_turns({name: partial(queued, run) for name, run in rivals.items()}, rounds)
+    timings = (Timing(t.name, [s / launches for s in t.seconds]) for t in timed.values())
+    return Row("Logits to figures", *timings)

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from tests.kernels.arrays import (
     assert_same_bits,
@@ -21,7 +22,10 @@ from tests.kernels.arrays import (
     staircase_cases,
 )
 from tests.kernels.integer_cases import hard_groups, ordinary_groups, stored_matrices
+from tests.kernels.logits import assert_scores
 from tests.kernels.test_ggml import TYPES, expected_values, random_blocks
+from weighbridge.checkpoint.encoding import InputQuantization
+from weighbridge.torch.qdq import round_inputs
 from weighbridge_kernels import ggml
 from weighbridge_kernels.dtypes import BF16, E4M3, F32, FLOATS, I8, U8
 from weighbridge_kernels.fp4 import nvfp4_factors
@@ -39,7 +43,10 @@ def build_drivers(folder):
             objects.append(folder / f"{body.parent.name}-{name}.o")
             command = [*COMPILE, f"-DWEIGHBRIDGE_{name}", "-c", body, "-o", objects[-1]]
             subprocess.run(command, check=True)
-    drivers = [folder / f"{name}driver" for name in ("", "packing_", "ggml_", "fp4_", "integers_")]
+    drivers = [
+        folder / f"{name}driver"
+        for name in ("", "packing_", "ggml_", "fp4_", "integers_", "model_")
+    ]
     for driver in drivers:
         sources = [HERE / f"{driver.name}.cpp", SOURCES / "dispatch.cpp"]
         subprocess.run([*COMPILE, "-static", *sources, *objects, "-o", driver], check=True)
@@ -161,12 +168,35 @@ def check_integers(driver):
         check_integer_decoding(driver, *stored)
 
 
+def check_model(driver):
+    values = np.random.default_rng(0).normal(size=(71, 83)).astype(F32)
+    command = ["qemu-aarch64", driver, *map(str, values.shape)]
+    output = io.BytesIO(subprocess.check_output(command, input=values.tobytes()))
+
+    def take(*shape, dtype=F32):
+        return np.frombuffer(output.read(np.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+    np.testing.assert_allclose(take(71, 71), values @ values.T, atol=1e-4)
+    head = torch.from_numpy(values)[None]
+    attend = torch.nn.functional.scaled_dot_product_attention
+    np.testing.assert_allclose(
+        take(1, 71, 83), attend(head, head, head, is_causal=True, scale=0.01), atol=1e-5
+    )
+    for codes in ("e4m3", "int8", "nvfp4", "mxfp4"):
+        scheme = InputQuantization("group", 127, group_size=16, codes=codes)
+        expected = round_inputs(head[0], scheme, 0.5 if codes == "nvfp4" else None)
+        assert_same_bits(take(71, 83), expected.numpy())
+    scores = torch.tensor(take(1, 4, dtype=np.dtype(np.float64)))
+    assert_scores(scores, head[:, 0], head[:, 1], torch.tensor([1]))
+
+
 def main():
     all_cases = list(cases())
     with tempfile.TemporaryDirectory() as folder:
-        driver, packing_driver, ggml_driver, fp4_driver, integers_driver = build_drivers(
-            Path(folder)
+        driver, packing_driver, ggml_driver, fp4_driver, integers_driver, model_driver = (
+            build_drivers(Path(folder))
         )
+        check_model(model_driver)
         check_integers(integers_driver)
         check_packing(packing_driver, 96, 192)
         for name in sorted({*TYPES} - {"F8_E4M3"}):
