@@ -22,9 +22,10 @@ def test_windows_that_agree_by_chance_do_not_hide_the_tokens_spread():
     assert standard_error(values, [50, 50]) == pytest.approx(values.std(ddof=1) / 10)
 
 
-def test_one_window_is_cut_into_quarters():
+@pytest.mark.parametrize("windows", [[100], [99, 1], [33, 33, 33, 1]])
+def test_fewer_than_four_whole_windows_are_cut_into_quarters(windows):
     values = np.repeat([0.0, 1, 2, 3], 25)
-    assert standard_error(values, [100]) == pytest.approx(np.std([0, 1, 2, 3], ddof=1) / 2)
+    assert standard_error(values, windows) == pytest.approx(np.std([0, 1, 2, 3], ddof=1) / 2)
 
 
 def test_a_figure_within_its_error_of_a_gate_says_so(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 
 import weighbridge
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_tokenizer
+from tests.runner.test_lazy_weights import saved
 from tests.stages.stepping import SteppedJob
 from weighbridge.stages.protocol import Schedule
 
@@ -127,3 +128,29 @@ def test_a_model_that_does_not_run_gets_the_verdict_of_one_piece(source, tmp_pat
     divide()
     assert weighbridge.validate(broken, source, validation=validation) == expected
     assert expected.verdict == "fail"
+
+
+@pytest.mark.parametrize("family", ["opt", "gpt_neo"])
+def test_layers_after_the_blocks_are_calibrated_on_a_whole_pass_alone(tmp_path, divide, family):
+    settings = {"num_hidden_layers": LAYERS}
+    if family == "gpt_neo":  # Its config counts the blocks under another name.
+        settings |= {"attention_types": [[["global"], LAYERS]]}
+    saved(tmp_path / "source", family, settings)
+    write_tokenizer(tmp_path / "source")
+    target = {"format": "fp8", "activations": "static"}
+    fields = {"validation": {"level": "none"}, "calibration": {"tokens": 100}}
+    expected = told(SteppedJob(tmp_path, tmp_path / "source", tmp_path / "whole", target, **fields))
+    divide()
+    job = SteppedJob(tmp_path, tmp_path / "source", tmp_path / "divided", target, **fields)
+    assert len(stage_of(job, "calibrate").unit_bytes) == 1 + LAYERS
+    assert told(job) == expected
+
+
+def test_an_early_lane_leaves_its_error_until_the_checks_have_spoken(source, tmp_path, divide):
+    divide()
+    (tmp_path / "text.txt").write_text("a")
+    validation = {"text_uri": str(tmp_path / "text.txt")}
+    job = SteppedJob(tmp_path, source, tmp_path / "out", validation=validation)
+    assert job.run_until("convert").unit("generate", 1)["handover"]["is_last"]
+    with pytest.raises(weighbridge.WeighbridgeError, match="too short"):
+        job.finish()

@@ -1,13 +1,16 @@
 import json
 import os
 import shutil
+import threading
 import time
 
 import pytest
 
 import weighbridge
 from tests.stages.test_lanes import LAYERS, QUICK, write_model
-from weighbridge.stages import reference_cache
+from weighbridge.quality import model_run
+from weighbridge.quality.probes import causal
+from weighbridge.stages import reference_cache, reference_identity
 from weighbridge.stages.reference_cache import ReferenceCache, cache_in
 from weighbridge.storage.locations import open_folder
 
@@ -103,7 +106,7 @@ def test_other_prompts_and_other_code_get_their_own_entries(source, run, monkeyp
     run(source)
     generation, passes = run(source, prompts=["Hi, who"], max_new_tokens=5)
     assert passes == 1
-    monkeypatch.setattr(reference_cache, "CODE_HASH", "another")
+    monkeypatch.setattr(reference_identity, "CODE_HASH", "another")
     assert run(source, prompts=["Hi, who"], max_new_tokens=5) == (generation, 2)
 
 
@@ -117,6 +120,31 @@ def test_a_remote_reference_is_known_by_its_versions(source, run, s3_prefix):
     change_one_weight(source)
     upload()
     assert run(s3_prefix)[1] == 2
+
+
+def test_two_files_of_one_remote_folder_are_two_references(source, run, s3_prefix):
+    (source / "first.safetensors").write_bytes((source / "model.safetensors").read_bytes())
+    change_one_weight(source)
+    (source / "model.safetensors").rename(source / "second.safetensors")
+    for file in source.iterdir():
+        open_folder(s3_prefix).put(file.name, file.read_bytes())
+    names = ["first", "second", "first"]
+    assert [run(f"{s3_prefix}/{name}.safetensors")[1] for name in names] == [2, 2, 1]
+
+
+def test_the_cached_references_thread_takes_the_candidates_samples(source, run, monkeypatch):
+    monkeypatch.setenv("WEIGHBRIDGE_THREADS", "1")
+    expected, _ = run(source)
+    monkeypatch.setenv("WEIGHBRIDGE_THREADS", "2")
+    has_twin, twin_of, run_body = threading.Event(), model_run.twin_of, causal.run_body
+
+    def slow_candidate(model, *arguments):
+        assert model.checkpoint.uri == str(source) or has_twin.wait(60)
+        return run_body(model, *arguments)
+
+    monkeypatch.setattr(causal, "run_body", slow_candidate)
+    monkeypatch.setattr(model_run, "twin_of", lambda model: (twin_of(model), has_twin.set())[0])
+    assert run(source) == (expected, 1)
 
 
 def test_a_cache_that_cannot_be_written_fails_no_job(source, tmp_path, run):

@@ -28,7 +28,7 @@ from weighbridge.runner.devices import choose_device
 from weighbridge.runner.faults import CannotRun, UnknownClassError, attempt
 from weighbridge.runner.float16 import watching_float16_range
 from weighbridge.runner.memory import Footprint, run_within_memory
-from weighbridge.runner.models import Model, load_model
+from weighbridge.runner.models import Model, load_model, twin_of
 from weighbridge.runner.parts import Part
 from weighbridge.runner.passes import input_batches, run_part
 from weighbridge.runner.processors import load_tokenizer
@@ -226,10 +226,12 @@ class _Models:
         if theirs:
             theirs.shelf = self.shelves.reference
         ours.shelf = self.shelves.candidate
+        # A twin would not be watched for overflows, and a prefetcher serves one thread.
+        is_single = _is_float16(self.candidate) or footprint.prefetch_bytes
+        twin = None if is_single else partial(twin_of, ours)
         with _watching(ours):
-            measured = self.probe.measure(
-                Trial(theirs, ours, self.texts, validation, footprint, advance)
-            )
+            trial = Trial(theirs, ours, self.texts, validation, footprint, advance, twin)
+            measured = self.probe.measure(trial)
         overflow = _overflow(ours.loader.observations.overflows)
         in_range = " It stays within float16's range." if _is_float16(self.candidate) else ""
         findings = [*overflow, *ours.unrounded_inputs(), *measured.findings]

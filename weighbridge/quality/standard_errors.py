@@ -15,12 +15,12 @@ from weighbridge_kernels.dtypes import Array
 def standard_error(values: Array, windows: Sequence[int]) -> float:
     """Takes the windows as independent, as the tokens of one share a topic and a context.
 
-    A few windows may agree by chance, so the error is at least that of independent tokens. With
-    a single window, its quarters stand for windows.
+    A few windows may agree by chance, so the error is at least that of independent tokens. A text
+    of fewer than four whole windows is cut into quarters instead.
     """
     if len(values) < 2:
         return math.nan
-    if len(windows) < 2:
+    if len(values) < 4 * max(windows):
         windows = [len(quarter) for quarter in np.array_split(values, min(4, len(values)))]
     with np.errstate(all="ignore"):
         deviations = values - values.mean()

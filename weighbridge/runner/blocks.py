@@ -116,6 +116,7 @@ class _Pass:
     def _hooks(self) -> Iterator[None]:
         with ExitStack() as hooks:
             hooks.callback(self._model.loader.expect, ())
+            hooks.callback(self._pause_observations, False)
             for number, block in enumerate(self._model.blocks):
                 if self._start <= number < self._stop:
                     hooks.enter_context(
@@ -129,6 +130,7 @@ class _Pass:
 
     def _begin(self, number: int, block: nn.Module, inputs: Any) -> None:
         self._called.append(number)
+        self._pause_observations(False)
         upcoming = list(self._model.blocks)[number : min(number + 2, self._stop)]
         self._model.loader.expect(dense_weights(p for each in upcoming for p in each.parameters()))
 
@@ -144,11 +146,15 @@ class _Pass:
 
     def _skip(self, number: int, *arguments: Any, **options: Any) -> Any:
         self._called.append(number)
+        self._pause_observations(True)
         if number >= self._stop:
             if self._start < self._stop and self._stop - 1 not in self._called:
                 raise _CannotSkip
             self.glimpses.append(_glimpse([arguments, options]))
         return self._handed_on
+
+    def _pause_observations(self, is_paused: bool) -> None:
+        self._model.loader.observations.is_paused = is_paused
 
     def _leave(self, body: nn.Module, inputs: Any, output: Any) -> None:
         raise _BodyDone(output)

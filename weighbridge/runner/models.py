@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -97,22 +97,31 @@ def load_model(
 
     The checkpoint must have passed `check_loading`: whatever it lacks would be made up here.
     """
-    tensors, stacks = checkpoint.tensors, stacks_for_loading(checkpoint)
-    pool = Pool(any(tensor.remote for tensor in tensors.values()))
+    pool = Pool(any(tensor.remote for tensor in checkpoint.tensors.values()))
     # It is built on the CPU, as transformers would reserve room on a GPU for all the weights.
     loader = Loader(pool, torch.device("cpu"), resident)
-    stacked = {part for stack in stacks.values() for expert in stack.experts for part in expert}
-    state = {name: lazy_weight(t, loader) for name, t in tensors.items() if t not in stacked}
-    state |= {name: lazy_stack(stack, loader) for name, stack in stacks.items()}
     # The class keeps whatever it computes from the weights now, in place of the lazy ones.
     loader.bytes_left_whole = math.inf if resident else spare_bytes()
-    module, _ = build(model_class or class_of(checkpoint), checkpoint, state, on_meta=False)
+    module = _build_lazily(model_class or class_of(checkpoint), checkpoint, loader)
     loader.bytes_left_whole = math.inf
     if device != loader.device:
         move_to(module, loader, device)
     if prefetch_bytes:
         loader.prefetcher = Prefetcher(device, prefetch_bytes)
     return Model(checkpoint, module, loader, _rounding_hook(checkpoint))
+
+
+def twin_of(model: Model) -> Model:
+    """Returns the model with modules of its own, so that two threads can run it on the CPU."""
+    return replace(model, module=_build_lazily(type(model.module), model.checkpoint, model.loader))
+
+
+def _build_lazily(model_class: Any, checkpoint: Checkpoint, loader: Loader) -> Any:
+    tensors, stacks = checkpoint.tensors, stacks_for_loading(checkpoint)
+    stacked = {part for stack in stacks.values() for expert in stack.experts for part in expert}
+    state = {name: lazy_weight(t, loader) for name, t in tensors.items() if t not in stacked}
+    state |= {name: lazy_stack(stack, loader) for name, stack in stacks.items()}
+    return build(model_class, checkpoint, state, on_meta=False)[0]
 
 
 class _HookedCache(transformers.DynamicCache):

@@ -17,14 +17,18 @@ class Observations:
     unrounded: set[str] = field(default_factory=set)
     """A runtime rounds these weights' inputs, but they were not used as linear layers here."""
 
+    is_paused: bool = False
+    """Past a block that was skipped, the model's values are not those of a whole pass."""
+
     def note_peak(self, name: str, values: torch.Tensor) -> None:
-        if values.numel():
+        if values.numel() and not self.is_paused:
             least, most = values.aminmax()
             earlier = self.peaks.get(name, most).to(most.device)
             self.peaks[name] = torch.stack([-least, most, earlier]).max()
 
     def note_overflow(self, name: str, peak: float) -> None:
-        self.overflows[name] = max(peak, self.overflows.get(name, 0))
+        if not self.is_paused:
+            self.overflows[name] = max(peak, self.overflows.get(name, 0))
 
     def as_plain(self) -> dict[str, Any]:
         return {

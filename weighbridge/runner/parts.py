@@ -4,7 +4,7 @@ from typing import Literal
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.document import Document
-from weighbridge.families.catalog import generates_tokens
+from weighbridge.families.catalog import architecture_of, generates_tokens
 from weighbridge.runner.texts import BATCH_TOKENS
 
 Side = Literal["source", "reference", "candidate", "rounded"]
@@ -17,6 +17,7 @@ _MIN_PARTS = 3
 # Each part builds the model and stores its states, and the ledger lists all parts.
 _MAX_RUNS = 32
 _MAX_GROUPS = 8
+_BLOCK_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
 class Part(Document):
@@ -55,8 +56,10 @@ class Division(Document):
 
 def divide(model: Checkpoint, tokens: int, sides: list[Side]) -> Division | None:
     """Returns None for a model that is quicker to run in one piece, or has no blocks to run."""
-    blocks = model.setting("num_hidden_layers") or model.setting("n_layer")
-    if type(blocks) is not int or blocks < 1 or not generates_tokens(model):
+    counts = (count for key in _BLOCK_COUNTS if type(count := model.setting(key)) is int)
+    # Parts beyond the true count of blocks would have nothing to do, and do no harm.
+    blocks = next(counts, _MAX_RUNS if architecture_of(model) else 0)
+    if blocks < 1 or not generates_tokens(model):
         return None
     batches = -(-tokens // BATCH_TOKENS)
     parts = batches * sum(t.rows * t.cols for t in model.tensors.values()) / WEIGHTS_PER_PART

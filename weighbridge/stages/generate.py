@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.document import Document
+from weighbridge.contract.errors import CheckpointError, RequestError, RunError
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.job import StageName
@@ -100,7 +101,12 @@ def _run_part(
         earlier,
         state.in_source_bytes(StageName.GENERATE, on_progress),
     )
-    return scorer.run_part(part, made)
+    try:
+        return scorer.run_part(part, made)
+    except (CheckpointError, RequestError, RunError):
+        if is_checked:
+            raise
+        return True  # The checks may yet give a verdict. If not, the last unit meets this again.
 
 
 def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generated:

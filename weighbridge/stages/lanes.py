@@ -14,10 +14,10 @@ from weighbridge.stages.protocol import JobContext, OnProgress, Results, Schedul
 from weighbridge.stages.reference_cache import (
     ReferenceCache,
     cache_in,
-    identity_of,
     with_checksum,
     without_checksum,
 )
+from weighbridge.stages.reference_identity import identity_of
 from weighbridge.stages.sections import CODE_HASH
 from weighbridge.stages.state import JobState
 from weighbridge.storage.locations import join, open_folder
@@ -90,14 +90,8 @@ class EarlierWork:
         if self.identity is None:
             assert state.reference
             fields = ["reference"] if state.request.reference else ["source", "config_from"]
-            files = (
-                f
-                for name in fields
-                if name in state.inputs
-                for f in state.inputs[name].files.values()
-            )
-            remote = sorted((file.uri, file.size, file.version) for file in files if file.remote)
-            self.identity = identity_of(state.reference, remote, lambda: self._on_progress(0))
+            origins = (state.inputs[name] for name in fields if name in state.inputs)
+            self.identity = identity_of(state.reference, origins, lambda: self._on_progress(0))
         return hashlib.sha256(f"{self.identity}/{key}".encode()).hexdigest()
 
 
@@ -134,8 +128,8 @@ def run_lane_unit(
         is_last = run_part(part, work, made)
         handover = Handover(
             side=part.side,
-            files=made.files,
-            spent_files=list(before.files.values()),
+            files=made.files or before.files,
+            spent_files=list(before.files.values()) if made.files else [],
             is_last=is_last,
             identity=work.identity,
         )

@@ -3,26 +3,19 @@
 The cache only saves time. An entry that is old or damaged is passed over, and so is any fault.
 """
 
-import hashlib
-import json
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-import numpy as np
 import xxhash
 from pydantic import ByteSize, Field
 
-from weighbridge.checkpoint import Band, Checkpoint, Tensor
 from weighbridge.contract.errors import StorageError, TransientError
-from weighbridge.stages.sections import CODE_HASH
 from weighbridge.storage.files import Entry, Folder
 from weighbridge.storage.locations import absolute, join, open_folder
-from weighbridge.storage.parallel import Pool
 from weighbridge.storage.settings import EnvironmentSettings
 
 _FOLDER = ".reference-cache"
@@ -125,33 +118,3 @@ def _checksum(key: str, content: bytes) -> bytes:
     checksum = xxhash.xxh3_128(key.encode())
     checksum.update(content)
     return checksum.digest()
-
-
-def identity_of(reference: Checkpoint, remote_files: Any, on_band: Callable[[], None]) -> str:
-    """Hashes all that decides what the reference computes from given tokens.
-
-    Local weights are read for this, as a file's name and time do not tell its content. Remote ones
-    are known by `remote_files`, whose versions do.
-    """
-
-    def hash_band(item: tuple[Tensor, Band]) -> bytes:
-        on_band()
-        values = np.ascontiguousarray(item[0].read(*item[1]))
-        return xxhash.xxh3_128_digest(values.reshape(-1).view(np.uint8).data)
-
-    libraries = [version(name) for name in ("weighbridge", "torch", "transformers")]
-    kv_rounding = repr(reference.rules.kv_rounding), sorted(reference.kv_scales)
-    outline = [CODE_HASH, libraries, reference.config, remote_files, kv_rounding]
-    identity = hashlib.sha256(json.dumps(outline, sort_keys=True).encode())
-    tensors = [reference.tensors[name] for name in sorted(reference.tensors)]
-    tensors += [reference.kv_scales[key] for key in sorted(reference.kv_scales)]
-    for tensor in tensors:
-        inputs = tensor.encoding.inputs
-        readers = (inputs.static_scale, inputs.static_zero) if inputs and not tensor.remote else ()
-        scales = [read and read() for read in readers]
-        identity.update(repr((tensor.name, tensor.shape, tensor.dtype, inputs, scales)).encode())
-    with Pool(remote=False) as pool:
-        bands = ((t, band) for t in tensors if not t.remote for band in t.bands())
-        for digest in pool.map(hash_band, bands):
-            identity.update(digest)
-    return identity.hexdigest()

@@ -124,6 +124,7 @@ def _give_back_memory() -> None:
     """Frees what the last units left, also on a GPU. torch and CUDA stay loaded for the next."""
     if torch := sys.modules.get("torch"):
         gc.collect()
+        gc.freeze()  # What is left is the libraries', and a search of it takes 0.3 s each time.
         torch.cuda.empty_cache()
     release_freed_memory()
 

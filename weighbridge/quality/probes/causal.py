@@ -1,5 +1,6 @@
 """Scores causal language models on a text, and on a picture too if they take one."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -47,6 +48,41 @@ class CausalProbe:
         return measurement_of(trial, scores, samples, account)
 
 
+class _Answers:
+    """Has each model continue the prompts once. What fails early fails again when asked for."""
+
+    def __init__(self, trial: Trial, context: int, step: float) -> None:
+        self._trial, self._step = trial, step
+        self._prompts = [trial.tokenizer.encode(prompt) or [0] for prompt in prompts_of(trial)]
+        room = context - max(map(len, self._prompts), default=0)
+        self._new_tokens = min(trial.validation.max_new_tokens, room)
+        if room < 1:
+            raise RequestError(
+                ErrorCode.INVALID_REQUEST,
+                f"validation.prompts: a prompt fills the model's {context} positions; shorten it",
+            )
+        self._by_loader: dict[int, list[Tokens]] = {}
+        self._candidate_is_taken = threading.Lock()
+
+    def of(self, model: Model, advance: Advance | None = None) -> list[Tokens]:
+        key, report = id(model.loader), advance or self._trial.advance  # A twin shares its loader.
+        if key not in self._by_loader:
+            self._by_loader[key] = continue_prompts(
+                model, self._prompts, self._new_tokens, lambda share: report(share * self._step)
+            )
+        return self._by_loader[key]
+
+    def make_early(self, model: Model, advance: Advance) -> None:
+        with suppress(CannotRun), attempt("it does not run"):
+            self.of(model, advance)
+
+    def make_candidates_early(self, idle: Model, advance: Advance) -> None:
+        """The thread whose model is `idle` first does this. A cached reference's is at once."""
+        make = (lambda: idle) if idle is self._trial.candidate else self._trial.twin_of_candidate
+        if make and self._prompts and self._candidate_is_taken.acquire(blocking=False):
+            self.make_early(make(), advance)
+
+
 def _score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
     config, validation = trial.models[0].module.config, trial.validation
     context = context_length(config)
@@ -60,33 +96,16 @@ def _score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
 
     # A step is one model's pass over a batch, or its continuing the prompts.
     step = 1 / (len(trial.models) * (len(work) + 1))
-    prompts = [trial.tokenizer.encode(prompt) or [0] for prompt in prompts_of(trial)]
-    new_tokens = min(validation.max_new_tokens, context - max(map(len, prompts), default=0))
-    if new_tokens < 1:
-        raise RequestError(
-            ErrorCode.INVALID_REQUEST,
-            f"validation.prompts: a prompt fills the model's {context} positions; shorten it",
-        )
-    answers: dict[int, list[Tokens]] = {}
-
-    def answer(model: Model, advance: Advance) -> list[Tokens]:
-        if id(model) not in answers:
-            answers[id(model)] = continue_prompts(
-                model, prompts, new_tokens, lambda share: advance(share * step)
-            )
-        return answers[id(model)]
+    answers = _Answers(trial, context, step)
 
     def run(batch: Batch, model: Model, advance: Advance) -> States:
-        # Answering is mostly Python, so each model does it while the other one multiplies. If it
-        # fails, it does so again in `take_samples`.
-        def answer_early(is_its_turn: bool) -> None:
-            if is_its_turn and batch is work[0] and trial.runs_side_by_side:
-                with suppress(CannotRun), attempt("it does not run"):
-                    answer(model, advance)
-
-        answer_early(model is trial.reference)
+        # Answering is mostly Python, so it is done while the other thread multiplies.
+        answers_now = trial.runs_side_by_side and batch is work[0]
+        if answers_now and model is trial.reference:
+            answers.make_early(model, advance)
         states = run_body(model, batch, lambda share: advance(share * step))
-        answer_early(model is trial.candidate)
+        if answers_now:
+            answers.make_candidates_early(model, advance)
         return states
 
     scores = Scores()
@@ -97,7 +116,7 @@ def _score_and_sample(trial: Trial) -> tuple[Scores, Samples]:
     for batch, targets in zip(work, predicted.split(sizes), strict=True):
         theirs, ours = trial.side_by_side(partial(run, batch))
         _score_batch(trial, scores, batch, targets, chunk, theirs, ours)
-    return scores, take_samples(trial, lambda model, _: answer(model, trial.advance))
+    return scores, take_samples(trial, lambda model, _: answers.of(model))
 
 
 def _score_batch(

@@ -52,6 +52,9 @@ class Trial:
     advance: Advance
     """A probe calls this with each further share of the work that is done."""
 
+    twin_of_candidate: Callable[[], Model] | None = None
+    """This builds the candidate again around the same weights, to run on a second thread."""
+
     @property
     def models(self) -> list[Model]:
         return [self.reference, self.candidate] if self.reference else [self.candidate]
