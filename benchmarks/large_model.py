@@ -57,9 +57,6 @@ def _validate(
         starts = Counter(event["unit"] for event in events(api, job_id, "unit_started", "generate"))
         repeats = starts.total() - len(starts)
         print(f"{name}: {len(starts)} units ran the models, and {repeats} again", file=sys.stderr)
-        print(
-            *(e["message"] for e in events(api, job_id, "unit_finished")), sep="; ", file=sys.stderr
-        )
         if repeats > kills:
             raise AssertionError(f"{repeats} units were repeated")
         figures = api.get(f"/jobs/{job_id}/report").json()["generation"]

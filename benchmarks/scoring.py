@@ -30,13 +30,16 @@ from weighbridge_workers.unit_process import DEFAULT_ENVIRONMENT
 _CPU = torch.device("cpu")
 _VALIDATION = Validation(prompts=())
 _HEAD_TOKENS = 128
+_KEPT_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20)}  # as in a unit that runs a model
 
 
 def measure(source: Path, rounds: int) -> Iterator[Row]:
     shutil.rmtree(OUTPUT, ignore_errors=True)
     weighbridge.convert(source, "fp8", OUTPUT, validation={"level": "none"})
     command = [sys.executable, "-m", __name__, source, OUTPUT, str(max(rounds, 5))]
-    seconds = json.loads(subprocess.check_output(command, env=DEFAULT_ENVIRONMENT | os.environ))
+    seconds = json.loads(
+        subprocess.check_output(command, env=DEFAULT_ENVIRONMENT | _KEPT_MEMORY | os.environ)
+    )
     shutil.rmtree(OUTPUT)
     yield Row("Scoring", *(Timing(*named) for named in seconds.items()), max_time=1.4)
 

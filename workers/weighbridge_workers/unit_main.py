@@ -1,5 +1,6 @@
 """The program of the subprocess in which units run. `unit_messages` describes its protocol."""
 
+import ctypes
 import gc
 import os
 import pkgutil
@@ -17,7 +18,7 @@ from typing import NoReturn
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import TransientError, WeighbridgeError
-from weighbridge.stages.protocol import JobContext, OnProgress, Results, UnitResult
+from weighbridge.stages.protocol import MODEL_STAGES, JobContext, OnProgress, Results, UnitResult
 from weighbridge_kernels.cpu import release_freed_memory
 from weighbridge_workers.unit_messages import (
     BytesDone,
@@ -35,6 +36,8 @@ UnitFunction = Callable[[JobContext, str, int, Results, OnProgress], UnitResult]
 
 _PROGRESS_SECONDS = 0.1
 _IDLE_SECONDS = 1
+_M_TRIM_THRESHOLD = -1
+_ACTIVATION_BYTES = 256 << 20
 _MAX_MESSAGE_CHARACTERS = 4000
 
 
@@ -120,6 +123,12 @@ def _storable(message: str) -> str:
     return message[:_MAX_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
 
 
+def _keep_freed_memory() -> None:
+    """Has glibc keep a block's activations for the next, as fresh pages cost a twentieth more."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_TRIM_THRESHOLD, _ACTIVATION_BYTES)
+
+
 def _give_back_memory() -> None:
     """Frees what the last units left, also on a GPU. torch and CUDA stay loaded for the next."""
     if torch := sys.modules.get("torch"):
@@ -142,6 +151,8 @@ def main(function_name: str, channel: socket.socket) -> NoReturn:
             _give_back_memory()
             is_tidy = True
             continue
+        if order.stage in MODEL_STAGES:
+            _keep_freed_memory()
         reply = _run(function, order, parent)
         parent.drop_deadline()
         sys.stdout.flush()
