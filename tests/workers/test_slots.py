@@ -94,6 +94,16 @@ def test_a_subprocess_is_tuned_except_where_the_operator_has_chosen(monkeypatch)
     assert environment["GOMP_SPINCOUNT"] == "7"
 
 
+def test_a_spare_process_converts_while_the_first_loads_torch(tmp_path):
+    first, spare = UnitProcess(FUNCTION), UnitProcess(FUNCTION)
+    with closing(SqliteStore()) as store, LocalSlots(store, [first], spare=spare) as slots:
+        assert run(slots, tmp_path, "behave").status == "succeeded"
+        assert [pid for _, pid in starts(tmp_path)] == [
+            p.pid for p in (first, spare, spare, first, spare)
+        ]
+        assert any("libtorch" in each.path for each in psutil.Process(first.pid).memory_maps())
+
+
 def test_the_subprocess_that_has_torch_gets_every_later_model(tmp_path):
     processes = [UnitProcess(FUNCTION) for _ in range(3)]
     with closing(SqliteStore()) as store, LocalSlots(store, processes) as slots:

@@ -97,6 +97,12 @@ def _run(
         return work()
 
 
+def load_torch() -> None:
+    """Imports what a model's unit would, so that a scheduler can have that done beforehand."""
+    with _collecting_seldom():
+        import weighbridge.quality.model_run  # noqa: F401
+
+
 @contextmanager
 def _collecting_seldom() -> Iterator[None]:
     """Python would spend a third of the time of importing torch and transformers on collections."""

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Self
 
-from weighbridge.contract.job import Job
+from weighbridge.contract.job import Job, StageName
 from weighbridge.stages.protocol import MODEL_STAGES
 from weighbridge_kernels.cpu import core_count, thread_count
 from weighbridge_workers.ledger import Ledger
@@ -15,6 +15,7 @@ from weighbridge_workers.records import QUEUES, QueueMessage, UnitName
 from weighbridge_workers.roster import new_worker, queues_of_this_machine
 from weighbridge_workers.stores.protocol import LedgerStore
 from weighbridge_workers.supervisor import STALL_SECONDS, Supervisor, Timing
+from weighbridge_workers.unit_messages import LoadTorch
 from weighbridge_workers.unit_process import UnitProcess
 
 _HEARTBEAT_SECONDS = 0.25
@@ -31,7 +32,14 @@ class LocalSlots:
         processes: Sequence[UnitProcess],
         stall_seconds: float = STALL_SECONDS,
         archives: bool = False,
+        spare: UnitProcess | None = None,
     ) -> None:
+        """If a job will run a model, `spare` takes its other work from the slot that planned it.
+
+        That slot loads torch meanwhile, which takes longer than a small model's conversion.
+        """
+        self._spare = spare
+        self._only_for_models: UnitProcess | None = None
         self.ledger = Ledger(store, self, archives=archives, workers_can_join=False)
         self._worker = new_worker(queues_of_this_machine(), len(processes))
         self._timing = Timing(_HEARTBEAT_SECONDS, stall_seconds)
@@ -89,12 +97,23 @@ class LocalSlots:
         while unit := self._next_unit(process):
             try:
                 supervisor.run(unit)
+                if unit.stage == StageName.PLAN:
+                    self._prepare_for_models(process, unit.job_id)
             except Exception:
                 _log.exception("left to the reaper", extra={"job_id": unit.job_id})
             with self._changed:
                 self._running[process] = None
                 self._changed.notify_all()
         process.stop()
+
+    def _prepare_for_models(self, process: UnitProcess, job_id: str) -> None:
+        if self._spare is None:
+            return
+        record = self.ledger.store.get(job_id)
+        if any(stage.name in MODEL_STAGES for stage in (record.stage, *record.later_stages)):
+            spare, self._spare, self._only_for_models = self._spare, None, process
+            self.add(spare)
+            process.send(LoadTorch())
 
     def _next_unit(self, process: UnitProcess) -> UnitName | None:
         with self._changed:
@@ -110,10 +129,11 @@ class LocalSlots:
     def _suits(self, process: UnitProcess, unit: UnitName) -> bool:
         """Keeps a job's models within the cores, and leaves them to an idle slot that has torch."""
         if unit.stage not in MODEL_STAGES:
-            return True
+            return process is not self._only_for_models
         running = filter(None, self._running.values())
         rivals = sum(u.job_id == unit.job_id and u.stage in MODEL_STAGES for u in running)
         if rivals and (rivals + 1) * thread_count() > core_count():
             return False
         idle = (other for other, its_unit in self._running.items() if its_unit is None)
-        return process.has_torch or not any(other.has_torch for other in idle)
+        warm = [other for other in idle if other.has_torch or other is self._only_for_models]
+        return not warm or process in warm

@@ -19,11 +19,13 @@ from typing import NoReturn
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge.stages.protocol import MODEL_STAGES, JobContext, OnProgress, Results, UnitResult
+from weighbridge.stages.units import load_torch
 from weighbridge_kernels.cpu import release_freed_memory
 from weighbridge_workers.unit_messages import (
     BytesDone,
     Failed,
     Finished,
+    LoadTorch,
     NewDeadline,
     Order,
     Reply,
@@ -43,7 +45,7 @@ _MAX_MESSAGE_CHARACTERS = 4000
 
 class _Parent:
     def __init__(self, channel: socket.socket) -> None:
-        self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self.orders: queue.SimpleQueue[Order | LoadTorch] = queue.SimpleQueue()
         self._channel = channel
         self._deadline_lock = threading.Lock()
         self._has_deadline = False
@@ -71,6 +73,8 @@ class _Parent:
                     if message.deadline is not None:
                         self._has_deadline = True
                         self._move_deadline(message.deadline)
+                    self.orders.put(message)
+                elif isinstance(message, LoadTorch):
                     self.orders.put(message)
         # The channel closes however the parent dies. Nobody holds a lease for this work any more.
         os._exit(1)
@@ -150,6 +154,10 @@ def main(function_name: str, channel: socket.socket) -> NoReturn:
         except queue.Empty:
             _give_back_memory()
             is_tidy = True
+            continue
+        if isinstance(order, LoadTorch):
+            with suppress(Exception):  # The unit that needs it will say what is wrong.
+                load_torch()
             continue
         if order.stage in MODEL_STAGES:
             _keep_freed_memory()

@@ -33,6 +33,10 @@ class NewDeadline(NamedTuple):
     deadline: float
 
 
+class LoadTorch(NamedTuple):
+    """The process imports what a later order will need to run a model. It does not answer."""
+
+
 class BytesDone(NamedTuple):
     total: int
 
@@ -54,7 +58,7 @@ class Failed(NamedTuple):
 
 
 Reply = Finished | Failed
-ToProcess = Order | NewDeadline
+ToProcess = Order | NewDeadline | LoadTorch
 ToParent = BytesDone | Reply
 
 _TYPES = {kind.__name__: kind for kind in get_args(ToProcess | ToParent)}

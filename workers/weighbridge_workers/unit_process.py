@@ -12,7 +12,14 @@ import sys
 from contextlib import suppress
 from typing import cast
 
-from weighbridge_workers.unit_messages import NewDeadline, Order, ToParent, decode, encode
+from weighbridge_workers.unit_messages import (
+    LoadTorch,
+    NewDeadline,
+    Order,
+    ToParent,
+    decode,
+    encode,
+)
 
 UNIT_FUNCTION = "weighbridge_workers.units:run_unit"
 DEFAULT_ENVIRONMENT = {
@@ -70,7 +77,7 @@ class UnitProcess:
         self._child = process, ours
         return ours
 
-    def send(self, order: Order) -> None:
+    def send(self, order: Order | LoadTorch) -> None:
         try:
             channel = self.start()
             channel.settimeout(_SEND_SECONDS)

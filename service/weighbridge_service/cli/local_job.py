@@ -67,10 +67,11 @@ def run_and_show(request: JobRequest, arguments: argparse.Namespace) -> ExitStat
 
 def _run(context: JobContext, process: UnitProcess, stall_seconds: float) -> Job:
     progress, has_one_slot = ProgressLine(), True
+    spare = UnitProcess() if thread_count() > 1 else None
     with (
         _noting_interrupts() as interrupts,
         closing(SqliteStore()) as store,
-        LocalSlots(store, [process], stall_seconds) as slots,
+        LocalSlots(store, [process], stall_seconds, spare=spare) as slots,
     ):
         slots.ledger.submit(context)
         while not (job := slots.wait(context.id, _REFRESH_SECONDS)).finished_at:
