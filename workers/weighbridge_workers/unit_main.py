@@ -19,7 +19,6 @@ from typing import NoReturn
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import TransientError, WeighbridgeError
 from weighbridge.stages.protocol import MODEL_STAGES, JobContext, OnProgress, Results, UnitResult
-from weighbridge.stages.units import load_torch
 from weighbridge_kernels.cpu import release_freed_memory
 from weighbridge_workers.unit_messages import (
     BytesDone,
@@ -156,6 +155,9 @@ def main(function_name: str, channel: socket.socket) -> NoReturn:
             is_tidy = True
             continue
         if isinstance(order, LoadTorch):
+            # The API's planning processes run this program too, and must stay small.
+            from weighbridge.stages.units import load_torch
+
             with suppress(Exception):  # The unit that needs it will say what is wrong.
                 load_torch()
             continue
