@@ -1,7 +1,8 @@
 """SmolLM2-135M to FP8 with default options, which score 2,048 tokens and take four samples.
 
 The command has no cache of the reference. The service's second job is timed from
-`POST /jobs` until it has succeeded. The products are oneDNN's, of all linear layers of both models.
+`POST /jobs` until it has succeeded.
+The products are those of all linear layers of both models, in oneDNN or MKL, whichever is faster.
 """
 
 import json

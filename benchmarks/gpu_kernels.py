@@ -82,7 +82,9 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8).flatten()
 
 
-def measure(device: torch.device, size: int, rounds: int) -> Iterator[Row]:
+def _time_launches(
+    rivals: dict[str, Callable[[], object]], device: torch.device, rounds: int
+) -> list[Timing]:
     launches = _LAUNCHES if device.type == "cuda" else 1
 
     def queued(work: Callable[[], object]) -> None:
@@ -90,6 +92,11 @@ def measure(device: torch.device, size: int, rounds: int) -> Iterator[Row]:
             work()
         torch.get_device_module(device).synchronize()
 
+    timed = time_in_turns({name: partial(queued, run) for name, run in rivals.items()}, rounds)
+    return [Timing(t.name, [s / launches for s in t.seconds]) for t in timed.values()]
+
+
+def measure(device: torch.device, size: int, rounds: int) -> Iterator[Row]:
     torch.manual_seed(0)
     weight = torch.empty((size, size), dtype=torch.bfloat16, device=device).normal_(0, 0.02)
     for work, reads, on_gpu, on_cpu, in_torch in _cases(size):
@@ -107,11 +114,10 @@ def measure(device: torch.device, size: int, rounds: int) -> Iterator[Row]:
             if (_bytes(compiled()[0]) != _bytes(made[0])).sum() > 0.05 * made[0].numel():
                 raise AssertionError(f"{work}: torch.compile does other work than our kernel")
             rivals["`torch.compile`"] = compiled
-        timed = time_in_turns({name: partial(queued, run) for name, run in rivals.items()}, rounds)
-        ours, *others = (Timing(t.name, [s / launches for s in t.seconds]) for t in timed.values())
+        ours, *others = _time_launches(rivals, device, rounds)
         for other, speed in zip(others, (0.8, 1), strict=False):
             yield Row(work, ours, other, min_speed=speed)
-    yield _scoring(device, size, rounds, queued, launches)
+    yield _scoring(device, size, rounds)
 
 
 def _scores_in_torch(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
@@ -119,7 +125,7 @@ def _scores_in_torch(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
     return (their_logs.exp() * (their_logs - our_logs)).sum(-1)
 
 
-def _scoring(device: torch.device, size: int, rounds: int, queued: Callable, launches: int) -> Row:
+def _scoring(device: torch.device, size: int, rounds: int) -> Row:
     logits = torch.randn((2, size // 16, 8 * size), device=device)
     targets = torch.zeros(logits.shape[1], dtype=torch.long, device=device)
     rivals = {
@@ -128,6 +134,4 @@ def _scoring(device: torch.device, size: int, rounds: int, queued: Callable, lau
     }
     found, expected = (run() for run in rivals.values())
     torch.testing.assert_close(found[:, 2].float(), expected, rtol=1e-3, atol=0)
-    timed = time_in_turns({name: partial(queued, run) for name, run in rivals.items()}, rounds)
-    timings = (Timing(t.name, [s / launches for s in t.seconds]) for t in timed.values())
-    return Row("Logits to figures", *timings)
+    return Row("Logits to figures", *_time_launches(rivals, device, rounds))

@@ -48,8 +48,6 @@ void require_shape(const char* name, const InputArray& array, Shape shape) {
   }
 }
 
-size_t block_count(size_t length, size_t block) { return length / block + (length % block != 0); }
-
 std::vector<Family::Bind>& families() {
   static std::vector<Family::Bind> registered;
   return registered;

@@ -17,6 +17,10 @@ using InputArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 using OutputArray = nb::ndarray<nb::c_contig, nb::device::cpu>;
 using BlockSize = std::pair<int64_t, int64_t>;
 
+inline size_t block_count(size_t length, size_t block) {
+  return length / block + (length % block != 0);
+}
+
 // Without noconvert, nanobind copies a strided array, and writes to the copy are lost.
 constexpr auto array_arg(const char* name) { return nb::arg(name).noconvert(); }
 

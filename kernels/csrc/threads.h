@@ -2,7 +2,7 @@
 // threads of our own would compete with them for the cores.
 #pragma once
 
-#include "matrix.h"
+#include "arguments.h"
 
 namespace weighbridge {
 
@@ -16,7 +16,7 @@ void for_each_task(size_t tasks, int threads, Work work) {
 // Calls work(begin, end) for ranges of at most `step` that cover [0, count).
 template <class Work>
 void for_each_range(size_t count, size_t step, int threads, Work work) {
-  for_each_task((count + step - 1) / step, threads, [&](size_t task) {
+  for_each_task(block_count(count, step), threads, [&](size_t task) {
     const size_t begin = task * step;
     work(begin, count - begin < step ? count : begin + step);
   });

@@ -87,10 +87,11 @@ def run_model(
         if verdict_of(loading.findings) == "fail":
             return ModelRun(loading)
         try:
-            is_unlike = reference and _outline(reference, classes[0]) != _outline(
-                candidate, classes[1]
-            )
-            if reference and is_unlike and (failures := _loading_failures(reference, classes[0])):
+            if (
+                reference
+                and _outline(reference, classes[0]) != _outline(candidate, classes[1])
+                and (failures := _loading_failures(reference, classes[0]))
+            ):
                 raise CannotRun(f"the reference does not load: {failures[0].message}")
             probe = probe_for(classes[0])
             models = _Models(reference, candidate, classes, probe, texts, device, shelves)

@@ -15,9 +15,9 @@ from weighbridge.checkpoint.views import RowRange
 from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.fetching import Prefetcher, Rows
 from weighbridge.runner.observations import Observations
-from weighbridge.runner.products import is_native, load_packed, multiply, pack
+from weighbridge.runner.products import load_packed, multiply, pack
 from weighbridge.storage.parallel import Pool
-from weighbridge.torch.arrays import load_tensor, to_torch
+from weighbridge.torch.arrays import is_native, load_tensor, to_torch
 from weighbridge.torch.qdq import round_inputs_natively
 from weighbridge_kernels.dtypes import F32
 from weighbridge_kernels.products import STRIP_ROWS, Packed
@@ -154,9 +154,8 @@ class Loader:
         # On a GPU, torch's own check of this would leave the device unusable.
         if not 0 <= int(ids.min()) <= int(ids.max()) < table.rows:
             raise CannotRun(f"{table.name} has no row {int(ids.max())}")
-        if (
-            isinstance(table, PlainTensor) and not table.remote
-        ):  # A local row costs next to nothing.
+        # A local row costs next to nothing.
+        if isinstance(table, PlainTensor) and not table.remote:
             used, places = ids.unique(return_inverse=True)
             rows = [to_torch(table.read(row, row + 1, F32)) for row in used.tolist()]
             return torch.cat(rows).to(ids.device)[places]

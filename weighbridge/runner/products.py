@@ -11,20 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from weighbridge.checkpoint import Band, Tensor
 from weighbridge.storage.parallel import Pool
+from weighbridge.torch.arrays import is_native
 from weighbridge_kernels import products
 from weighbridge_kernels.dtypes import F32
 from weighbridge_kernels.products import STRIP_ROWS, Packed
-
-
-def is_native(values: Any) -> bool:
-    """Returns whether the kernels take these values."""
-    return (
-        type(values) is torch.Tensor
-        and values.is_cpu
-        and values.dtype == torch.float32
-        and not values.requires_grad
-        and values.numel() > 0
-    )
 
 
 def load_packed(weight: Tensor, pool: Pool) -> Packed:

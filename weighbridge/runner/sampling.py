@@ -21,10 +21,8 @@ def continue_prompts(
     advance: Callable[[float], None] = lambda _: None,
 ) -> list[Tokens]:
     """Continues greedily, unless the model's shelf has the answers."""
-    key, steps = (
-        key_of("answers", prompts, new_tokens),
-        Steps(new_tokens * len(model.blocks), advance),
-    )
+    key = key_of("answers", prompts, new_tokens)
+    steps = Steps(new_tokens * len(model.blocks), advance)
     answers: list[Tokens] | None = fetch(model.shelf, key, model.loader.device) if prompts else []
     if answers is None:
         with ExitStack() as hooks:

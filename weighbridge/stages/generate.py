@@ -84,10 +84,8 @@ def _run_part(
     from weighbridge.quality.rounded_inputs import with_rounded_inputs
 
     if part.side == "reference" and state.reference:
-        checkpoint, first = (
-            state.reference,
-            state.source,
-        )  # The candidate has the source's tokenizer.
+        # The candidate has the source's tokenizer.
+        checkpoint, first = state.reference, state.source
     else:
         checkpoint = first = state.candidate(results, state.weight_files())
     if part.side == "rounded":

@@ -57,9 +57,8 @@ def run_unit(
         raise
     if stage in (StageName.PUBLISH, StageName.ABANDON):
         clear_states(job, results)
-    reads_hub = any(uri.startswith("hf://") for uri in job.request.locations().values())
-    if reads_hub and stage in (StageName.PUBLISH, StageName.ABANDON):
-        forget_answers(job.workspace)
+        if any(uri.startswith("hf://") for uri in job.request.locations().values()):
+            forget_answers(job.workspace)
     return result
 
 

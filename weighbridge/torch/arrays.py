@@ -30,6 +30,17 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     return raw.view(numpy_dtype(tensor)).reshape(tensor.shape)
 
 
+def is_native(values: object) -> bool:
+    """Returns whether the CPU's float32 kernels take these values."""
+    return (
+        type(values) is torch.Tensor
+        and values.is_cpu
+        and values.dtype == torch.float32
+        and not values.requires_grad
+        and values.numel() > 0
+    )
+
+
 def load_tensor(tensor: Tensor, dtype: DType, pool: Pool, finite: bool = False) -> torch.Tensor:
     """Decodes the whole tensor in parallel. Only floats take `dtype`; `finite` refuses NaN."""
     dtype = dtype if tensor.is_float else tensor.dtype

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from weighbridge.checkpoint.encoding import InputQuantization
+from weighbridge.torch.arrays import is_native
 from weighbridge_kernels import activations
 from weighbridge_kernels.fp4 import E2M1_MAX
 from weighbridge_kernels.fp8 import E4M3_MAX
@@ -27,8 +28,7 @@ def round_inputs_natively(
     inputs: torch.Tensor, scheme: InputQuantization, static_scale: float | None = None
 ) -> torch.Tensor:
     """Gives what `round_inputs` does, through a kernel on the CPU too. No tracer can follow it."""
-    is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not inputs.requires_grad
-    if not (is_plain and inputs.numel() and scheme.is_symmetric) or support.is_interpreting():
+    if not (is_native(inputs) and scheme.is_symmetric) or support.is_interpreting():
         return round_inputs(inputs, scheme, static_scale)
     is_whole = scheme.granularity == "tensor" and static_scale is None
     matrix = inputs.contiguous().numpy().reshape((1, -1) if is_whole else (-1, inputs.shape[-1]))

@@ -163,9 +163,10 @@ def cancel(change: Change, lost_writes_at: float = 0) -> None:
 def reap(change: Change, expire_leases: bool, empty_queues: Collection[str]) -> None:
     record = change.record
     for work, number, unit in record.open_units():
+        if unit.due > change.now:
+            continue
         # Ending one attempt may abort the job, which drops other units or leaves the stage.
-        is_open = any(unit is other for *_, other in record.open_units())
-        if unit.due > change.now or not is_open:
+        if not any(unit is other for *_, other in record.open_units()):
             continue
         if unit.state == "running":
             if expire_leases:

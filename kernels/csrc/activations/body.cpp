@@ -4,12 +4,8 @@
 namespace weighbridge {
 namespace {
 
-// The nearest E4M3 value of magnitudes up to 448, by the addition that round_magnitude explains.
-inline F32s nearest_e4m3(F32s magnitudes) {
-  const I32s exponent = larger((I32s)magnitudes & kInfinityBits, splat(power_of_two_bits(-6)));
-  const F32s rounder = (F32s)(exponent + (20 << 23));
-  return (magnitudes + rounder) - rounder;
-}
+// The nearest E4M3 value of magnitudes up to 448.
+inline F32s nearest_e4m3(F32s magnitudes) { return nearest_magnitude<3, -6>((I32s)magnitudes); }
 
 inline float float_of(int32_t bits) { return __builtin_bit_cast(float, bits); }
 

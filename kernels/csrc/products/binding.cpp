@@ -19,11 +19,9 @@ constexpr size_t kTasksPerThread = 4;
 using Heads = nb::ndarray<const float, nb::ndim<4>, nb::device::cpu>;
 using OutputHeads = nb::ndarray<float, nb::ndim<4>, nb::device::cpu>;
 
-size_t parts_of(size_t count, size_t size) { return (count + size - 1) / size; }
-
 // Panels travel as a matrix with a row for each.
 Shape panel_shape(Shape weight) {
-  return {parts_of(weight.rows, kStripRows) * kStripRows / kPanelRows, weight.cols * kPanelRows};
+  return {block_count(weight.rows, kStripRows) * kStripRows / kPanelRows, weight.cols * kPanelRows};
 }
 
 void pack(const InputArray& values, const OutputArray& panels) {
@@ -56,13 +54,14 @@ void multiply(const InputArray& inputs, const InputArray& panels,
   if (!depth) throw nb::value_error("inputs: expected at least one column");
   if (!rows || !cols) return;
   const size_t row_bytes = depth * panels.itemsize();
-  const size_t bands = parts_of(rows, kRowsPerTask), strips = parts_of(cols, kStripRows);
-  const size_t wanted = parts_of(kTasksPerThread * std::max(threads, 1), bands);
-  const size_t width = parts_of(strips, wanted) * kStripRows, per_band = parts_of(cols, width);
-  const size_t height = parts_of(rows, 6 * bands) * 6;
+  const size_t bands = block_count(rows, kRowsPerTask), strips = block_count(cols, kStripRows);
+  const size_t wanted = block_count(kTasksPerThread * std::max(threads, 1), bands);
+  const size_t width = block_count(strips, wanted) * kStripRows;
+  const size_t per_band = block_count(cols, width);
+  const size_t height = block_count(rows, kTileRows * bands) * kTileRows;
   nb::gil_scoped_release released;
   const auto kernel = active_table<ProductKernels>().multiply;
-  for_each_task(parts_of(rows, height) * per_band, threads, [&](size_t task) {
+  for_each_task(block_count(rows, height) * per_band, threads, [&](size_t task) {
     const size_t top = task / per_band * height, left = task % per_band * width;
     kernel({source + top * depth * sizeof(float), depth * sizeof(float)},
            {weight.data + left * row_bytes, depth, weight.format,

@@ -9,6 +9,9 @@ namespace weighbridge {
 inline constexpr size_t kPanelRows = 16;
 inline constexpr size_t kStripRows = 64;
 
+// So many rows of inputs are multiplied at once.
+inline constexpr size_t kTileRows = 6;
+
 struct Panels {
   const Byte* data;
   size_t depth;

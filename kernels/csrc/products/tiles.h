@@ -11,7 +11,6 @@ namespace weighbridge {
 namespace {
 
 // A tile's sums, one vector of weights for each of its columns, and an input fill the registers.
-constexpr size_t kTileRows = 6;
 constexpr size_t kTileVectors =
     kCompiledSet == InstructionSet::avx512 || kCompiledSet == InstructionSet::neon ? 4 : 2;
 constexpr size_t kTileCols = kTileVectors * kLanes;

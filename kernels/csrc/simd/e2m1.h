@@ -15,12 +15,9 @@ struct E2M1 {
     return (fields & 7) | ((U32s)(values < 0) & 8);
   }
 
-  // The value of a magnitude's code, by the addition that round_magnitude explains.
+  // The value of a magnitude's code.
   static F32s nearest(F32s magnitudes) {
-    const I32s clamped = smaller((I32s)magnitudes, splat(kBitsOf6));
-    const I32s exponent = larger(clamped & kInfinityBits, splat(power_of_two_bits(0)));
-    const F32s rounder = (F32s)(exponent + (22 << 23));
-    return ((F32s)clamped + rounder) - rounder;
+    return nearest_magnitude<1, 0>(smaller((I32s)magnitudes, splat(kBitsOf6)));
   }
 
   // The kLanes codes that start at element `index`, a multiple of kLanes.

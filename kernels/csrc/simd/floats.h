@@ -32,6 +32,14 @@ U32s round_magnitude(I32s magnitude) {
   return (U32s)((F32s)magnitude + (F32s)rounder) + (U32s)(exponent >> kDroppedBits);
 }
 
+// Rounds by the same addition, and gives the value in place of the fields.
+template <int kMantissaBits, int kLowestExponent>
+F32s nearest_magnitude(I32s magnitude) {
+  const I32s exponent = larger(magnitude & kInfinityBits, splat(power_of_two_bits(kLowestExponent)));
+  const F32s rounder = (F32s)(exponent + ((23 - kMantissaBits) << 23));
+  return ((F32s)magnitude + rounder) - rounder;
+}
+
 struct F32 {
   using Packed = F32s;
   using Bits = int32_t;
