@@ -7,7 +7,9 @@ from pathlib import Path
 from benchmarks.processes import WORK, Command
 
 LLM_COMPRESSOR_VERSION = "0.15.0"
-_REQUIREMENTS = (["torch==2.13.0"], [f"llmcompressor=={LLM_COMPRESSOR_VERSION}", "torch==2.13.0"])
+AUTO_ROUND_VERSION = "0.16.1"
+_TOOLS = [f"llmcompressor=={LLM_COMPRESSOR_VERSION}", f"auto-round=={AUTO_ROUND_VERSION}"]
+_REQUIREMENTS = (["torch==2.13.0"], [*_TOOLS, "torch==2.13.0"])
 # On two cores, one worker with all of torch's threads beat two and three workers by 12% or more.
 _MODEL_FREE_PTQ = """
 import sys

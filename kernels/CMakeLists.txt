@@ -13,6 +13,7 @@ set(FAMILIES
   int8
   integers
   products
+  rounding
   scores
 )
 

@@ -84,8 +84,37 @@ def products_pack(values: Array, panels: Array) -> None: ...
 def products_multiply(
     inputs: Array, panels: Array, scales: Array | None, threads: int, outputs: Array
 ) -> None: ...
+def products_add_outer_products(
+    left: Array, right: Array, lower_half: bool, threads: int, sums: Array
+) -> None: ...
 def products_attend(
     queries: Array, keys: Array, values: Array, scale: float, threads: int, outputs: Array
+) -> None: ...
+
+# rounding
+_Numbers = tuple[int, float, float, float]
+
+def rounding_search(
+    values: Array,
+    importance: Array,
+    feedback: Array | None,
+    keeps_nearest: bool,
+    factors: Array,
+    codes: _Numbers,
+    scale_numbers: _Numbers,
+    threads: int,
+    scales: Array,
+    zeros: Array | None,
+) -> None: ...
+def rounding_round(
+    values: Array,
+    feedback: Array | None,
+    groups: Array,
+    scales: Array,
+    zeros: Array | None,
+    codes: _Numbers,
+    threads: int,
+    steps: Array,
 ) -> None: ...
 
 # scores

@@ -64,6 +64,13 @@ def multiply(inputs: Array, weight: Packed, outputs: Array, threads: int = 1) ->
     _native.products_multiply(inputs, weight.panels, weight.scales, threads, outputs)
 
 
+def add_outer_products(
+    left: Array, right: Array, sums: Array, lower_half: bool = False, threads: int = 1
+) -> None:
+    """Adds `left.T @ right` to `sums`. With `lower_half`, what is above the diagonal is no use."""
+    _native.products_add_outer_products(left, right, lower_half, threads, sums)
+
+
 def attend(
     queries: Array, keys: Array, values: Array, scale: float, outputs: Array, threads: int = 1
 ) -> None:

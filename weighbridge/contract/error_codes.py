@@ -116,8 +116,11 @@ class ErrorCode(StrEnum):
     """The request's `runtime` would not load the result. The message gives the nearest target that
     it would."""
     CANNOT_CALIBRATE = auto()
-    """The target needs static scales, and the model, or one kind of layer in it, cannot be run to
-    measure them."""
+    """The target needs static scales, calibrated rounding or a budget, and the model, or one kind
+    of layer in it, cannot be run for that."""
+    BUDGET_TOO_SMALL = auto()
+    """No mix keeps within `max_size` or `max_kl`. The message gives the nearest limit that one
+    does."""
     RUN_FAILED = auto()
     """The machine or Weighbridge failed while the model ran. This says nothing of the model, so
     retry the job."""

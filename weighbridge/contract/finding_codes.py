@@ -87,6 +87,21 @@ class FindingCode(StrEnum):
     NOT_CALIBRATED = auto()
     """No calibration token reached some layers, so each took the largest scale among its peers.
     This warns; a longer `calibration.text_uri` may reach them."""
+    ROUNDING_PLANNED = auto()
+    """The message says what calibrated rounding or a mix will do, or how long it may take. This is
+    a note."""
+    LITTLE_CALIBRATION = auto()
+    """Calibrated rounding had few tokens, or none reached some layers. The result is sound, but
+    more text would improve it. This is a note."""
+    CALIBRATED_ON_VERDICT_TEXT = auto()
+    """The rounding was fitted to text that the verdict scores, so the figures flatter it. This
+    warns; give each its own text."""
+    CHANGED_AFTER_ROUNDING = auto()
+    """A stored layer's output is not that of the weights which calibrated rounding chose. This
+    fails."""
+    OUTPUT_ERROR = auto()
+    """Calibrated rounding left more error in a layer's output than its format explains. This
+    warns; `skip` the layer, or keep it high."""
     WRAPPED_NAMES = auto()
     """Tensor names carry a wrapper or a prefix that no loader takes off, such as `_orig_mod.` or an
     unmerged LoRA's `base_layer`. This fails. Experts with unlike prefixes, which load out of order,

@@ -26,6 +26,9 @@ class StageName(StrEnum):
     CALIBRATE = auto()
     """One unit runs the source model and measures its activations, if the target needs static
     scales. For a large model, other units first run its blocks, a few at a time."""
+    ROUND = auto()
+    """Units run one after another, if the target has a calibrated `rounding` or a budget. They
+    sample the text, measure the layers' sensitivity, round a few blocks each, and try the mix."""
     CONVERT = auto()
     """One unit for each weight file converts and uploads it. It leaves the upload incomplete, so
     that a second attempt at the same file can do no harm."""
@@ -222,3 +225,6 @@ class Plan(Document):
     findings: list[Finding]
     runtimes: list[Runtime] = []  # noqa: RUF012 - pydantic copies defaults
     """Whether each runtime will load the result, and how."""
+
+    rounding_seconds: int | None = None
+    """A rough time for calibrated rounding and a mix's budget, on one core. Null without them."""

@@ -7,6 +7,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.contract.findings import Finding
 from weighbridge.contract.runtimes import Runtime
+from weighbridge.contract.targets import Rounding
 from weighbridge.contract.versions import SCHEMA_VERSION, SchemaVersion
 
 Verdict = Literal["pass", "warn", "fail"]
@@ -98,6 +99,56 @@ class Outputs(Document):
     """The cosine between the two models' outputs, for the input on which they agree least."""
 
 
+class RoundedLayer(Document):
+    name: str
+    tokens: int
+    """How many calibration tokens reached the layer. With none, its weights alone decided."""
+
+    output_error: float | None
+    """The error that its rounding adds to its output on those tokens, relative to that output."""
+
+
+class CalibrationRecord(Document):
+    rounding: Rounding
+    tokens: int
+    sampled: bool
+    """Whether the source model wrote the text itself."""
+
+    sha256: str
+    """The hash of the windows of token ids, as JSON without spaces."""
+
+    layers: list[RoundedLayer]
+    """Empty where the text only measured sensitivity."""
+
+
+class CurvePoint(Document):
+    output_bytes: int
+    kl_mean: float
+
+
+class MixedGroup(Document):
+    name: str
+    """A layer, the layers that runtimes fuse into one, or all routed experts of a block."""
+
+    high: bool
+    extra_bytes: int
+    """What 8 bits cost more than 4."""
+
+    kl_saved: float | None
+    """An estimate of what 8 bits save. Null where there was no budget."""
+
+
+class Mix(Document):
+    low: str
+    high: str
+    groups: list[MixedGroup]
+    curve: list[CurvePoint]
+    """Estimates from all low to all high, scaled to meet the verdict's KL if there is one."""
+
+    trials: list[CurvePoint]
+    """The mixes that were measured on the way to `max_kl`, in order."""
+
+
 class Report(Document):
     schema_version: SchemaVersion = SCHEMA_VERSION
     verdict: Verdict | None
@@ -133,6 +184,12 @@ class Report(Document):
 
     with_rounded_inputs: Generation | None = None
     """The figures on GPUs where the request's `runtime` rounds inputs of its own accord."""
+
+    calibration: CalibrationRecord | None = None
+    """What calibrated rounding or a mix's budget ran on, and each layer's error."""
+
+    mix: Mix | None = None
+    """Which layers of a `mixed` target got 8 bits, and what other sizes would give."""
 
 
 class RejectedError(WeighbridgeError):

@@ -14,7 +14,7 @@ from pydantic import (
 
 from weighbridge.contract.options import Options
 from weighbridge.contract.runtimes import RuntimeName
-from weighbridge.contract.targets import Target
+from weighbridge.contract.targets import MixedTarget, Rounding, RoundingTarget, Target
 
 
 def _added_later() -> Any:
@@ -87,10 +87,11 @@ class Webhook(Options):
 
 
 class Calibration(Options):
-    """The text from which static scales are measured."""
+    """The text for calibrated rounding, for a mix's budget, and for static scales."""
 
     text_uri: Location | None = None
-    """A text file, or JSON Lines of `text` or `messages`. Default: our own text."""
+    """A text file, or JSON Lines of `text` or `messages`. Default: text that the source model
+    writes itself; for static scales, our own."""
 
     tokens: Annotated[int, Field(ge=16, le=262144)] = 16384
     """The most tokens of it that are used."""
@@ -143,8 +144,17 @@ class JobRequest(Options):
 
     @model_validator(mode="after")
     def _check_calibration(self) -> Self:
-        if self.calibration and not self.needs_calibration:
-            raise ValueError("calibration: only `activations: static` and `kv_cache` use it")
+        if self.calibration and not (self.needs_calibration or self.needs_rounding):
+            raise ValueError(
+                "calibration: only `rounding`, the budget of `mixed`, `activations: static` and "
+                "`kv_cache` use it"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_max_kl(self) -> Self:
+        if self.max_kl and self.validation.level in ("weights", "none"):
+            raise ValueError("validation.level: `max_kl` needs the model run; leave the level out")
         return self
 
     # With no return type, the schema of a dumped request stays that of its fields.
@@ -168,6 +178,23 @@ class JobRequest(Options):
     @property
     def needs_calibration(self) -> bool:
         return self.calibrates_inputs or self.calibrates_kv_cache
+
+    @property
+    def rounding(self) -> Rounding:
+        return self.target.rounding if isinstance(self.target, RoundingTarget) else "nearest"
+
+    @property
+    def max_kl(self) -> float | None:
+        return self.target.max_kl if isinstance(self.target, MixedTarget) else None
+
+    @property
+    def has_budget(self) -> bool:
+        return isinstance(self.target, MixedTarget) and bool(self.target.max_size or self.max_kl)
+
+    @property
+    def needs_rounding(self) -> bool:
+        """Returns whether the job has the stage `round`."""
+        return self.rounding != "nearest" or self.has_budget
 
     @property
     def keeps_stored_names(self) -> bool:

@@ -18,6 +18,7 @@ def _check_pattern(pattern: str) -> str:
 
 
 ModulePattern = Annotated[str, Field(min_length=1, max_length=512), AfterValidator(_check_pattern)]
+Rounding = Literal["nearest", "weighted", "compensated"]
 
 
 class _Target(Options):
@@ -45,7 +46,19 @@ class QuantizingTarget(_Target):
     """Default: false, except in the `scale-weight` layout."""
 
 
-class Fp8Target(QuantizingTarget):
+class RoundingTarget(QuantizingTarget):
+    # The default is left out of documents, so that older releases read them.
+    rounding: Rounding = Field("nearest", exclude_if=lambda value: value == "nearest")
+    """`weighted` fits scales to a calibration text. `compensated`, the best, fits codes too."""
+
+    @model_validator(mode="after")
+    def _check_rounding(self) -> Self:
+        if self.rounding == "weighted" and not getattr(self, "scale_search", True):
+            raise ValueError("`rounding: weighted` is a search for scales; drop `scale_search`")
+        return self
+
+
+class Fp8Target(RoundingTarget):
     """FP8 E4M3 weights with their scales."""
 
     format: Literal["fp8"]
@@ -112,7 +125,7 @@ class Fp8Target(QuantizingTarget):
         return self
 
 
-class Nvfp4Target(QuantizingTarget):
+class Nvfp4Target(RoundingTarget):
     """4-bit weights with an FP8 scale for every 16."""
 
     format: Literal["nvfp4"]
@@ -131,13 +144,13 @@ class Nvfp4Target(QuantizingTarget):
         return self.activations == "static"
 
 
-class Mxfp4Target(QuantizingTarget):
+class Mxfp4Target(RoundingTarget):
     """4-bit weights with a power of two for every 32."""
 
     format: Literal["mxfp4"]
 
 
-class Int4Target(QuantizingTarget):
+class Int4Target(RoundingTarget):
     """4-bit integer weights with a scale for each group (W4A16)."""
 
     format: Literal["int4"]
@@ -151,12 +164,41 @@ class Int4Target(QuantizingTarget):
     """Gives each group the best of several scales. Without it, they span its range."""
 
 
-class Int8Target(QuantizingTarget):
+class Int8Target(RoundingTarget):
     """8-bit integer weights with a scale for each channel."""
 
     format: Literal["int8"]
     activations: Literal["dynamic", "none"] = "dynamic"
     """`dynamic` has the runtime quantize inputs too (W8A8), and `none` does not (W8A16)."""
+
+
+class MixedTarget(RoundingTarget):
+    """4 bits for the layers that bear them best, and 8 bits for the rest."""
+
+    format: Literal["mixed"]
+    low: Literal["nvfp4", "int4"] = "nvfp4"
+    """The format of the layers that get 4 bits."""
+
+    high: Literal["fp8", "int8"] | None = None
+    """The format of the others: `fp8` with `nvfp4`, and `int8` (weights only) with `int4`."""
+
+    max_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    """The most for all weight files together: bytes, or text such as "130MB"."""
+
+    max_kl: Annotated[float, Field(gt=0)] | None = None
+    """The most mean KL in the verdict. With neither limit, only routed experts get 4 bits."""
+
+    keep_high: Annotated[tuple[ModulePattern, ...], Field(max_length=1024)] = ()
+    """Modules that get 8 bits whatever the limit, as patterns like those of `skip`."""
+
+    @model_validator(mode="after")
+    def _check_mix(self) -> Self:
+        partner = "fp8" if self.low == "nvfp4" else "int8"
+        if self.high not in (None, partner):
+            raise ValueError(f"`low: {self.low}` goes with `high: {partner}`; change one of them")
+        if self.max_size and self.max_kl:
+            raise ValueError("give one of `max_size` and `max_kl`, and drop the other")
+        return self
 
 
 class TorchTarget(_Target):
@@ -211,6 +253,13 @@ class AmxTarget(QuantizingTarget):
 
 
 Target = Annotated[
-    Fp8Target | Nvfp4Target | Mxfp4Target | Int4Target | Int8Target | TorchTarget | AmxTarget,
+    Fp8Target
+    | Nvfp4Target
+    | Mxfp4Target
+    | Int4Target
+    | Int8Target
+    | MixedTarget
+    | TorchTarget
+    | AmxTarget,
     Field(discriminator="format"),
 ]

@@ -116,6 +116,12 @@ def has_tied_head(checkpoint: Checkpoint) -> bool:
     )
 
 
+def without_prefix(name: str) -> str:
+    """Returns a name from its list of blocks on, as runtimes put other prefixes before that."""
+    found = re.search(r"[^.]+\.\d+\..*", name)
+    return found[0] if found else name.rpartition(".")[2]
+
+
 def kind_of(name: str) -> str:
     """Returns a name that is the same for a tensor's peers in other layers and experts."""
     return re.sub(r"(?<![a-zA-Z\d])\d+", "*", name)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from fnmatch import translate
+from functools import partial
 
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.contract.error_codes import ErrorCode
@@ -48,10 +49,12 @@ def _require_quantizable(source: Checkpoint) -> None:
     require_unstacked(source)
 
 
-def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, str]:
+def skipped_tensors(
+    source: Checkpoint, patterns: Sequence[str], option: str = "skip"
+) -> dict[str, str]:
     skipped: dict[str, str] = {}
     modules = list(dict.fromkeys([*map(module_of, source.tensors), "lm_head"])) if patterns else []
-    expressions = match_expressions(patterns, modules, _unusable_expression)
+    expressions = match_expressions(patterns, modules, partial(_unusable_expression, option))
     for pattern in patterns:
         matched = expressions[pattern] if pattern in expressions else _match_glob(pattern, modules)
         if not matched:
@@ -60,7 +63,7 @@ def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, st
             )
             raise RequestError(
                 ErrorCode.INVALID_REQUEST,
-                f"target.skip: {pattern!r} matches no module; it must match a whole name, "
+                f"target.{option}: {pattern!r} matches no module; it must match a whole name, "
                 f"such as {module_of(example)!r}",
             )
         names = [name for name in source.tensors if module_of(name) in matched]
@@ -68,9 +71,9 @@ def skipped_tensors(source: Checkpoint, patterns: Sequence[str]) -> dict[str, st
     return skipped
 
 
-def _unusable_expression(problem: str) -> RequestError:
+def _unusable_expression(option: str, problem: str) -> RequestError:
     cure = "take out any repeat inside a repeat, such as (.*)*, or use a glob"
-    return RequestError(ErrorCode.INVALID_REQUEST, f"target.skip: {problem}; {cure}")
+    return RequestError(ErrorCode.INVALID_REQUEST, f"target.{option}: {problem}; {cure}")
 
 
 def _match_glob(glob: str, modules: Sequence[str]) -> set[str]:

@@ -1,6 +1,6 @@
 """Every source, target and scheme. The rest of the library reaches formats only through this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -16,7 +16,8 @@ from weighbridge.formats.schemes.integers.scheme import Integers
 from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.formats.sources import amx as amx_source
 from weighbridge.formats.sources import gguf, pytorch, safetensors
-from weighbridge.formats.targets import amx, fp4, fp8, integers, torch
+from weighbridge.formats.targets import amx, fp4, fp8, integers, mixed, torch
+from weighbridge.formats.targets.mixed import Mixer as Mixer
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.writing.blueprint import Blueprint
 
@@ -50,6 +51,7 @@ TARGETS: tuple[TargetFormat[Any], ...] = (
     TargetFormat(options.Mxfp4Target, fp4.design_mxfp4, [unstack_experts]),
     TargetFormat(options.Int4Target, integers.design_int4, [unstack_experts]),
     TargetFormat(options.Int8Target, integers.design_int8, [unstack_experts]),
+    TargetFormat(options.MixedTarget, mixed.design, [unstack_experts]),
     TargetFormat(options.TorchTarget, torch.design),
     TargetFormat(options.AmxTarget, amx.design),
 )
@@ -79,7 +81,12 @@ def edited_for(target: Target, checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def design_output(checkpoint: Checkpoint, target: Target) -> Blueprint:
+def design_output(
+    checkpoint: Checkpoint, target: Target, runtime: str | None = None, high: Set[str] | None = None
+) -> Blueprint:
+    """Only a mix uses `runtime`, and `high`: its groups of 8 bits, once they are known."""
+    if isinstance(target, options.MixedTarget):
+        return Mixer(checkpoint, target, runtime).design(high)
     return _format_of(target).design(checkpoint, target)
 
 

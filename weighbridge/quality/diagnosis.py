@@ -42,7 +42,7 @@ def diagnose(pair: Pair, sums: Array) -> Diagnosis | None:
             left = _energy(wanted - got) * _energy(expected) / _energy(wanted)
             if left < least and _explains(pair, wanted, got):
                 best, least = cause, 0.8 * left  # a later suspect has more freedom to fit
-    if (not best or best.cause in RESCALED) and is_compensated(pair, sums):
+    if (not best or best.cause in RESCALED) and not pair.yardstick and is_compensated(pair, sums):
         return Diagnosis(Cause.COMPENSATED, "its weights make up for each other, as after GPTQ")
     return best or _permuted(pair) or _transposed(pair)
 

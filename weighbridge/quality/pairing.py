@@ -1,13 +1,15 @@
 """Pairs a checkpoint's tensors with the reference's, and says what each may cost."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from weighbridge.checkpoint import Checkpoint, Tensor
-from weighbridge.checkpoint.encoding import PLAIN_TOLERANCE, Tolerance
+from weighbridge.checkpoint.encoding import PLAIN_TOLERANCE, Limits, Tolerance
 from weighbridge.checkpoint.views import ColumnRange, RowRange
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.gates import GATES, TENSOR_GATES
 from weighbridge.contract.job import Action
 from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import stacked_alike
@@ -16,6 +18,7 @@ from weighbridge.families.tying import may_tie, tied_groups
 from weighbridge.quality.matching import match_tensors
 from weighbridge.quality.names_and_shapes import REBUILT, facts_of_architecture, use_of
 from weighbridge.quality.vocabulary import shared_rows
+from weighbridge.quality.yardsticks import Yardstick
 from weighbridge.storage.storable import storable
 
 Match = tuple[Tensor, Tensor]
@@ -34,6 +37,9 @@ class Pair:
 
     is_narrowed: bool = False
     """The tensor has to keep its precision, and is stored with less."""
+
+    yardstick: Yardstick | None = None
+    """Calibrated rounding has chosen the candidate's values."""
 
 
 def pair_tensors(
@@ -160,6 +166,36 @@ def _tolerance(stored: Tensor, earlier: Tensor | None, is_lossless: bool) -> Tol
     if is_lossless:
         return earlier.encoding.tolerance
     return stored.encoding.tolerance.after(earlier.encoding.tolerance)
+
+
+def with_yardsticks(pairs: Iterable[Pair], yardsticks: Mapping[str, Yardstick]) -> list[Pair]:
+    return [
+        replace(pair, tolerance=yardstick.widen(pair.tolerance), yardstick=yardstick)
+        if (yardstick := yardsticks.get(pair.candidate.name))
+        else pair
+        for pair in pairs
+    ]
+
+
+def mixed_tolerance(pairs: Collection[Pair]) -> Tolerance:
+    """Returns limits between those of a mix's formats, by the share of the weights in each."""
+    sizes: Counter[Tolerance] = Counter()
+    for pair in pairs:
+        if pair.candidate.encoding.quantized:
+            sizes[pair.tolerance] += pair.candidate.rows * pair.candidate.cols
+    coarsest = model_tolerance(pairs)
+    if len({each.max_kl_mean for each in sizes}) < 2 or coarsest not in sizes:
+        return coarsest
+
+    def mean(gate: str, level: int) -> float:
+        total = sum(getattr(each, gate)[level] * size for each, size in sizes.items())
+        return float(round(total / sizes.total(), 4))
+
+    limits = {
+        gate: Limits(mean(gate, 0), getattr(coarsest, gate).fail and mean(gate, 1))
+        for gate in GATES.keys() - TENSOR_GATES.keys()
+    }
+    return replace(coarsest, **limits)
 
 
 def model_tolerance(pairs: Collection[Pair]) -> Tolerance:

@@ -49,7 +49,11 @@ def weigh_with_rounded_inputs(
 
 
 def with_rounded_inputs(candidate: Checkpoint, weights: Collection[str]) -> Checkpoint:
-    rounded = {name: _rounding_inputs(candidate.tensors[name]) for name in weights}
+    rounded = {
+        name: _rounding_inputs(candidate.tensors[name])
+        for name in weights
+        if candidate.tensors[name].encoding.name in UNASKED_INPUTS
+    }
     return replace(candidate, tensors={**candidate.tensors, **rounded})
 
 

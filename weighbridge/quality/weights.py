@@ -22,6 +22,7 @@ from weighbridge.quality.group_scales import find_wrong_scale
 from weighbridge.quality.moved_weights import MAY_BE_ON_PURPOSE
 from weighbridge.quality.pairing import Pair
 from weighbridge.quality.rescaling import MIN_ROWS_TO_FIT, Factors, fitted_factors
+from weighbridge.quality.yardsticks import response_of
 from weighbridge.storage.parallel import Pool
 from weighbridge.writing.stored import is_sound
 from weighbridge_kernels import floats
@@ -52,6 +53,7 @@ class _ComparedBand:
     fault: Finding | None = None
     wrong_scale: Finding | None = None
     factors: Sequence[Factors] = ()
+    response: float = 0
 
 
 def compare_tensors(
@@ -128,6 +130,8 @@ def _compare(may_be_moved: bool, work: tuple[Pair, Band]) -> _ComparedBand:
         message = f"{name} should hold the reference's values, and does not"
         return _ComparedBand(pair, band, sums, finding("fail", problem, message, name))
     compared = _ComparedBand(pair, band, sums, fault and _own_cause(pair, fault))
+    if pair.yardstick and not fault:
+        return replace(compared, response=response_of(pair.candidate.read(*band, F32), band[0]))
     if may_be_moved and not fault and sums is not None and 0 < sums[:, 1].sum() < math.inf:
         return _with_scales(compared, expected)
     return compared
@@ -201,10 +205,10 @@ def _decibels(signal: Array, noise: Array) -> float:
         return float(np.where(noise == 0, np.inf, 10 * np.log10(signal / noise)).min())
 
 
-def _figures(pair: Pair, sums: Array) -> tuple[float, float, float]:
+def figures_of(reference: Tensor, sums: Array) -> tuple[float, float, float]:
     """Returns the SQNR, the row SQNR and the gain. Of stacked experts, the worst counts."""
-    shape = pair.reference.shape
-    experts = shape[0] if len(shape) == 3 and "expert" in pair.reference.name else 1
+    shape = reference.shape
+    experts = shape[0] if len(shape) == 3 and "expert" in reference.name else 1
     energy, error, product = sums.reshape(experts, -1, 3).transpose(2, 0, 1)
     # A row near zero may be all error under a shared scale, and harms nothing.
     row_signal = np.maximum(energy, energy.mean(axis=1, keepdims=True))
@@ -237,10 +241,12 @@ def _judge(
     quality = TensorQuality(
         name=name, shape=stored.shape, encoding=stored.encoding.name, exact=not faults
     )
+    if pair.yardstick and not found:
+        found = pair.yardstick.damage(name, sum(band.response for band in bands))
     if (found and found.cause) or all(b.sums is None or not b.sums[:, 1].any() for b in bands):
         return Comparison(quality, [], found)
     sums = _all_sums(pair, bands)
-    sqnr, row_sqnr, gain = _figures(pair, sums)
+    sqnr, row_sqnr, gain = figures_of(pair.reference, sums)
     figures = {"min_sqnr_db": sqnr, "min_row_sqnr_db": row_sqnr, "max_gain_error": abs(gain - 1)}
     gates = [judge(gate, value, pair.tolerance, overrides, name) for gate, value in figures.items()]
     found = found or finding_of(gates)
@@ -249,6 +255,8 @@ def _judge(
         # Zero points that are one step off cost no more decibels than an outlier can.
         severity = "fail" if likely.cause is Cause.ZERO_POINTS else found.severity
         found = finding(severity, FindingCode(found.code), message, name, likely.cause)
+    if pair.yardstick and not found:
+        found = pair.yardstick.excess(name, stored.encoding.tolerance)
     if pair.is_narrowed and not (found and found.severity == "fail"):
         message = (
             f"{name} was narrowed from {pair.reference.dtype} to {stored.dtype}, and small changes "

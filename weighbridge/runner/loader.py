@@ -25,6 +25,7 @@ from weighbridge_kernels.products import STRIP_ROWS, Packed
 CHUNK_ELEMENTS = 1 << 22
 
 Form = TypeVar("Form", Packed, torch.Tensor)
+Linear = Callable[[torch.Tensor, Tensor], torch.Tensor]
 
 
 def _pieces(tensor: Tensor) -> list[Rows]:
@@ -58,6 +59,7 @@ class Loader:
     bytes_left_whole: float = math.inf
     """So much more may be read for operations that take a whole weight."""
 
+    _interceptor: Linear | None = None
     _room: int = 0
     _static_scales: dict[InputQuantization, float] = field(default_factory=dict)
 
@@ -123,7 +125,19 @@ class Loader:
             return map(pack, self.prefetcher.fetch(pieces))
         return map(self._load_packed, map(_as_tensor, pieces))
 
+    @contextmanager
+    def intercepting(self, linear: Linear) -> Iterator[None]:
+        """Has `linear` answer for every linear layer. It may call `multiply`."""
+        earlier, self._interceptor = self._interceptor, linear
+        try:
+            yield
+        finally:
+            self._interceptor = earlier
+
     def linear(self, inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
+        return (self._interceptor or self.multiply)(inputs, weight)
+
+    def multiply(self, inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
         if self.notes_peaks:
             self.observations.note_peak(weight.name, inputs)
         if scheme := weight.encoding.inputs:

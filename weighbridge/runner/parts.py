@@ -54,11 +54,15 @@ class Division(Document):
         return self.sides * self.groups
 
 
-def divide(model: Checkpoint, tokens: int, sides: list[Side]) -> Division | None:
-    """Returns None for a model that is quicker to run in one piece, or has no blocks to run."""
+def count_blocks(model: Checkpoint) -> int:
     counts = (count for key in _BLOCK_COUNTS if type(count := model.setting(key)) is int)
     # Parts beyond the true count of blocks would have nothing to do, and do no harm.
-    blocks = next(counts, _MAX_RUNS if architecture_of(model) else 0)
+    return next(counts, _MAX_RUNS if architecture_of(model) else 0)
+
+
+def divide(model: Checkpoint, tokens: int, sides: list[Side]) -> Division | None:
+    """Returns None for a model that is quicker to run in one piece, or has no blocks to run."""
+    blocks = count_blocks(model)
     if blocks < 1 or not generates_tokens(model):
         return None
     batches = -(-tokens // BATCH_TOKENS)

@@ -46,6 +46,22 @@ def multiply(inputs: torch.Tensor, weight: Packed | torch.Tensor) -> torch.Tenso
     return torch.from_numpy(outputs.reshape(*batch, weight.rows))
 
 
+def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Returns `left @ right`."""
+    sums = left.new_zeros((len(left), right.shape[1]))
+    add_outer_products(sums, left.T, right)
+    return sums
+
+
+def add_outer_products(sums: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """Adds `left.T @ right`. If the two are one, only the lower half of the sums is of use."""
+    if not is_native(left):
+        sums.addmm_(left.T, right)
+        return
+    first, second = left.contiguous().numpy(), right.contiguous().numpy()
+    products.add_outer_products(first, second, sums.numpy(), left is right, torch.get_num_threads())
+
+
 class NativeAttention(TorchFunctionMode):
     """Takes over plain causal attention, of which torch would compute the masked half too."""
 

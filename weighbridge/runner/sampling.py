@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 import transformers
@@ -47,14 +48,15 @@ def _continue_in_batches(model: Model, prompts: Sequence[Tokens], new_tokens: in
     )
     continued: dict[int, Tokens] = {}
     for numbers in buckets.values():
-        rows = _generate(model, [prompts[number] for number in numbers])
+        rows = generate(model, [prompts[number] for number in numbers])
         for number, tokens in zip(numbers, rows, strict=True):
             length = next((i + 1 for i, token in enumerate(tokens) if token in ends), len(tokens))
             continued[number] = tokens[:length]
     return [continued[number] for number in range(len(prompts))]
 
 
-def _generate(model: Model, prompts: list[Tokens]) -> list[Tokens]:
+def generate(model: Model, prompts: list[Tokens], **options: Any) -> list[Tokens]:
+    """Returns the new tokens that the module's `generation_config` calls for."""
     width, device = max(map(len, prompts)), model.loader.device
     ids = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -62,6 +64,7 @@ def _generate(model: Model, prompts: list[Tokens]) -> list[Tokens]:
         torch.tensor(ids, device=device),
         attention_mask=torch.tensor(mask, device=device),
         **model.cache_options(keeps_states=True),
+        **options,
     )
     rows: list[Tokens] = output[:, width:].tolist()
     return rows

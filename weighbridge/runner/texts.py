@@ -170,7 +170,10 @@ def make_windows(
     tokenizer: Any, texts: Sequence[Text], count: int, context: int, field: str
 ) -> list[Tokens]:
     """Returns windows whose tokens are input but for the last, and scored but for the first."""
-    tokens = _encode(tokenizer, texts, count, field)
+    return cut_windows(tokenizer, _encode(tokenizer, texts, count, field), count, context)
+
+
+def cut_windows(tokenizer: Any, tokens: Tokens, count: int, context: int) -> list[Tokens]:
     step = min(WINDOW_TOKENS, context)
     # Some families, Gemma among them, predict badly in a window that lacks their first token.
     first = [tokenizer.bos_token_id]

@@ -45,7 +45,7 @@ def choose_options(
         try:
             other = _TARGET.validate_python(options)
             edited = edited_for(other, sample)
-            form = planned_form(edited, other, design_output(edited, other))
+            form = planned_form(edited, other, design_output(edited, other, refusal.name))
         except (ValidationError, RequestError, CheckpointError):
             return None
         return assess(refusal.name, form) if can_calibrate or not other.calibrates_inputs else None

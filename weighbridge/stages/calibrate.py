@@ -23,6 +23,7 @@ from weighbridge.stages.lanes import EarlierWork, WorkspaceShelf, handovers_to, 
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
 from weighbridge.stages.sections import StoredSections, save_sections
 from weighbridge.stages.state import JobState
+from weighbridge.writing.engine import FileMap
 
 if TYPE_CHECKING:
     from weighbridge.runner.calibration import Calibrator
@@ -84,7 +85,7 @@ def _calibrator(
             texts = state.texts("calibration.text_uri")
             yield Calibrator(state.source, texts, state.request, earlier, advance)
     except CannotRun as obstacle:
-        raise cannot_calibrate(str(obstacle)) from obstacle
+        raise cannot_calibrate(state.request, str(obstacle)) from obstacle
 
 
 def load_calibration(state: JobState, results: Results) -> Calibrated:
@@ -102,12 +103,17 @@ def load_peaks(state: JobState, index: int, results: Results) -> Peaks:
     return load_calibration(state, results).peaks
 
 
+def weights_in(file: FileMap) -> list[str]:
+    """Returns the weight's name for each module of which the file holds a tensor."""
+    return list(dict.fromkeys(f"{name.rpartition('.')[0]}.weight" for name in file.tensors if name))
+
+
 def _peaks_by_file(state: JobState, peaks: Peaks) -> dict[str, list[Peaks]]:
     """Gives each file the peaks of the layers that it holds, and those of the KV cache."""
     of_cache = {key: peak for key, peak in peaks.items() if key not in state.source.tensors}
     by_file = {}
     for index, file in enumerate(state.file_maps()):
-        weights = (f"{name.rpartition('.')[0]}.weight" for name in file.tensors if name)
+        weights = weights_in(file)
         by_file[str(index)] = [of_cache | {name: peaks[name] for name in weights if name in peaks}]
     return by_file
 

@@ -1,7 +1,7 @@
 """Plans all that a job will do from its request and its inputs' headers, or refuses the job."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +21,8 @@ from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.language_part import is_language_part, language_part
 from weighbridge.formats.registry import design_output, edited_for, read_checkpoint
+from weighbridge.rounding.notes import planning_notes
+from weighbridge.rounding.schedule import Task, expected_seconds, schedule
 from weighbridge.runner.parts import Division, Side, divide
 from weighbridge.runner.texts import BATCH_TOKENS, read_texts
 from weighbridge.runtimes.choosing import choose_options
@@ -61,6 +63,8 @@ class Summary(Document):
     needs_dequantize: bool = False
     divisions: dict[str, Division] = {}  # noqa: RUF012 - pydantic copies defaults
     """These stages run a model that is too large for one unit."""
+    tasks: list[Task] = []  # noqa: RUF012
+    """The units of the stage `round` do these, but for unit 0."""
 
     def model_unit_bytes(self, stage: str) -> list[int]:
         """Returns each unit's share of the progress, for a stage that runs a model."""
@@ -88,6 +92,7 @@ class Conversion:
     level: Level
     findings: Sequence[Finding]
     assessments: Sequence[Assessment] = ()
+    tasks: Sequence[Task] = ()
 
     def runtimes(self, destination: str | None) -> list[Runtime]:
         is_whole = not self.inputs["source"].named and "config_from" not in self.inputs
@@ -148,6 +153,7 @@ class Conversion:
             check_units=len(weights) or units_by_size,
             needs_dequantize=self.needs_dequantize,
             divisions={stage: division for stage, division in self._divisions() if division},
+            tasks=list(self.tasks),
         )
 
     def _divisions(self) -> Iterator[tuple[str, Division | None]]:
@@ -179,6 +185,7 @@ class Conversion:
             tensors=[TensorFate(**fate._asdict()) for fate in self.blueprint.fates],
             findings=[*unfit_for(self.request.runtime, runtimes), *self.findings],
             runtimes=runtimes,
+            rounding_seconds=expected_seconds(self.tasks) if self.tasks else None,
         )
 
 
@@ -200,7 +207,10 @@ def pin_and_plan(
     return conversion
 
 
-def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
+def plan_conversion(
+    request: JobRequest, inputs: Inputs, high: Set[str] | None = None
+) -> Conversion:
+    """`high` has the groups to which a mix gives 8 bits, once those have been measured."""
     reference, as_stored = None, request.keeps_stored_names
     if "reference" in inputs:
         reference = read_checkpoint(inputs["reference"], None, as_stored)
@@ -218,29 +228,33 @@ def plan_conversion(request: JobRequest, inputs: Inputs) -> Conversion:
         reference, first_notes = language_part(reference), [_lacks_towers(source)]
     if target := request.target:
         edited = edited_for(target, source)
-        blueprint = design_output(edited, target)
+        blueprint = design_output(edited, target, request.runtime, high)
         form = planned_form(edited, target, blueprint)
         if request.runtime and (answer := assess(request.runtime, form)).status != "loads":
             can_calibrate = _calibration_obstacle(source) is None
             target, chosen = choose_options(answer, source, target, can_calibrate)
             request = request.model_copy(update={"target": target})
-            blueprint = design_output(edited, target)
+            blueprint = design_output(edited, target, request.runtime, high)
             form = planned_form(edited, target, blueprint)
             first_notes.append(chosen)
         source = edited
         reference = edited_for(target, reference) if reference else source
     else:
         form = stored_form(source, inputs["source"].files)
-    if request.needs_calibration and (obstacle := _calibration_obstacle(source)):
-        raise cannot_calibrate(obstacle)
+    runs_source = request.needs_calibration or request.needs_rounding
+    if runs_source and (obstacle := _calibration_obstacle(source)):
+        raise cannot_calibrate(request, obstacle)
     level, notes = _choose_level(request, source, reference or source)
-    for field in inputs:
-        if field.endswith("text_uri"):
-            read_texts(field, inputs[field])
+    texts = {field: read_texts(field, inputs[field]) for field in inputs if "text_uri" in field}
+    has_work = request.has_budget or (request.needs_rounding and blueprint.roundable)
+    tasks = list(schedule(request, source)) if has_work else []
+    notes += planning_notes(request, tasks, texts)
     assessments = assess_all(form)
     of_runtimes = runtime_findings(assessments, request.runtime)
     findings = [*source.findings, *first_notes, *blueprint.findings, *of_runtimes, *notes]
-    return Conversion(request, inputs, source, reference, blueprint, level, findings, assessments)
+    return Conversion(
+        request, inputs, source, reference, blueprint, level, findings, assessments, tasks
+    )
 
 
 def _lacks_towers(source: Checkpoint) -> Finding:
@@ -286,11 +300,14 @@ def _takes_text(checkpoint: Checkpoint) -> bool:
     return not is_diffusers(checkpoint) and "preprocessor_config.json" not in checkpoint.side_files
 
 
-def cannot_calibrate(obstacle: str) -> RequestError:
+def cannot_calibrate(request: JobRequest, obstacle: str) -> RequestError:
+    need, options = "static scales come", "`activations: static` and `kv_cache`"
+    if request.needs_rounding:
+        need, options = "this rounding comes", "`rounding`, `max_size` and `max_kl`"
     return RequestError(
         ErrorCode.CANNOT_CALIBRATE,
-        f"target: static scales come from running the model, which cannot be done, as {obstacle}; "
-        "leave out `activations: static` and `kv_cache`",
+        f"target: {need} from running the model, which cannot be done, as {obstacle}; "
+        f"leave out {options}",
     )
 
 

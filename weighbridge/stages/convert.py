@@ -4,7 +4,7 @@ import hashlib
 import json
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError, WeighbridgeError
@@ -15,6 +15,7 @@ from weighbridge.stages.claims import staged_name
 from weighbridge.stages.conversion import inputs_to_json
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.protocol import OnProgress, Results, UnitResult
+from weighbridge.stages.rounded import RoundedWeight, fetchers_of, load_rounded
 from weighbridge.stages.shares import save_shares
 from weighbridge.stages.state import JobState
 from weighbridge.storage.files import UploadGoneError
@@ -23,24 +24,39 @@ from weighbridge.storage.parallel import map_in_threads
 from weighbridge.writing.engine import write_file
 
 
+class _Calibration(NamedTuple):
+    """This is all that the stages which ran the source model have decided for one file."""
+
+    peaks: Peaks
+    rounded: list[RoundedWeight]
+
+
+def _calibration_of(state: JobState, index: int, results: Results) -> _Calibration:
+    return _Calibration(load_peaks(state, index, results), load_rounded(state.job, results, index))
+
+
 def convert(state: JobState, index: int, results: Results, on_progress: OnProgress) -> UnitResult:
     job = state.job
     Destination(job).require_held()
-    peaks = load_peaks(state, index, results)
+    calibration = _calibration_of(state, index, results)
     if job.receipts is None:
-        return workspace.save(job, _write(state, index, peaks, on_progress))
-    name, recipe = state.stored_name(state.summary.files[index].name), _recipe(state, peaks)
+        return workspace.save(job, _write(state, index, calibration, on_progress))
+    name, recipe = state.stored_name(state.summary.files[index].name), _recipe(state, calibration)
     if job.retry_of and (written := _take_over(state, index, recipe)):
         return workspace.save(job, written) | {"reused": True}
-    written = _write(state, index, peaks, on_progress)
+    written = _write(state, index, calibration, on_progress)
     receipts.write(job, index, {"name": name, "recipe": recipe, "written": written})
     return workspace.save(job, written)
 
 
-def _recipe(state: JobState, peaks: Peaks) -> str:
+def _recipe(state: JobState, calibration: _Calibration) -> str:
     """Hashes all that decides a shard's bytes: the pinned inputs, the plan, and any calibration."""
     planned = {"inputs": inputs_to_json(state.inputs), "fingerprint": state.fingerprint}
-    earlier = {StageName.PLAN: [planned], **({StageName.CALIBRATE: peaks} if peaks else {})}
+    earlier: dict[str, Any] = {StageName.PLAN: [planned]}
+    if calibration.peaks:
+        earlier[StageName.CALIBRATE] = calibration.peaks
+    if calibration.rounded:
+        earlier[StageName.ROUND] = [weight.sha256 for weight in calibration.rounded]
     text = json.dumps([version("weighbridge"), earlier], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -60,7 +76,9 @@ def _take_over(state: JobState, index: int, recipe: str) -> dict[str, Any] | Non
     return None
 
 
-def _write(state: JobState, index: int, peaks: Peaks, on_progress: OnProgress) -> dict[str, Any]:
+def _write(
+    state: JobState, index: int, calibration: _Calibration, on_progress: OnProgress
+) -> dict[str, Any]:
     summary, segments = state.summary, state.segments(index)
     file = summary.files[index]
     remote = any(stored.remote for stored in state.inputs["source"].files.values())
@@ -70,7 +88,8 @@ def _write(state: JobState, index: int, peaks: Peaks, on_progress: OnProgress) -
         on_progress(int(size * source_bytes_per_byte))
 
     with Destination(state.job).folder.upload(state.stored_name(file.name), file.size) as upload:
-        written = write_file(segments(), upload, remote, advance, peaks)
+        rounded = fetchers_of(state.job, calibration.rounded)
+        written = write_file(segments(), upload, remote, advance, calibration.peaks, rounded)
         if summary.level == "none":  # Otherwise the check flushes, and the disk works meanwhile.
             upload.flush()
         return {"ticket": upload.finish(), **vars(written)}
@@ -102,7 +121,7 @@ def commit_uploads(
     gone = map_in_threads(commit, shards, remote=not is_local(state.job.destination))
     for number, sha256 in filter(None, gone):
         destination.require_held()
-        written = _write(state, number, load_peaks(state, number, results), on_progress)
+        written = _write(state, number, _calibration_of(state, number, results), on_progress)
         if written["sha256"] != sha256:
             raise WeighbridgeError(
                 ErrorCode.VERSION_MISMATCH,

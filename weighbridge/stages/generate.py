@@ -15,7 +15,7 @@ from weighbridge.contract.request import JobRequest
 from weighbridge.families.roles import Role, roles_of
 from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.gates import finding_of, judge
-from weighbridge.quality.pairing import Pair, model_tolerance
+from weighbridge.quality.pairing import Pair, mixed_tolerance, model_tolerance
 from weighbridge.quality.standard_errors import near_gates
 from weighbridge.runner.faults import UnknownClassError
 from weighbridge.runner.parts import Part
@@ -178,12 +178,18 @@ def _unmeasured(run: "ModelRun", request: JobRequest) -> Examination:
 def _judge(
     measurement: "Measurement", pairs: list[Pair], candidate: Checkpoint, request: JobRequest
 ) -> list[GateResult]:
-    tolerances = dict.fromkeys(measurement.figures, model_tolerance(pairs))
+    # Other formats' mixes, such as GGUF's, have gates that were set for the mix as a whole.
+    tolerance_of = mixed_tolerance if candidate.format == "compressed-tensors" else model_tolerance
+    tolerances, limits = (
+        dict.fromkeys(measurement.figures, tolerance_of(pairs)),
+        request.validation.gates,
+    )
+    if request.max_kl and (limits.max_kl_mean is None or request.max_kl < limits.max_kl_mean):
+        limits = limits.model_copy(update={"max_kl_mean": request.max_kl})
     if measurement.is_cosine_of_tower:
         roles = roles_of(candidate)
         of_tower = [pair for pair in pairs if roles.get(pair.candidate.name) is Role.TOWER]
         tolerances["min_cosine"] = model_tolerance(of_tower or pairs)
     return [
-        judge(name, value, tolerances[name], request.validation.gates)
-        for name, value in measurement.figures.items()
+        judge(name, value, tolerances[name], limits) for name, value in measurement.figures.items()
     ]

@@ -10,6 +10,7 @@ from weighbridge.contract.document import Document
 from weighbridge.contract.errors import StorageError, TransientError
 from weighbridge.contract.job import StageName
 from weighbridge.runner.parts import Part, Side
+from weighbridge.stages import rounded
 from weighbridge.stages.protocol import JobContext, OnProgress, Results, Schedule, UnitResult
 from weighbridge.stages.reference_cache import (
     ReferenceCache,
@@ -144,3 +145,5 @@ def clear_states(job: JobContext, results: Results) -> None:
     if job.request.runtime or any(stage.get("lanes") for stage in stages):
         with suppress(StorageError, TransientError):
             open_folder(job.workspace).remove_all(_FOLDER)
+            if job.request.needs_rounding:
+                open_folder(job.workspace).remove_all(rounded.FOLDER)

@@ -10,6 +10,8 @@ from weighbridge.stages.publish import is_uploaded
 from weighbridge.stages.shares import save_shares
 from weighbridge.stages.state import JobState
 
+_ROUNDING_PASSES = 20
+
 
 def plan(job: JobContext) -> UnitResult:
     state = JobState.of(job, pin_and_plan(job.request, job.allow, job.workspace))
@@ -47,6 +49,11 @@ def _stages(state: JobState) -> list[Stage]:
 
     if state.request.needs_calibration:
         add_model_stage(StageName.CALIBRATE)
+    if tasks := summary.tasks:
+        # Running a model is far slower than converting it. Later trials may have nothing to do.
+        shares = [task.seconds / 4**task.trial for task in tasks]
+        weights = [int(_ROUNDING_PASSES * source_bytes * share / sum(shares)) for share in shares]
+        add(StageName.ROUND, [0, *weights], prefers_gpu=device == "auto", lanes=1)
     if files := summary.files:
         add(StageName.CONVERT, [file.size * source_bytes // output_bytes for file in files])
         add(StageName.STORE, [0])

@@ -20,7 +20,7 @@ from weighbridge.contract.versions import SparseRequest
 EXCLUSIVE_STAGES = (StageName.PLAN, StageName.STORE, StageName.PUBLISH, StageName.ABANDON)
 """These change what the destination shows, so a scheduler must never let two attempts overlap."""
 
-MODEL_STAGES = (StageName.CALIBRATE, StageName.GENERATE)
+MODEL_STAGES = (StageName.CALIBRATE, StageName.ROUND, StageName.GENERATE)
 """These run a model, with torch and on all of their threads."""
 
 ENDED_NAME = "ended.json"

@@ -8,10 +8,11 @@ from typing import Any
 
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.job import StageName
-from weighbridge.quality.pairing import Pair
+from weighbridge.quality.pairing import Pair, with_yardsticks
 from weighbridge.stages import workspace
 from weighbridge.stages.conversion import pinned_files
 from weighbridge.stages.protocol import Results, UnitResult
+from weighbridge.stages.rounded import load_rounded
 from weighbridge.stages.sections import StoredSections, save_sections
 from weighbridge.stages.state import JobState
 from weighbridge.storage.files import File
@@ -52,6 +53,8 @@ def _divide(state: JobState, results: Results, weight_files: dict[str, File]) ->
     if state.request.target:
         stored = replace(stored, undecoded=None)
     pairs, findings = state.pair_with_reference(stored)
+    if rounded := load_rounded(state.job, results):
+        pairs = with_yardsticks(pairs, {weight.name: weight.yardstick for weight in rounded})
     count = state.summary.check_units
     del stored
     if state.summary.files:

@@ -1,6 +1,6 @@
 """Gives a unit the sections of the plan that it asks for, and the stored output."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, cast
@@ -27,6 +27,7 @@ from weighbridge.stages.conversion import (
     plan_conversion,
 )
 from weighbridge.stages.protocol import JobContext, OnProgress, Results, UnitResult
+from weighbridge.stages.rounded import round_result
 from weighbridge.stages.sections import StoredSections, save_sections
 from weighbridge.storage.files import PRIVATE_FOLDER, File, MemoryFile
 from weighbridge.storage.locations import is_local, open_folder
@@ -34,6 +35,7 @@ from weighbridge.storage.parallel import Pool
 from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.writing.engine import FileMap, Segments
+from weighbridge.writing.grids import Roundable
 
 
 @dataclass
@@ -67,6 +69,8 @@ class JobState:
         if job.request.runtime:
             sections["target"] = conversion.request.target
             sections["rounded inputs"] = conversion.rounded_inputs
+        if conversion.tasks:
+            sections["roundable"] = blueprint.roundable
         if job.request.reference:
             sections["reference"] = conversion.reference
         for index, file in enumerate(blueprint.files):
@@ -91,7 +95,8 @@ class JobState:
     @classmethod
     def restore(cls, job: JobContext, results: Results, cache: ReadCache | None = None) -> Self:
         """Opens the stored plan or, if another version has stored it, plans the job again."""
-        planned = workspace.load(job, results[StageName.PLAN][0])
+        rounded = round_result(job, results)  # A mix is planned again once it has been measured.
+        planned = workspace.load(job, rounded.get("plan") or results[StageName.PLAN][0])
         inputs = {
             field: Snapshot.from_json(pinned, job.workspace, cache)
             for field, pinned in planned["inputs"].items()
@@ -99,7 +104,8 @@ class JobState:
         if sections := StoredSections.open(job, planned.get("parts"), pinned_files(inputs)):
             summary = Summary.model_validate(planned["summary"])
             return cls(job, inputs, planned["fingerprint"], summary, sections, cache)
-        state = cls.of(job, plan_conversion(job.request, inputs), cache)
+        high = set(rounded["high"]) if "plan" in rounded else None
+        state = cls.of(job, plan_conversion(job.request, inputs, high), cache)
         if state.fingerprint != planned["fingerprint"]:
             raise WeighbridgeError(
                 ErrorCode.VERSION_MISMATCH,
@@ -147,6 +153,16 @@ class JobState:
     def rounded_inputs(self) -> Sequence[str]:
         return cast(Sequence[str], self._section("rounded inputs")) if self.request.runtime else ()
 
+    def roundable(self) -> Mapping[str, Roundable]:
+        return cast(Mapping[str, Roundable], self._section("roundable"))
+
+    def with_mix(self, high: Set[str]) -> "JobState":
+        """Returns the state of the plan in which these groups have 8 bits."""
+        state = self.of(self.job, plan_conversion(self.job.request, self.inputs, high), self._cache)
+        # The ledger has scheduled the first plan's units.
+        state.summary = state.summary.model_copy(update={"divisions": self.summary.divisions})
+        return state
+
     def details(self) -> Mapping[str, Any] | None:
         return cast(Mapping[str, Any] | None, self._section("details"))
 
@@ -188,19 +204,30 @@ class JobState:
             if self.stored_name(file.name) in entries
         }
 
-    def small_files(self, results: Results) -> dict[str, bytes]:
-        """Returns the index, the config and the like, which wait for the verdict."""
+    def _notes(self, results: Results) -> dict[str, Any]:
         notes: dict[str, Any] = {}
         for written in workspace.load_all(self.job, results[StageName.CONVERT]):
             notes |= written["notes"]
+        return notes
+
+    def _make_small_files(self, notes: Mapping[str, Any]) -> dict[str, bytes]:
         makers: Mapping[str, Callable[[Mapping[str, Any]], bytes]] = self._section("small files")
         return {name: make(notes) for name, make in makers.items()}
+
+    def small_files(self, results: Results) -> dict[str, bytes]:
+        """Returns the index, the config and the like, which wait for the verdict."""
+        return self._make_small_files(self._notes(results))
 
     def candidate(self, results: Results, weight_files: dict[str, File]) -> Checkpoint:
         """Opens the output as its consumer will, with the pending files laid over it."""
         if self.request.target is None:
             return self.source
-        pending = {name: MemoryFile(name, data) for name, data in self.small_files(results).items()}
+        return self.candidate_of(weight_files, self._notes(results))
+
+    def candidate_of(self, weight_files: dict[str, File], notes: Mapping[str, Any]) -> Checkpoint:
+        pending = {
+            name: MemoryFile(name, data) for name, data in self._make_small_files(notes).items()
+        }
         return read_checkpoint(Snapshot(self.folder.uri, self.side_files | weight_files | pending))
 
     def pair_with_reference(self, stored: Checkpoint) -> tuple[list[Pair], list[Finding]]:

@@ -18,6 +18,7 @@ from weighbridge.stages.lanes import clear_states
 from weighbridge.stages.plan import plan
 from weighbridge.stages.protocol import MODEL_STAGES, JobContext, OnProgress, Results, UnitResult
 from weighbridge.stages.publish import publish, settle_published
+from weighbridge.stages.round import round_unit
 from weighbridge.stages.state import JobState
 from weighbridge.storage.read_cache import ReadCache
 from weighbridge.storage.shared_answers import forget_answers
@@ -25,6 +26,7 @@ from weighbridge.storage.shared_answers import forget_answers
 _OBJECTS_PER_COLLECTION = 200_000
 _UNITS = {
     StageName.CALIBRATE: calibrate,
+    StageName.ROUND: round_unit,
     StageName.CONVERT: convert,
     StageName.STORE: commit_uploads,
     StageName.CHECK: check,

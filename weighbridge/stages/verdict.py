@@ -5,7 +5,8 @@ import heapq
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.job import StageName
-from weighbridge.contract.report import CheckName, Report
+from weighbridge.contract.report import CalibrationRecord, CheckName, Mix, Report
+from weighbridge.contract.targets import MixedTarget
 from weighbridge.quality.checks import (
     CHECK_NAMES,
     Examination,
@@ -16,12 +17,15 @@ from weighbridge.quality.checks import (
 )
 from weighbridge.quality.gates import gravest_first, verdict_of
 from weighbridge.quality.moved_weights import MovedWeights
+from weighbridge.rounding.notes import scarcity_notes
 from weighbridge.runtimes.findings import corrected, unfit_for, unless_for_another
 from weighbridge.stages import workspace
 from weighbridge.stages.calibrate import load_calibration
 from weighbridge.stages.check import Checked, gather_checks
 from weighbridge.stages.generate import Generated
+from weighbridge.stages.mixing import scaled_to, unmeasured_mix
 from weighbridge.stages.protocol import Results
+from weighbridge.stages.rounded import round_result
 from weighbridge.stages.state import JobState
 
 _WORST_TENSORS = 10
@@ -46,9 +50,11 @@ def make_report(state: JobState, results: Results) -> Report:
         relevant = unless_for_another(examination.findings, request.runtime)
         examinations[name] = examination.model_copy(update={"findings": relevant})
     why_not_run = None if generated.was_run else examinations["model"].account
+    calibration, mix = _rounding(state, results)
     findings = [
         *unfit_for(request.runtime, runtimes),
         *planned,
+        *(scarcity_notes(calibration) if calibration else ()),
         *load_calibration(state, results).findings,
         *(each for examination in examinations.values() for each in examination.findings),
     ]
@@ -73,7 +79,18 @@ def make_report(state: JobState, results: Results) -> Report:
         outputs=generated.outputs,
         runtimes=runtimes,
         with_rounded_inputs=generated.with_rounded_inputs,
+        calibration=calibration,
+        mix=mix and scaled_to(mix, generated.generation),
     )
+
+
+def _rounding(state: JobState, results: Results) -> tuple[CalibrationRecord | None, Mix | None]:
+    rounded = round_result(state.job, results)
+    calibration = CalibrationRecord.model_validate(rounded["calibration"]) if rounded else None
+    if "mix" in rounded:
+        return calibration, Mix.model_validate(rounded["mix"])
+    is_mixed = isinstance(state.request.target, MixedTarget)
+    return calibration, unmeasured_mix(state) if is_mixed else None
 
 
 def _examinations(

@@ -62,7 +62,8 @@ def encode_in_bands(
     name = key or weight.name
 
     def codes(stream: Stream) -> Iterator[Callable[[], Array]]:
-        quantize = prepare(stream)
+        fetch = stream.rounded.get(name)
+        quantize = _bands_of(fetch(), forms, block_rows) if fetch else prepare(stream)
         tables = [np.empty(shape, dtype) for dtype, shape in forms[1:]]
         stream.memory(_Tables).update({(name, n): table for n, table in enumerate(tables)})
 
@@ -84,6 +85,20 @@ def encode_in_bands(
 
     tables = (EncodedPart(*form, partial(table, place)) for place, form in enumerate(forms[1:]))
     return [EncodedPart(*forms[0], codes), *tables]
+
+
+def _bands_of(content: bytes, forms: Sequence[Form], block_rows: int) -> QuantizeBand:
+    """Gives the bands of a weight whose parts have been made already."""
+    parts, offset = [], 0
+    for dtype, shape in forms:
+        parts.append(np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape))
+        offset += parts[-1].nbytes
+
+    def cut(band: Band) -> tuple[Array, ...]:
+        blocks = slice(band[0] // block_rows, -(-band[1] // block_rows))
+        return parts[0][slice(*band)], *(table[blocks] for table in parts[1:])
+
+    return cut
 
 
 class _Peaks(dict[str, float]):

@@ -9,6 +9,7 @@ from weighbridge.checkpoint.encoding import Activations
 from weighbridge.contract.findings import Finding
 from weighbridge.contract.job import Action
 from weighbridge.writing.engine import WeightFile
+from weighbridge.writing.grids import Roundable
 
 SmallFiles = dict[str, Callable[[Mapping[str, Any]], bytes]]
 """Each file, such as the index, has a storable function that makes it from the streams' notes."""
@@ -45,3 +46,5 @@ class Blueprint:
     tensor_parallel_sizes: list[int] | None = None
     quantized: Mapping[str, Quantized] = field(default_factory=dict)
     """A quantizing target says here how it stores each weight that it takes."""
+    roundable: Mapping[str, Roundable] = field(default_factory=dict)
+    """These are the schemes of those among them whose codes are not simply the source's."""

@@ -20,6 +20,11 @@ T = TypeVar("T")
 
 Piece = bytes | Array
 
+RoundedWeights = Mapping[str, Callable[[], bytes]]
+"""Each weight that calibrated rounding has chosen has its parts' bytes fetched, end to end."""
+
+NONE_ROUNDED: RoundedWeights = {}
+
 _WRITES_IN_FLIGHT = 4
 _HASHES_IN_FLIGHT = 8
 
@@ -27,8 +32,10 @@ _HASHES_IN_FLIGHT = 8
 class Stream:
     """A target writes one file's segments to a stream."""
 
-    def __init__(self, pool: Pool, peaks: Mapping[str, float]) -> None:
-        self.pool = pool
+    def __init__(
+        self, pool: Pool, peaks: Mapping[str, float], rounded: RoundedWeights = NONE_ROUNDED
+    ) -> None:
+        self.pool, self.rounded = pool, rounded
         self.peaks = peaks
         """Calibration saw these largest activations."""
         self.notes: dict[str, Any] = {}
@@ -152,6 +159,7 @@ def write_file(
     remote: bool,
     on_written: Callable[[int], None],
     peaks: Mapping[str, float],
+    rounded: RoundedWeights = NONE_ROUNDED,
 ) -> Written:
     sha256, digests = hashlib.sha256(), []
     sinks: deque[_SegmentSink] = deque()
@@ -170,7 +178,7 @@ def write_file(
         depth = _HASHES_IN_FLIGHT if thread_count() > 1 else 0
         hashes = Lane(lambda work: hasher.submit(work).result, sha256.update, depth)
         writes = Lane(pool.submit, upload.write, depth=0 if remote else _WRITES_IN_FLIGHT)
-        stream = Stream(pool, peaks)
+        stream = Stream(pool, peaks, rounded)
         for segment in segments:
             sinks.append(_SegmentSink(segment, stream, forward))
             stream.write(segment, sinks[-1])

@@ -71,6 +71,31 @@ void multiply(const InputArray& inputs, const InputArray& panels,
   });
 }
 
+void add_outer_products(const InputArray& left, const InputArray& right, bool lower_half,
+                        int threads, const OutputArray& sums) {
+  constexpr size_t kWidth = 12 * kStripRows;
+  const size_t tokens = matrix_shape("left", left).rows;
+  const Shape shape{left.shape(1), matrix_shape("right", right).cols};
+  const Byte* first = input_bytes<float>("left", left, {tokens, shape.rows});
+  const Byte* second = input_bytes<float>("right", right, {tokens, shape.cols});
+  Byte* target = output_bytes<float>("sums", sums, shape);
+  const size_t height = shape.rows < 8 * kOuterRows ? kOuterRows / 2 : kOuterRows;
+  const size_t bands = block_count(shape.rows, height), per_band = block_count(shape.cols, kWidth);
+  nb::gil_scoped_release released;
+  const auto kernel = active_table<ProductKernels>().add_outer_products;
+  for_each_task(bands * per_band, threads, [&](size_t task) {
+    // In a lower half the last bands are the widest, so they go first.
+    const size_t top = (bands - 1 - task / per_band) * height, col = task % per_band * kWidth;
+    const size_t rows = std::min(height, shape.rows - top);
+    const size_t end = std::min(shape.cols, lower_half ? top + rows : shape.cols);
+    if (col >= end) return;
+    kernel({first + top * sizeof(float), shape.rows * sizeof(float)},
+           {second + col * sizeof(float), shape.cols * sizeof(float)}, tokens,
+           {rows, std::min(kWidth, end - col)},
+           {target + (top * shape.cols + col) * sizeof(float), shape.cols * sizeof(float)});
+  });
+}
+
 template <class Array>
 void require_heads(const char* name, const Array& array, const Heads& queries, size_t heads,
                    size_t width) {
@@ -123,6 +148,8 @@ const Family family([](nb::module_& module) {
   module.def("products_pack", pack, array_arg("values"), array_arg("panels"));
   module.def("products_multiply", multiply, array_arg("inputs"), array_arg("panels"),
              array_arg("scales").none(), nb::arg("threads"), array_arg("outputs"));
+  module.def("products_add_outer_products", add_outer_products, array_arg("left"),
+             array_arg("right"), nb::arg("lower_half"), nb::arg("threads"), array_arg("sums"));
   module.def("products_attend", attend, array_arg("queries"), array_arg("keys"),
              array_arg("values"), nb::arg("scale"), nb::arg("threads"), array_arg("outputs"));
 });

@@ -60,6 +60,41 @@ void multiply(Inputs inputs, Panels panels, Shape shape, Outputs outputs) {
               [=]<class Format>(Format) { multiply_as<Format>(inputs, panels, shape, outputs); });
 }
 
+WEIGHBRIDGE_KERNEL void transpose_floats(Inputs source, Shape shape, Outputs target) {
+  for (size_t top = 0; top < shape.rows; top += kSide<uint32_t>) {
+    for (size_t left = 0; left < shape.cols; left += kSide<uint32_t>) {
+      transpose_part<uint32_t>({source.data, source.step}, {target.data, target.step}, top, left, shape);
+    }
+  }
+}
+
+// Here the rows are the depth, so they need no transposing. Zeros fill the last strip.
+WEIGHBRIDGE_KERNEL void copy_into_panels(Inputs source, Shape shape, Byte* panels) {
+  for (size_t row = 0; row < shape.rows; ++row) {
+    for (size_t col = 0; col < whole_strips(shape.cols); col += kLanes) {
+      const size_t lanes = col < shape.cols ? smaller(kLanes, shape.cols - col) : 0;
+      const size_t place = (col / kPanelRows * shape.rows + row) * kPanelRows + col % kPanelRows;
+      store<F32>(panels, place, kLanes, load<F32>(source.data + row * source.step, col, lanes));
+    }
+  }
+}
+
+void add_outer_products(Inputs left, Inputs right, size_t tokens, Shape shape, Outputs outputs) {
+  // A line of padding keeps the rows from evicting each other from the cache.
+  constexpr size_t kTokens = 256, kRowBytes = (kTokens + 16) * sizeof(float);
+  alignas(64) Byte rows[kOuterRows * kRowBytes], panels[kTokens * kStripRows * sizeof(float)];
+  for (size_t start = 0; start < tokens; start += kTokens) {
+    const size_t depth = smaller(kTokens, tokens - start);
+    transpose_floats({left.data + start * left.step, left.step}, {depth, shape.rows}, {rows, kRowBytes});
+    for (size_t col = 0; col < shape.cols; col += kStripRows) {
+      const size_t cols = smaller(kStripRows, shape.cols - col), offset = col * sizeof(float);
+      copy_into_panels({right.data + start * right.step + offset, right.step}, {depth, cols}, panels);
+      const Strip strip{panels, depth * kPanelRows * sizeof(float), depth, cols, true, nullptr};
+      multiply_strip<F32>({rows, kRowBytes}, shape.rows, strip, {outputs.data + offset, outputs.step});
+    }
+  }
+}
+
 // The scratch holds the keys and the values as panels, and some queries' weights for each token.
 size_t key_bytes(Head head) { return whole_strips(head.tokens) * head.key_width * sizeof(float); }
 
@@ -76,14 +111,7 @@ size_t attention_scratch_bytes(Head head) {
 
 WEIGHBRIDGE_KERNEL void pack_keys_and_values(Head head, Byte* keys, Byte* values) {
   pack_panels<uint32_t>({head.keys.data, head.keys.step}, {head.tokens, head.key_width}, keys);
-  for (size_t token = 0; token < head.tokens; ++token) {
-    for (size_t col = 0; col < whole_strips(head.value_width); col += kLanes) {
-      const size_t lanes = col < head.value_width ? smaller(kLanes, head.value_width - col) : 0;
-      const size_t place = (col / kPanelRows * head.tokens + token) * kPanelRows + col % kPanelRows;
-      const F32s part = load<F32>(head.values.data + token * head.values.step, col, lanes);
-      store<F32>(values, place, kLanes, part);
-    }
-  }
+  copy_into_panels(head.values, {head.tokens, head.value_width}, values);
 }
 
 // Turns the first `seen` products into weights, and those up to `count` into zeros. Returns the
@@ -145,6 +173,7 @@ template <>
 ProductKernels compiled_table<ProductKernels, kCompiledSet>() {
   return {.pack = pack,
           .multiply = multiply,
+          .add_outer_products = add_outer_products,
           .attention_scratch_bytes = attention_scratch_bytes,
           .attend = attend};
 }

@@ -40,11 +40,16 @@ struct Head {
   Byte* scratch;
 };
 
+// add_outer_products fills at most so many rows of outputs at once.
+inline constexpr size_t kOuterRows = 192;
+
 struct ProductKernels {
   // The weight's elements have 1, 2 or 4 bytes.
   void (*pack)(const Byte* weight, Shape shape, size_t element_bytes, Byte* panels);
   // Fills `shape` of the outputs. The panels start at a strip.
   void (*multiply)(Inputs inputs, Panels panels, Shape shape, Outputs outputs);
+  // Adds left^T right, over so many tokens, to `shape` of the outputs.
+  void (*add_outer_products)(Inputs left, Inputs right, size_t tokens, Shape shape, Outputs outputs);
   size_t (*attention_scratch_bytes)(Head head);
   void (*attend)(Head head);
 };

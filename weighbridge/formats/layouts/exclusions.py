@@ -58,10 +58,8 @@ class Exclusions:
 
 def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
     """Returns every module that a runtime could wrongly take for a quantized layer."""
-    modules = [module_of(name) for name in kept if is_matrix(source.tensors[name])]
-    if renamed := family_of(source).renamed_on_loading:  # transformers reads the list after that.
-        modules += [module.replace(renamed[0], renamed[1]) for module in modules]
-    modules += _other_names(source, [module for module in modules if not name_in_tower(module)])
+    matrices = [module_of(name) for name in kept if is_matrix(source.tensors[name])]
+    modules = with_other_names(source, matrices)
     quantized = [tensor for name, tensor in source.tensors.items() if name not in kept]
     with_head = any(role_of(tensor) is Role.HEAD for tensor in quantized)
     heads = [] if with_head or is_diffusers(source) else [_tied_head(source)]
@@ -74,6 +72,12 @@ def exclusions_of(source: Checkpoint, kept: Collection[str]) -> Exclusions:
         taken = {_ending(module_of(tensor.name)) for tensor in quantized}
         endings = [ending for ending in endings if ending not in taken]
     return Exclusions(list(dict.fromkeys(modules + heads)), endings, sorted(towers), with_head)
+
+
+def with_other_names(source: Checkpoint, modules: list[str]) -> list[str]:
+    if renamed := family_of(source).renamed_on_loading:  # transformers reads the list after that.
+        modules = [*modules, *(module.replace(renamed[0], renamed[1]) for module in modules)]
+    return modules + _other_names(source, [each for each in modules if not name_in_tower(each)])
 
 
 def _other_names(source: Checkpoint, modules: Sequence[str]) -> list[str]:

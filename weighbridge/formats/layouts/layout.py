@@ -25,10 +25,15 @@ class Outline(Generic[S_co]):
     """An outline says what a quantizing target will write, apart from its layout."""
 
     source: Checkpoint
-    scheme: S_co
+    schemes: Sequence[tuple[S_co, list[Tensor]]]
+    """Each scheme has its weights. Only compressed-tensors declares more than one."""
     weights: list[Tensor]
     """These are quantized."""
     exclusions: Exclusions
+
+    @property
+    def scheme(self) -> S_co:
+        return self.schemes[0][0]
 
 
 @storable

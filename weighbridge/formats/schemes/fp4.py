@@ -19,6 +19,7 @@ from weighbridge.checkpoint.encoding import (
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.fusion import fusion_key
+from weighbridge.formats.schemes.integers.codes import pack_across
 from weighbridge.formats.schemes.scheme import (
     Part,
     Scheme,
@@ -37,10 +38,13 @@ from weighbridge.writing.banded import (
     number,
 )
 from weighbridge.writing.engine import Stream
+from weighbridge.writing.grids import Grid, factors_between
 from weighbridge.writing.stored import non_finite
 from weighbridge_kernels import fp4, swizzle
 from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
+from weighbridge_kernels.fp8 import E4M3_MAX
+from weighbridge_kernels.rounding import Numbers
 
 _NVFP4 = Tolerance(
     min_sqnr_db=Limits(19, 17),
@@ -68,6 +72,8 @@ _MXFP4 = Tolerance(
     min_cosine=Limits(0.85, 0.7),
 )
 _E8M0_NAN = 255
+_E2M1 = Numbers(1, 0.5, -fp4.E2M1_MAX, fp4.E2M1_MAX)
+_E2M1_CODES = np.array([0, 1, 2, 3, 4, 0, 5, 0, 6, 0, 0, 0, 7], U8)  # by twice the magnitude
 
 MXFP4_INPUTS = InputQuantization("group", group_size=fp4.MXFP4_BLOCK, codes="mxfp4")
 
@@ -102,6 +108,12 @@ class Mxfp4(Scheme):
             return codes, scales
 
         return _encode_blocks(weight, fp4.MXFP4_BLOCK, U8, lambda stream: quantize)
+
+    def grid(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> Grid:
+        return Grid(_E2M1, Numbers(0, 2.0**-126, 0, 2.0**100), self.block, (1, 0.5, 2))
+
+    def pack(self, codes: Array, scales: Array, zeros: Array | None) -> tuple[Array, ...]:
+        return _pack_e2m1(codes), scales.astype(E8M0).view(U8)
 
     def decode(
         self, name: str, parts: Mapping[Part, Tensor], inputs: InputQuantization | None
@@ -147,6 +159,14 @@ class Nvfp4(Scheme):
             parts["input_scale"] = calibrated(F32, [member.name for member in group], self._global)
         return parts
 
+    def grid(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> Grid:
+        factors = factors_between(0.65, 3.6, 32) if self.scale_search else (1,)
+        unit = fp4.global_scale_for(group_amax(stream, group))
+        return Grid(_E2M1, Numbers(3, 2.0**-9, 0, E4M3_MAX), self.block, factors, unit=unit)
+
+    def pack(self, codes: Array, scales: Array, zeros: Array | None) -> tuple[Array, ...]:
+        return _pack_e2m1(codes), scales.astype(E4M3)
+
     def _global(self, amax: float) -> float:
         scale = fp4.global_scale_for(amax)
         if not self.is_inverted:
@@ -162,6 +182,11 @@ class Nvfp4(Scheme):
         tolerance = _NVFP4_WITH_INPUTS if inputs and inputs.codes != "e4m3" else _NVFP4
         encoding = Encoding(self.name, tolerance, True, inputs, self.largest_codes)
         return Nvfp4Tensor(name, parts, encoding, self.is_inverted)
+
+
+def _pack_e2m1(values: Array) -> Array:
+    magnitudes = _E2M1_CODES.take((np.abs(values) * 2).astype(U8))
+    return pack_across(magnitudes | (values < 0).view(U8) << 3)
 
 
 def _encode_blocks(

@@ -23,9 +23,12 @@ from weighbridge.families.kv_cache import attention_of, kv_key
 from weighbridge.formats.schemes.fp8_rounding import Rounding
 from weighbridge.formats.schemes.scheme import Part, Scheme, WrongPartError, calibrated
 from weighbridge.writing.banded import EncodedPart
+from weighbridge.writing.engine import Stream
+from weighbridge.writing.grids import Grid, factors_between
 from weighbridge_kernels import fp8
 from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
+from weighbridge_kernels.rounding import Numbers
 
 FP8_TOLERANCE = Tolerance(min_sqnr_db=Limits(30, 28), min_row_sqnr_db=Limits(24, 18))
 BLOCK = (128, 128)
@@ -82,6 +85,21 @@ class Fp8(Scheme):
             scale_for = self._rounding(self.input_backoff).scale_for
             parts["input_scale"] = calibrated(self.scale_dtype, [t.name for t in group], scale_for)
         return parts
+
+    def grid(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> Grid:
+        rounding, row = self._rounding(self.weight_backoff), (1, weight.cols)
+        if self.covers == "tensor":  # Its one scale is that of plain rounding.
+            unit = rounding.tensor_scale(group if self.is_shared else [weight], stream)
+            return Grid(rounding.codes, Numbers(0, 1, 0, 1), row, (1,), unit=float(unit.item()))
+        scales = Numbers(0 if self.power_of_two else 21, fp8.SMALLEST_SCALE, 0, 2.0**100)
+        factors = (1.5, 1) if self.power_of_two else factors_between(1, 1.92, 16)
+        return Grid(
+            rounding.codes, scales, row if self.covers == "channel" else self.block, factors
+        )
+
+    def pack(self, codes: Array, scales: Array, zeros: Array | None) -> tuple[Array, ...]:
+        stored = fp8.quantize(codes, np.ones((1, 1), F32), (len(codes), codes.shape[1]))
+        return (stored,) if self.covers == "tensor" else (stored, scales)
 
     def encode_kv_scales(self, tensor: Tensor) -> dict[tuple[str, str], EncodedPart]:
         """Plans the KV cache's scales beside a layer's keys, by attention module and `k` or `v`."""

@@ -10,7 +10,7 @@ from weighbridge.checkpoint import Band, Tensor
 from weighbridge.writing.banded import (
     EncodedPart,
     Form,
-    Pieces,
+    QuantizeBand,
     encode_in_bands,
     group_amax,
     number,
@@ -20,6 +20,7 @@ from weighbridge.writing.stored import require_finite
 from weighbridge_kernels import floats, fp8
 from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3, F32, U8, Array, DType
+from weighbridge_kernels.rounding import Numbers
 
 _SAMPLE_ROWS = 128
 _MOST_GAIN_ERROR = 0.01
@@ -66,18 +67,21 @@ class Rounding(NamedTuple):
     def per_tensor(self, weight: Tensor, group: Sequence[Tensor]) -> list[EncodedPart]:
         """Plans codes, and the one scale that all of `group` share."""
 
-        def scale(stream: Stream) -> Array:
-            peak, first = group_amax(stream, group), group[0]
-            return self._unbiased(first, (first.rows, first.cols), peak).scale_for(peak)
+        def prepare(stream: Stream) -> QuantizeBand:
+            scale, whole = self.tensor_scale(group, stream).astype(F32), (weight.rows, weight.cols)
+            return lambda band: (fp8.quantize(weight.read(*band), scale, whole),)
 
-        def quantize(stored_scale: Array, band: Band) -> Array:
-            return fp8.quantize(weight.read(*band), stored_scale, (weight.rows, weight.cols))
+        [codes] = encode_in_bands(weight, prepare, [Form(E4M3, weight.shape)])
+        return [codes, number(self.scale_dtype, partial(self.tensor_scale, group))]
 
-        def codes(stream: Stream) -> Pieces:
-            work = partial(quantize, scale(stream).astype(F32))
-            return (stream.pool.submit(partial(work, band)) for band in weight.bands())
+    def tensor_scale(self, group: Sequence[Tensor], stream: Stream) -> Array:
+        peak, first = group_amax(stream, group), group[0]
+        return self._unbiased(first, (first.rows, first.cols), peak).scale_for(peak)
 
-        return [EncodedPart(E4M3, weight.shape, codes), number(self.scale_dtype, scale)]
+    @property
+    def codes(self) -> Numbers:
+        largest = float(_CODES[self.limit >= _CODES].max())
+        return Numbers(3, 2.0**-9, -largest, largest)
 
     def _unbiased(self, weight: Tensor, block: Block, peak: float | None = None) -> "Rounding":
         """Lowers the limit, if it biases the first rows, to the code that keeps them best.

@@ -11,6 +11,7 @@ from weighbridge.contract.errors import RequestError
 from weighbridge.families.fusion import layer_name
 from weighbridge.storage.storable import storable
 from weighbridge.writing.banded import EncodedPart, number
+from weighbridge.writing.grids import Roundable
 from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.dtypes import F32, Array, DType
 
@@ -18,7 +19,7 @@ Part = Literal["codes", "scales", "zeros", "groups", "global_scale", "input_scal
 
 
 @storable
-class Scheme(Protocol):
+class Scheme(Roundable, Protocol):
     """A scheme is a number format with its options. It knows no stored name and no config."""
 
     largest_codes: ClassVar[tuple[float, ...]] = ()

@@ -9,7 +9,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
-from weighbridge.contract.targets import Int4Target, Int8Target, QuantizingTarget
+from weighbridge.contract.targets import Int4Target, Int8Target, RoundingTarget
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.fusion import fusion_key, layer_name
 from weighbridge.families.roles import Role, role_of
@@ -28,9 +28,9 @@ def design_int4(source: Checkpoint, target: Int4Target) -> Blueprint:
     smallest = Integers(4, min(INT4_GROUP_SIZES), is_symmetric=False)
     kept, weights = _selection(source, target, smallest)
     keepable = list(filter(smallest.keeps, weights))
-    size = target.group_size or _group_size(weights, keepable)
+    size = target.group_size or fitting_group_size(weights, keepable)
     scheme = Integers(
-        4, size, False, scale_search=target.scale_search, scale_dtype=_scale_dtype(source)
+        4, size, False, scale_search=target.scale_search, scale_dtype=scale_dtype_of(source)
     )
     symmetric = replace(scheme, is_symmetric=True)
     needs_zeros = any(scheme.keeps(weight) and not symmetric.keeps(weight) for weight in keepable)
@@ -41,14 +41,16 @@ def design_int4(source: Checkpoint, target: Int4Target) -> Blueprint:
 
 def design_int8(source: Checkpoint, target: Int8Target) -> Blueprint:
     is_dynamic = target.activations == "dynamic"
-    scheme = Integers(8, "channel", scale_dtype=_scale_dtype(source), has_dynamic_inputs=is_dynamic)
+    scheme = Integers(
+        8, "channel", scale_dtype=scale_dtype_of(source), has_dynamic_inputs=is_dynamic
+    )
     kept, weights = _selection(source, target, scheme)
     return _design(source, target, Uniform(scheme, kept), weights)
 
 
 def _design(
     source: Checkpoint,
-    target: QuantizingTarget,
+    target: RoundingTarget,
     assignment: Uniform[Integers],
     weights: Sequence[Tensor],
 ) -> Blueprint:
@@ -57,13 +59,13 @@ def _design(
     return replace(blueprint, findings=[*notes, *blueprint.findings])
 
 
-def _scale_dtype(source: Checkpoint) -> DType:
+def scale_dtype_of(source: Checkpoint) -> DType:
     """Runtimes cast scales to the dtype in which they run, so codes are chosen under those."""
     return F16 if model_dtype(source) == F16 else BF16
 
 
 def _selection(
-    source: Checkpoint, target: QuantizingTarget, scheme: Integers
+    source: Checkpoint, target: RoundingTarget, scheme: Integers
 ) -> tuple[dict[str, str], list[Tensor]]:
     """Returns the reason for each tensor that stays as it is, and the weights to be written.
 
@@ -85,7 +87,7 @@ def _selection(
     return kept, [weight for weight in weights if weight.name not in kept]
 
 
-def _group_size(weights: Sequence[Tensor], keepable: Sequence[Tensor]) -> int:
+def fitting_group_size(weights: Sequence[Tensor], keepable: Sequence[Tensor]) -> int:
     """Returns the largest size that fits every layer, and loses no codes that could be kept."""
     for size in sorted(INT4_GROUP_SIZES, reverse=True):
         is_lossless = all(map(Integers(4, size, is_symmetric=False).keeps, keepable))

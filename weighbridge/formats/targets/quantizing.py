@@ -10,7 +10,7 @@ from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.job import Action
-from weighbridge.contract.targets import Fp8Target, QuantizingTarget
+from weighbridge.contract.targets import Fp8Target, RoundingTarget
 from weighbridge.families.catalog import family_name, family_of
 from weighbridge.families.fusion import fused_groups
 from weighbridge.families.parallelism import tensor_parallel_sizes
@@ -21,8 +21,9 @@ from weighbridge.formats.layouts.exclusions import exclusions_of
 from weighbridge.formats.layouts.layout import Outline, WritableLayout
 from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.storage.storable import storable
-from weighbridge.writing.blueprint import Blueprint, Quantized
+from weighbridge.writing.blueprint import Blueprint, Fate, Quantized
 from weighbridge.writing.stored import (
+    PlannedTensor,
     StoredTensor,
     fate,
     plain_dtype,
@@ -55,7 +56,7 @@ class Uniform(Generic[S]):
 
 
 def kept_tensors(
-    source: Checkpoint, target: QuantizingTarget, layout: WritableLayout[S]
+    source: Checkpoint, target: RoundingTarget, layout: WritableLayout[S]
 ) -> dict[str, str]:
     """Returns the reason for each tensor that is no linear layer, or that the request skips."""
     if source.config is None:
@@ -72,30 +73,26 @@ def kept_tensors(
 
 def design_quantized(
     source: Checkpoint,
-    target: QuantizingTarget,
+    target: RoundingTarget,
     layout: WritableLayout[S],
     assignment: Assignment[S],
+    group_sizes: Sequence[int] | None = None,
 ) -> Blueprint:
+    """Shards are cut as if the source's fused groups had `group_sizes`, where those are given."""
     outline = outline_of(source, assignment)
-    groups, fates = [], []
-    for group in fused_groups(source.tensors.values()):
-        stored = []
-        taken = [tensor for tensor in group if tensor.name not in assignment.kept]
-        for tensor in group:
-            if reason := assignment.kept.get(tensor.name):
-                dtype = plain_dtype(tensor, source)
-                stored += plan_tensors(_store_kept, layout, outline.scheme, tensor, dtype)
-                fates.append(plain_fate(tensor, dtype, reason))
-            else:
-                scheme = assignment.scheme_of(tensor)
-                stored += plan_tensors(_store_quantized, layout, scheme, tensor, taken)
-                action = Action.PACK if scheme.keeps(tensor) else Action.QUANTIZE
-                fates.append(fate(tensor, action, Role.LINEAR.value))
-        groups.append(stored)
-    files, index = shard_checkpoint(source, groups, target.max_shard_size)
+    groups, fates = store_groups(source, layout, assignment, outline.scheme)
+    files, index = shard_checkpoint(source, groups, target.max_shard_size, sizes=group_sizes)
     declared = layout.declare(outline)
-    sizes = tensor_parallel_sizes(source, outline.weights, outline.scheme.block)
-    stored_as = Quantized(outline.scheme.name, outline.scheme.activations)
+    allowed = [tensor_parallel_sizes(source, own, scheme.block) for scheme, own in outline.schemes]
+    known = [set(each) for each in allowed if each is not None]
+    sizes = sorted(set.intersection(*known)) if known else None
+    quantized: dict[str, Quantized] = {}
+    roundable: dict[str, Scheme] = {}
+    for scheme, own in outline.schemes:
+        stored_as = Quantized(scheme.name, scheme.activations)
+        quantized |= dict.fromkeys((weight.name for weight in own), stored_as)
+        if target.rounding != "nearest":
+            roundable |= {weight.name: scheme for weight in own if not scheme.keeps(weight)}
     return Blueprint(
         files=files,
         config={**(source.config or {}), "quantization_config": declared},
@@ -104,15 +101,42 @@ def design_quantized(
         format=layout.method,
         findings=[*_family_notes(source), *_lost_sizes(outline, sizes)],
         tensor_parallel_sizes=sizes,
-        quantized=dict.fromkeys((weight.name for weight in outline.weights), stored_as),
+        quantized=quantized,
+        roundable=roundable,
     )
+
+
+def store_groups(
+    source: Checkpoint, layout: WritableLayout[S], assignment: Assignment[S], main_scheme: S
+) -> tuple[list[list[PlannedTensor]], list[Fate]]:
+    """Plans what is stored for each of the source's fused groups."""
+    groups, fates = [], []
+    for group in fused_groups(source.tensors.values()):
+        stored = []
+        taken = [tensor for tensor in group if tensor.name not in assignment.kept]
+        for tensor in group:
+            if reason := assignment.kept.get(tensor.name):
+                dtype = plain_dtype(tensor, source)
+                stored += plan_tensors(_store_kept, layout, main_scheme, tensor, dtype)
+                fates.append(plain_fate(tensor, dtype, reason))
+            else:
+                scheme = assignment.scheme_of(tensor)
+                stored += plan_tensors(_store_quantized, layout, scheme, tensor, taken)
+                action = Action.PACK if scheme.keeps(tensor) else Action.QUANTIZE
+                fates.append(fate(tensor, action, Role.LINEAR.value))
+        groups.append(stored)
+    return groups, fates
 
 
 def outline_of(source: Checkpoint, assignment: Assignment[S]) -> Outline[S]:
     groups = fused_groups(source.tensors.values())
     weights = [each for group in groups for each in group if each.name not in assignment.kept]
-    [scheme] = set(map(assignment.scheme_of, weights))  # No layout declares more than one.
-    return Outline(source, scheme, weights, exclusions_of(source, assignment.kept))
+    by_scheme: dict[S, list[Tensor]] = {}
+    for weight in weights:
+        by_scheme.setdefault(assignment.scheme_of(weight), []).append(weight)
+    # The one with the largest blocks comes first, as it limits how ranks split the model.
+    schemes = sorted(by_scheme.items(), key=lambda item: item[0].block, reverse=True)
+    return Outline(source, schemes, weights, exclusions_of(source, assignment.kept))
 
 
 @storable

@@ -48,9 +48,11 @@ def small_safetensors(arrays: Mapping[str, Array]) -> bytes:
     return header + b"".join(array.tobytes() for array in arrays.values())
 
 
-def fill_shards(groups: Sequence[Group], max_shard_size: int | None) -> list[list[PlannedTensor]]:
+def fill_shards(
+    groups: Sequence[Group], max_shard_size: int | None, sizes: Sequence[int] | None = None
+) -> list[list[PlannedTensor]]:
     """Fills shards in order. A group that is larger than the limit gets a shard of its own."""
-    sizes = [sum(tensor.size for tensor in group) for group in groups]
+    sizes = sizes or [sum(tensor.size for tensor in group) for group in groups]
     limit = max_shard_size or max(DEFAULT_SHARD_BYTES, sum(sizes) // _USUAL_MAX_SHARDS)
     shards: list[list[PlannedTensor]] = [[]]
     filled = 0
@@ -74,10 +76,11 @@ def shard_checkpoint(
     groups: Sequence[Group],
     max_shard_size: int | None,
     metadata: Callable[[Group], Mapping[str, str]] = lambda shard: _METADATA,
+    sizes: Sequence[int] | None = None,
 ) -> tuple[list[WeightFile], SmallFiles]:
     """Returns the weight files and the index, named as the model's library expects."""
     stem = "diffusion_pytorch_model" if is_diffusers(source) else "model"
-    shards = fill_shards(groups, max_shard_size)
+    shards = fill_shards(groups, max_shard_size, sizes)
     names = [f"{stem}-{n + 1:05}-of-{len(shards):05}{SUFFIX}" for n in range(len(shards))]
     named = dict(zip(names if len(names) > 1 else [stem + SUFFIX], shards, strict=True))
     files = [safetensors_file(name, shard, metadata(shard)) for name, shard in named.items()]

@@ -1,12 +1,32 @@
 """Which modules a compressed-tensors config quantizes, and under which of its groups."""
 
+import re
 from collections.abc import Callable, Sequence
 
-from weighbridge.checkpoint import Checkpoint, Config
+from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.refusals import inconsistent, listed_modules, unsupported
 from weighbridge.families.class_facts import module_names
+from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.expressions import match_expressions
+from weighbridge.families.roles import module_of, without_prefix
+from weighbridge.formats.layouts.exclusions import with_other_names
 from weighbridge.formats.layouts.layout import Declares
+
+
+def targets_of(source: Checkpoint, weights: Sequence[Tensor]) -> list[str]:
+    """Returns patterns that match these weights' modules, and no others, in every runtime.
+
+    Runtimes give a class and a name different precedence, so a mix can have no `Linear`.
+    """
+    # The first expert stands for its stack.
+    own = (w for w in weights if not (s := expert_stack_of(w.name)) or f"{s}.0." in w.name)
+    names = with_other_names(source, [module_of(weight.name) for weight in own])
+    stacks = sorted({without_prefix(s) for name in names if (s := expert_stack_of(f"{name}."))})
+    layers = {without_prefix(name) for name in names if not expert_stack_of(name)} - {*stacks}
+    # transformers takes any pattern that spells `experts` for that of the routed ones.
+    of_layers = [re.escape(name).replace("experts", "expert[s]") for name in sorted(layers)]
+    of_stacks = [rf"{re.escape(stack)}(\..*)?" for stack in stacks]
+    return [rf"re:(.*\.)?{pattern}$" for pattern in (*of_stacks, *of_layers)]
 
 
 def group_finder(stored: Checkpoint, declared: Config) -> Callable[[Sequence[str]], Config | None]:

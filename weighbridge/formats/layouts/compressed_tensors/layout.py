@@ -13,7 +13,11 @@ from weighbridge.families.class_facts import module_names
 from weighbridge.formats.layouts.compressed_tensors import floats, integers
 from weighbridge.formats.layouts.compressed_tensors.compressor import NUMBER_SHAPE, Compressor
 from weighbridge.formats.layouts.compressed_tensors.faults import loading_faults
-from weighbridge.formats.layouts.compressed_tensors.groups import group_finder, quantized_modules
+from weighbridge.formats.layouts.compressed_tensors.groups import (
+    group_finder,
+    quantized_modules,
+    targets_of,
+)
 from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout
 from weighbridge.formats.layouts.parts import Parts
 from weighbridge.formats.schemes.fp4 import linked_in_groups
@@ -71,21 +75,29 @@ class CompressedTensors(WritableLayout[Scheme]):
         ]
 
     def declare(self, outline: Outline[Scheme]) -> Config:
-        declaration = _BY_SCHEME[type(outline.scheme)].declare(outline.scheme)
-        group = {
-            "targets": ["Linear", _HEAD] if outline.exclusions.has_quantized_head else ["Linear"],
-            "weights": declaration.weights | {"dynamic": False},
-            "input_activations": declaration.inputs,
-        }
+        declared = [_BY_SCHEME[type(scheme)].declare(scheme) for scheme, _ in outline.schemes]
+        groups: list[Config] = [
+            {"weights": each.weights | {"dynamic": False}, "input_activations": each.inputs}
+            for each in declared
+        ]
+        if len(groups) == 1:
+            targets = ["Linear", _HEAD] if outline.exclusions.has_quantized_head else ["Linear"]
+            groups = [{"targets": targets, **groups[0]}]
+        else:
+            groups = [
+                {"targets": targets_of(outline.source, weights), **group, "format": each.format}
+                for group, each, (_, weights) in zip(groups, declared, outline.schemes, strict=True)
+            ]
+        formats = {each.format for each in declared}
         return {
             "quant_method": self.method,
-            "format": declaration.format,
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             # Without this, transformers takes the codes for weights and says nothing.
             "quantization_status": "compressed",
-            "config_groups": {"group_0": group},
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": outline.exclusions.as_expressions(),
-            "kv_cache_scheme": declaration.kv_cache,
-            **declaration.more,
+            "kv_cache_scheme": declared[0].kv_cache,
+            **declared[0].more,
         }
 
 

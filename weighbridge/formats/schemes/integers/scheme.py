@@ -8,18 +8,23 @@ from typing import Literal
 from weighbridge.checkpoint import Band, Tensor
 from weighbridge.checkpoint.encoding import Activations, Encoding, InputQuantization
 from weighbridge.checkpoint.views import Reshaped
-from weighbridge.formats.schemes.integers.codes import Codes, as_signed
+from weighbridge.formats.schemes.integers.codes import Codes, as_signed, pack_across
 from weighbridge.formats.schemes.integers.gates import tolerance_of
 from weighbridge.formats.schemes.integers.repacking import integers_in, repack
 from weighbridge.formats.schemes.integers.tensor import IntegerTensor
 from weighbridge.formats.schemes.scheme import Part, Scheme, WrongPartError, require_whole_blocks
 from weighbridge.writing.banded import EncodedPart, Form, encode_in_bands
+from weighbridge.writing.engine import Stream
+from weighbridge.writing.grids import Grid, factors_between
 from weighbridge.writing.stored import require_finite
 from weighbridge_kernels import integers
 from weighbridge_kernels.blocks import Block
-from weighbridge_kernels.dtypes import BF16, I8, U8, Array, DType
+from weighbridge_kernels.dtypes import BF16, F16, I8, U8, Array, DType
+from weighbridge_kernels.rounding import Numbers
 
 BITS = range(2, 9)
+
+_SCALES = {BF16: Numbers(7, 2.0**-126, 0, 2.0**100), F16: Numbers(10, 2.0**-24, 0, 65504)}
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,30 @@ class Integers(Scheme):
         ]
         encoded = encode_in_bands(weight, lambda stream: quantize, forms[: len(self.parts)])
         return dict(zip(self.parts, encoded, strict=True))
+
+    def grid(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> Grid:
+        middle, scales = 1 << (self.bits - 1), _SCALES[self.scale_dtype]
+        factors = factors_between(0.9, 1.1, 16) if self.bits == 8 else (1,)
+        if self.scale_search:
+            factors = factors_between(0.75, 1.15, 40)
+        if self.scale_search and self.is_symmetric:
+            # Under a negative scale, a positive extreme gets the one code that has no opposite.
+            scales = scales._replace(lowest=-scales.highest)
+            factors += tuple(-factor for factor in factors_between(0.88, 1.22, 24))
+        block = 1, self.group_size(weight.cols)
+        codes = Numbers(self.bits, 1, -middle, middle - 1)
+        return Grid(codes, scales, block, factors, has_zeros=not self.is_symmetric)
+
+    def pack(self, codes: Array, scales: Array, zeros: Array | None) -> tuple[Array, ...]:
+        middle = 1 << (self.bits - 1)
+        stored = (codes + middle).astype(U8)
+        if self.bits == 4:
+            stored = pack_across(stored)
+        parts = (
+            as_signed(stored) if self.has_dynamic_inputs else stored,
+            scales.astype(self.scale_dtype),
+        )
+        return parts if zeros is None else (*parts, (zeros + middle).astype(U8))
 
     def _round(self, values: Array) -> tuple[Array, Array, Array | None]:
         if self.bits == 8:

@@ -1,0 +1,128 @@
+"""Estimates the KL that rounding each weight would cause, from one backward pass.
+
+With labels drawn from the model itself, a weight's squared gradient is its Fisher information. So
+independent errors cost half the sum of (gradient x error)^2.
+"""
+
+from collections.abc import Callable, Container
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from weighbridge.checkpoint import Tensor
+from weighbridge.rounding.moments import require_finite_inputs
+from weighbridge.rounding.scratch import Scratch
+from weighbridge.rounding.solver import bands_of, round_alone
+from weighbridge.runner.head import head_inputs, logits_of
+from weighbridge.runner.models import Model
+from weighbridge.runner.passes import Batch
+from weighbridge.runner.products import add_outer_products, product
+from weighbridge.writing.grids import Grid
+
+_CHUNK_LOGITS = 1 << 25
+
+
+class Sensitivity:
+    """The costs are sums over the tokens of all batches, by a weight's name."""
+
+    def __init__(
+        self,
+        model: Model,
+        scratch: Scratch,
+        wanted: Container[str],
+        grids: Callable[[Tensor], tuple[Grid, Grid]],
+        is_calibrated: bool,
+        on_layer: Callable[[], None],
+    ) -> None:
+        """`grids` gives a weight's low format and its high one."""
+        self._model, self._scratch, self._wanted, self._grids = model, scratch, wanted, grids
+        self._is_calibrated, self._on_layer = is_calibrated, on_layer
+        self.costs: dict[str, list[float]] = {}
+
+    def add(self, batch: Batch, seed: int) -> None:
+        model = self._model
+        model.module.requires_grad_(False)
+        anchor = torch.zeros((), requires_grad=True)  # It makes autograd see every layer.
+        saving = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: self._scratch.hold(tensor.detach().clone()), lambda held: held.get()
+        )
+        with (
+            torch.enable_grad(),
+            saving,
+            model.loader.intercepting(partial(_Linear.apply, self, anchor)),
+        ):
+            states = self._run_body(batch)
+            last = states.detach().requires_grad_()
+            generator = torch.Generator().manual_seed(seed)
+            vocabulary = model.module.config.get_text_config().vocab_size
+            for logits in logits_of(model, batch, last, max(16, _CHUNK_LOGITS // vocabulary)):
+                logits.backward(_gradient_of_drawn_labels(logits.detach(), generator))
+            states.backward(last.grad)
+
+    def _run_body(self, batch: Batch) -> torch.Tensor:
+        model, outputs = self._model, []
+        ids = torch.tensor(batch, device=model.loader.device)
+        options = {"logits_to_keep": 1} if model.takes("logits_to_keep") else {}
+        with model.body.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            model.module(ids, use_cache=False, **options)
+        return head_inputs(model, outputs[0], batch)
+
+    def forward(self, inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
+        self._on_layer()
+        return self._model.loader.multiply(inputs.detach(), weight)
+
+    def backward(
+        self, inputs: torch.Tensor, weight: Tensor, gradient: torch.Tensor
+    ) -> torch.Tensor:
+        """Notes the weight's costs, and returns the gradient of its inputs."""
+        rows = inputs.detach().reshape(-1, weight.cols)
+        gradient, of_inputs = gradient.reshape(-1, weight.rows), torch.zeros_like(rows)
+        grids = self._grids(weight) if weight.name in self._wanted else None
+        if grids:
+            require_finite_inputs(weight, rows.sum())
+        squares = rows.square().mean(0) if self._is_calibrated else None
+        for band, values in bands_of(weight, rows.device):
+            part = gradient[:, slice(*band)].contiguous()
+            of_inputs += product(part, values)
+            if grids:
+                of_weight = torch.zeros_like(values)
+                add_outer_products(of_weight, part, rows)
+                costs = self.costs.setdefault(weight.name, [0, 0])
+                for place, grid in enumerate(grids):
+                    errors = values - round_alone(values, grid, squares).values
+                    costs[place] += float((of_weight * errors).square().sum()) / 2
+        self._on_layer()
+        return of_inputs.view(inputs.shape)
+
+
+class _Linear(torch.autograd.Function):
+    """The weight is read again on the way back, so that no more than one is in memory."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        sensitivity: Sensitivity,
+        anchor: torch.Tensor,
+        inputs: torch.Tensor,
+        weight: Tensor,
+    ) -> torch.Tensor:
+        context.sensitivity, context.weight = sensitivity, weight
+        context.save_for_backward(inputs)
+        return sensitivity.forward(inputs, weight)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        [inputs], [gradient] = context.saved_tensors, gradients
+        return None, None, context.sensitivity.backward(inputs, context.weight, gradient), None
+
+
+def _gradient_of_drawn_labels(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    probabilities = functional.softmax(logits, dim=-1)
+    draws = torch.rand(len(logits), 1, generator=generator)
+    labels = torch.searchsorted(probabilities.cpu().cumsum(-1), draws).clamp(
+        max=logits.shape[1] - 1
+    )
+    labels = labels.to(logits.device)
+    return probabilities.scatter_(1, labels, probabilities.gather(1, labels) - 1)
