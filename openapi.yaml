@@ -951,7 +951,10 @@ components:
             minLength: 1
           - type: 'null'
           title: Text Uri
-          description: 'A text file, or JSON Lines of `text` or `messages`. Default: our own text.'
+          description: 'A text file, or JSON Lines of `text` or `messages`. Default: text that the source
+            model
+
+            writes itself; for static scales, our own.'
         tokens:
           type: integer
           maximum: 262144.0
@@ -962,7 +965,41 @@ components:
       additionalProperties: false
       type: object
       title: Calibration
-      description: The text from which static scales are measured.
+      description: The text for calibrated rounding, for a mix's budget, and for static scales.
+    CalibrationRecord:
+      properties:
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+        tokens:
+          type: integer
+          title: Tokens
+        sampled:
+          type: boolean
+          title: Sampled
+          description: Whether the source model wrote the text itself.
+        sha256:
+          type: string
+          title: Sha256
+          description: The hash of the windows of token ids, as JSON without spaces.
+        layers:
+          items:
+            $ref: '#/components/schemas/RoundedLayer'
+          type: array
+          title: Layers
+          description: Empty where the text only measured sensitivity.
+      type: object
+      required:
+      - rounding
+      - tokens
+      - sampled
+      - sha256
+      - layers
+      title: CalibrationRecord
     Check:
       properties:
         name:
@@ -994,6 +1031,19 @@ components:
       - status
       - reason
       title: Check
+    CurvePoint:
+      properties:
+        output_bytes:
+          type: integer
+          title: Output Bytes
+        kl_mean:
+          type: number
+          title: Kl Mean
+      type: object
+      required:
+      - output_bytes
+      - kl_mean
+      title: CurvePoint
     Download:
       properties:
         name:
@@ -1203,6 +1253,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: fp8
@@ -1302,6 +1362,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: fp8
@@ -1594,6 +1664,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: int4
@@ -1652,6 +1732,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: int4
@@ -1713,6 +1803,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: int8
@@ -1757,6 +1857,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: int8
@@ -1894,6 +2004,7 @@ components:
             - $ref: '#/components/schemas/Mxfp4Target-Input'
             - $ref: '#/components/schemas/Int4Target-Input'
             - $ref: '#/components/schemas/Int8Target-Input'
+            - $ref: '#/components/schemas/MixedTarget-Input'
             - $ref: '#/components/schemas/TorchTarget-Input'
             - $ref: '#/components/schemas/AmxTarget-Input'
             discriminator:
@@ -1903,6 +2014,7 @@ components:
                 fp8: '#/components/schemas/Fp8Target-Input'
                 int4: '#/components/schemas/Int4Target-Input'
                 int8: '#/components/schemas/Int8Target-Input'
+                mixed: '#/components/schemas/MixedTarget-Input'
                 mxfp4: '#/components/schemas/Mxfp4Target-Input'
                 nvfp4: '#/components/schemas/Nvfp4Target-Input'
                 torch: '#/components/schemas/TorchTarget-Input'
@@ -2005,6 +2117,7 @@ components:
             - $ref: '#/components/schemas/Mxfp4Target-Output'
             - $ref: '#/components/schemas/Int4Target-Output'
             - $ref: '#/components/schemas/Int8Target-Output'
+            - $ref: '#/components/schemas/MixedTarget-Output'
             - $ref: '#/components/schemas/TorchTarget-Output'
             - $ref: '#/components/schemas/AmxTarget-Output'
             discriminator:
@@ -2014,6 +2127,7 @@ components:
                 fp8: '#/components/schemas/Fp8Target-Output'
                 int4: '#/components/schemas/Int4Target-Output'
                 int8: '#/components/schemas/Int8Target-Output'
+                mixed: '#/components/schemas/MixedTarget-Output'
                 mxfp4: '#/components/schemas/Mxfp4Target-Output'
                 nvfp4: '#/components/schemas/Nvfp4Target-Output'
                 torch: '#/components/schemas/TorchTarget-Output'
@@ -2116,6 +2230,250 @@ components:
       - layer
       - relative_error
       title: LayerDrift
+    Mix:
+      properties:
+        low:
+          type: string
+          title: Low
+        high:
+          type: string
+          title: High
+        groups:
+          items:
+            $ref: '#/components/schemas/MixedGroup'
+          type: array
+          title: Groups
+        curve:
+          items:
+            $ref: '#/components/schemas/CurvePoint'
+          type: array
+          title: Curve
+          description: Estimates from all low to all high, scaled to meet the verdict's KL if there is
+            one.
+        trials:
+          items:
+            $ref: '#/components/schemas/CurvePoint'
+          type: array
+          title: Trials
+          description: The mixes that were measured on the way to `max_kl`, in order.
+      type: object
+      required:
+      - low
+      - high
+      - groups
+      - curve
+      - trials
+      title: Mix
+    MixedGroup:
+      properties:
+        name:
+          type: string
+          title: Name
+          description: A layer, the layers that runtimes fuse into one, or all routed experts of a block.
+        high:
+          type: boolean
+          title: High
+        extra_bytes:
+          type: integer
+          title: Extra Bytes
+          description: What 8 bits cost more than 4.
+        kl_saved:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Kl Saved
+          description: An estimate of what 8 bits save. Null where there was no budget.
+      type: object
+      required:
+      - name
+      - high
+      - extra_bytes
+      - kl_saved
+      title: MixedGroup
+    MixedTarget-Input:
+      properties:
+        max_shard_size:
+          anyOf:
+          - anyOf:
+            - type: string
+              pattern: ^\s*(\d*\.?\d+)\s*(\w+)?
+            - type: integer
+              minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
+        format:
+          type: string
+          const: mixed
+          title: Format
+        low:
+          type: string
+          enum:
+          - nvfp4
+          - int4
+          title: Low
+          description: The format of the layers that get 4 bits.
+          default: nvfp4
+        high:
+          anyOf:
+          - type: string
+            enum:
+            - fp8
+            - int8
+          - type: 'null'
+          title: High
+          description: 'The format of the others: `fp8` with `nvfp4`, and `int8` (weights only) with `int4`.'
+        max_size:
+          anyOf:
+          - anyOf:
+            - type: string
+              pattern: ^\s*(\d*\.?\d+)\s*(\w+)?
+            - type: integer
+              minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Size
+          description: 'The most for all weight files together: bytes, or text such as "130MB".'
+        max_kl:
+          anyOf:
+          - type: number
+            exclusiveMinimum: 0.0
+          - type: 'null'
+          title: Max Kl
+          description: The most mean KL in the verdict. With neither limit, only routed experts get 4
+            bits.
+        keep_high:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Keep High
+          description: Modules that get 8 bits whatever the limit, as patterns like those of `skip`.
+          default: []
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: MixedTarget
+      description: 4 bits for the layers that bear them best, and 8 bits for the rest.
+    MixedTarget-Output:
+      properties:
+        max_shard_size:
+          anyOf:
+          - type: integer
+            minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Shard Size
+          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+        skip:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Skip
+          description: 'Modules to leave unquantized: globs, or regular expressions after `re:`.'
+          default: []
+        quantize_lm_head:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          title: Quantize Lm Head
+          description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
+        format:
+          type: string
+          const: mixed
+          title: Format
+        low:
+          type: string
+          enum:
+          - nvfp4
+          - int4
+          title: Low
+          description: The format of the layers that get 4 bits.
+          default: nvfp4
+        high:
+          anyOf:
+          - type: string
+            enum:
+            - fp8
+            - int8
+          - type: 'null'
+          title: High
+          description: 'The format of the others: `fp8` with `nvfp4`, and `int8` (weights only) with `int4`.'
+        max_size:
+          anyOf:
+          - type: integer
+            minimum: 0.0
+            gt: 0
+          - type: 'null'
+          title: Max Size
+          description: 'The most for all weight files together: bytes, or text such as "130MB".'
+        max_kl:
+          anyOf:
+          - type: number
+            exclusiveMinimum: 0.0
+          - type: 'null'
+          title: Max Kl
+          description: The most mean KL in the verdict. With neither limit, only routed experts get 4
+            bits.
+        keep_high:
+          items:
+            type: string
+            maxLength: 512
+            minLength: 1
+          type: array
+          maxItems: 1024
+          title: Keep High
+          description: Modules that get 8 bits whatever the limit, as patterns like those of `skip`.
+          default: []
+      additionalProperties: false
+      type: object
+      required:
+      - format
+      title: MixedTarget
+      description: 4 bits for the layers that bear them best, and 8 bits for the rest.
     Mxfp4Target-Input:
       properties:
         max_shard_size:
@@ -2145,6 +2503,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: mxfp4
@@ -2181,6 +2549,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: mxfp4
@@ -2220,6 +2598,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: nvfp4
@@ -2282,6 +2670,16 @@ components:
           - type: 'null'
           title: Quantize Lm Head
           description: 'Default: false, except in the `scale-weight` layout.'
+        rounding:
+          type: string
+          enum:
+          - nearest
+          - weighted
+          - compensated
+          title: Rounding
+          description: '`weighted` fits scales to a calibration text. `compensated`, the best, fits codes
+            too.'
+          default: nearest
         format:
           type: string
           const: nvfp4
@@ -2438,6 +2836,13 @@ components:
           title: Runtimes
           description: Whether each runtime will load the result, and how.
           default: []
+        rounding_seconds:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Rounding Seconds
+          description: A rough time for calibrated rounding and a mix's budget, on one core. Null without
+            them.
       type: object
       required:
       - source
@@ -2451,6 +2856,7 @@ components:
       - tensors
       - findings
       - runtimes
+      - rounding_seconds
       title: Plan
     PlannedFile:
       properties:
@@ -2595,6 +3001,16 @@ components:
           - $ref: '#/components/schemas/Generation'
           - type: 'null'
           description: The figures on GPUs where the request's `runtime` rounds inputs of its own accord.
+        calibration:
+          anyOf:
+          - $ref: '#/components/schemas/CalibrationRecord'
+          - type: 'null'
+          description: What calibrated rounding or a mix's budget ran on, and each layer's error.
+        mix:
+          anyOf:
+          - $ref: '#/components/schemas/Mix'
+          - type: 'null'
+          description: Which layers of a `mixed` target got 8 bits, and what other sizes would give.
       type: object
       required:
       - schema_version
@@ -2612,7 +3028,31 @@ components:
       - outputs
       - runtimes
       - with_rounded_inputs
+      - calibration
+      - mix
       title: Report
+    RoundedLayer:
+      properties:
+        name:
+          type: string
+          title: Name
+        tokens:
+          type: integer
+          title: Tokens
+          description: How many calibration tokens reached the layer. With none, its weights alone decided.
+        output_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Output Error
+          description: The error that its rounding adds to its output on those tokens, relative to that
+            output.
+      type: object
+      required:
+      - name
+      - tokens
+      - output_error
+      title: RoundedLayer
     RunningUnit:
       properties:
         job_id:

@@ -11,24 +11,17 @@ from safetensors.torch import save_file
 
 from benchmarks.processes import WORK
 
-_HIDDEN, _INTERMEDIATE, _KV, _VOCABULARY = 2048, 8192, 512, 32000
+_HIDDEN, _INTERMEDIATE, _VOCABULARY = 2048, 8192, 32000
+_WIDE = {"hidden_size": 4096, "intermediate_size": 14336}
 _LAYERS_PER_SHARD = 8
-_LAYER = {
-    "input_layernorm": (_HIDDEN,),
-    "post_attention_layernorm": (_HIDDEN,),
-    "self_attn.q_proj": (_HIDDEN, _HIDDEN),
-    "self_attn.k_proj": (_KV, _HIDDEN),
-    "self_attn.v_proj": (_KV, _HIDDEN),
-    "self_attn.o_proj": (_HIDDEN, _HIDDEN),
-    "mlp.gate_proj": (_INTERMEDIATE, _HIDDEN),
-    "mlp.up_proj": (_INTERMEDIATE, _HIDDEN),
-    "mlp.down_proj": (_HIDDEN, _INTERMEDIATE),
-}
 
 
-def llama_checkpoint(layers: int = 23, with_tokenizer: bool = False) -> Path:
-    """bfloat16, in shards of about 1 GB. 23 layers make 3.06 GB. The tokenizer is SmolLM2's."""
-    folder = WORK / f"llama-{layers}{'-tokenizer' * with_tokenizer}"
+def llama_checkpoint(layers: int = 23, with_tokenizer: bool = False, is_wide: bool = False) -> Path:
+    """bfloat16, in shards of about 1 GB. 23 layers make 3.06 GB. The tokenizer is SmolLM2's.
+
+    A wide one has the blocks of an 8B model.
+    """
+    folder = WORK / f"llama-{layers}{'-tokenizer' * with_tokenizer}{'-wide' * is_wide}"
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         vocabulary = _VOCABULARY
@@ -36,8 +29,9 @@ def llama_checkpoint(layers: int = 23, with_tokenizer: bool = False) -> Path:
             vocabulary = json.loads((smollm2() / "config.json").read_text())["vocab_size"]
             for name in ("tokenizer.json", "tokenizer_config.json"):
                 shutil.copyfile(smollm2() / name, folder / name)
-        _write_weights(folder, layers, vocabulary)
-        (folder / "config.json").write_text(json.dumps(_config(layers, vocabulary)))
+        config = _config(layers, vocabulary) | (_WIDE if is_wide else {})
+        _write_weights(folder, config)
+        (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -59,13 +53,26 @@ def smollm2() -> Path:
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
 
 
-def _write_weights(folder: Path, layers: int, vocabulary: int) -> None:
+def _write_weights(folder: Path, config: dict) -> None:
+    layers, vocabulary = config["num_hidden_layers"], config["vocab_size"]
+    hidden, intermediate = config["hidden_size"], config["intermediate_size"]
+    of_layer = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (hidden // 4, hidden),
+        "self_attn.v_proj": (hidden // 4, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "mlp.gate_proj": (intermediate, hidden),
+        "mlp.up_proj": (intermediate, hidden),
+        "mlp.down_proj": (hidden, intermediate),
+    }
     shards: list[dict[str, tuple[int, ...]]] = [{} for _ in range(-(-layers // _LAYERS_PER_SHARD))]
     for layer in range(layers):
-        shapes = {f"model.layers.{layer}.{name}": shape for name, shape in _LAYER.items()}
+        shapes = {f"model.layers.{layer}.{name}": shape for name, shape in of_layer.items()}
         shards[layer // _LAYERS_PER_SHARD] |= shapes
-    table = (vocabulary, _HIDDEN)
-    shards[-1] |= {"model.embed_tokens": table, "model.norm": (_HIDDEN,), "lm_head": table}
+    table = (vocabulary, hidden)
+    shards[-1] |= {"model.embed_tokens": table, "model.norm": (hidden,), "lm_head": table}
     torch.manual_seed(0)
     homes = {}
     for number, shapes in enumerate(shards, 1):

@@ -33,8 +33,8 @@ recipe = [GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head", "em
 if options["distills"]:
     recipe.append(QADModifier(reobserve_weights=False))
 rows = {"input_ids": windows, "attention_mask": [[1] * len(window) for window in windows]}
-data = Dataset.from_dict(rows)
-oneshot(model=model, recipe=recipe, dataset=data, num_calibration_samples=len(windows))
+data = {"dataset": Dataset.from_dict(rows), "num_calibration_samples": len(windows)}
+oneshot(model=model, recipe=recipe, pipeline="sequential", **data)
 model.save_pretrained(output)
 """
 # The format `fake` holds the decoded weights, which transformers loads without AutoRound.

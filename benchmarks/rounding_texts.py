@@ -8,9 +8,9 @@ from pydoc_data.topics import topics
 from transformers import AutoTokenizer
 
 from benchmarks.processes import WORK
-from weighbridge.runner.texts import Tokens, make_windows
+from weighbridge.runner.texts import Tokens, calibration_text, make_windows
 
-CALIBRATION_TOKENS, SCORED_TOKENS = 16384, 8192
+CALIBRATION_TOKENS, SCORED_TOKENS = 16384, 4096
 _PASSAGE = 2000
 _MODULES = (
     "argparse ast bisect calendar cmd configparser csv dataclasses difflib enum fractions ftplib "
@@ -42,10 +42,11 @@ def everyday_text() -> str:
     return "\n\n".join((folder / f"{name}.txt").read_text("utf-8") for name in names)
 
 
-def calibration_file() -> Path:
-    path = WORK / "rounding/calibration.txt"
+def calibration_file(is_broad: bool = False) -> Path:
+    """The broad text begins with all the everyday text that we have and that is never scored."""
+    path = WORK / "rounding" / ("broad.txt" if is_broad else "calibration.txt")
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(technical_text(0), "utf-8")
+    path.write_text((calibration_text() + "\n\n") * is_broad + technical_text(0), "utf-8")
     return path
 
 

@@ -12,6 +12,7 @@ from benchmarks.rounding_texts import SCORED_TOKENS, windows_of
 class Scorer:
     def __init__(self, source: Path, texts: Sequence[str]) -> None:
         transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
         self._windows = [windows_of(source, text, SCORED_TOKENS) for text in texts]
         model = _load(source)
         self._expected = [[_predict(model, each) for each in text] for text in self._windows]
@@ -29,16 +30,24 @@ class Scorer:
 
 
 def _load(folder: Path):
-    options = {}
-    declared = getattr(transformers.AutoConfig.from_pretrained(folder), "quantization_config", {})
-    if declared.get("quant_method") == "compressed-tensors":
-        options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, **options
-    )
-    return model.float()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if quantizer := getattr(model, "hf_quantizer", None):
+        # The first call would do this, but leave some weights in bfloat16.
+        quantizer.compressor.decompress_model(model)
+    return torch.nn.Module.float(model)
+
+
+class _FastLinear(torch.overrides.TorchFunctionMode):
+    """torch's convolution gives the same product, and on AMD's processors three times as fast."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is not torch.nn.functional.linear or args[0].ndim != 3:
+            return func(*args, **kwargs or {})
+        pixels, weight = args[0][:, None].permute(0, 3, 1, 2), args[1][..., None, None]
+        return torch.conv2d(pixels, weight, *args[2:]).permute(0, 2, 3, 1)[:, 0]
 
 
 @torch.no_grad()
 def _predict(model, window: list[int]) -> torch.Tensor:
-    return model(torch.tensor([window]), use_cache=False).logits[0].log_softmax(-1)
+    with _FastLinear():
+        return model(torch.tensor([window]), use_cache=False).logits[0].log_softmax(-1)

@@ -56,5 +56,9 @@ class Row:
         )
 
 
+def against_target(figure: str, target: str, is_met: bool) -> str:
+    return f"{figure} ({target}: {'met' if is_met else '**missed**'})"
+
+
 def _figure(value: float) -> str:
     return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"

@@ -9,7 +9,7 @@ import pytest
 from tests.release.restore import RELEASES
 from tests.source import imported_names, modules
 
-FORMAT_FREE = ("stages", "quality", "runner", "checkpoint", "writing", "families")
+FORMAT_FREE = ("stages", "rounding", "quality", "runner", "checkpoint", "writing", "families")
 FORMAT = re.compile(
     r"(?<![a-z])((?:nv|mx)?fp[468]|float[48]|u?int4|int8|nf4|e\dm\d|w\da\d+|gptq|awq|amx|gguf|ggml"
     r"|compressed.?tensors|model.?opt|bitsandbytes|llama.?cpp|scale-weight|swizzl)(?!\d)"

@@ -12,11 +12,11 @@ from weighbridge.contract.errors import CheckpointError, RequestError
 from weighbridge.contract.parsing import request_from_arguments
 from weighbridge.runtimes.snippets import snippet_for
 from weighbridge.runtimes.table import rules_for
-from weighbridge.stages.conversion import pin_and_plan
+from weighbridge.stages.conversion import pin_and_plan, plan_conversion
 from weighbridge.torch.loading import iter_weights
 
 # Rounding stays well below these, and a misplaced scale well above.
-LIMITS = {"fp8": 0.08, "int8": 0.08, "int4": 0.25, "nvfp4": 0.25, "mxfp4": 0.25}
+LIMITS = {"fp8": 0.08, "int8": 0.08, "int4": 0.25, "nvfp4": 0.25, "mxfp4": 0.25, "mixed": 0.25}
 _UNCHECKED = {"validation": {"level": "none"}}
 
 
@@ -47,19 +47,33 @@ def hear(source, target, runtimes, limits=LIMITS, **fields):
     folder = source.with_name(f"{source.name}-{crc32(repr((target, fields)).encode()):08x}")
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        planned = pin_and_plan(request_from_arguments(source, target, fields), None)
+        sized = _with_size(source, target)
+        planned = pin_and_plan(request_from_arguments(source, sized, fields), None)
         chosen = planned.request.target.model_dump(mode="json", exclude_unset=True)
-        brief = {"calibration": {"tokens": 64}} if planned.request.needs_calibration else {}
+        runs_source = planned.request.needs_calibration or planned.request.needs_rounding
+        brief = {"calibration": {"tokens": 64}} if runs_source else {}
         shards = {} if chosen.get("container") else {"max_shard_size": _size_of(source) // 4}
-        weighbridge.convert(source, shards | chosen, folder, **_UNCHECKED, **brief)
+        made = weighbridge.convert(source, shards | chosen, folder, **_UNCHECKED, **brief, **fields)
     except (RequestError, CheckpointError):
         return []
+    if mix := made.report.mix:
+        high = {group.name for group in mix.groups if group.high}
+        planned = plan_conversion(planned.request, planned.inputs, high)
     sizes = planned.blueprint.tensor_parallel_sizes
     assessments = (each for each in planned.assessments if each.name in runtimes)
     try:
         return [_hearing(each, source, folder, chosen, sizes, limits) for each in assessments]
     finally:
         shutil.rmtree(folder)
+
+
+def _with_size(source, target):
+    """Gives a mix the size halfway from all low to all high, unless it is to have no budget."""
+    if not (target.get("max_size") or target.get("max_kl")):
+        return target
+    low, rest = target.get("low", "nvfp4"), {k: v for k, v in target.items() if "max_" not in k}
+    ends = ({"format": low}, {"format": "mixed", "low": low, "keep_high": ["*"]})
+    return rest | {"max_size": sum(weighbridge.plan(source, end).output_bytes for end in ends) // 2}
 
 
 def _size_of(folder):

@@ -36,9 +36,11 @@ GGUFS = ("llama.gguf", "llama_mixed_quant.gguf", "qwen2.gguf", "qwen3_moe.gguf",
 _REAL_FILES = ["*.json", "*.txt", "*.model", "model.safetensors"]
 
 
-def hear_model(name, scratch):
+def hear_model(name, scratch, words=()):
     transformers.logging.disable_progress_bar()
     folder = Path(scratch, name.rpartition("/")[2])
+    if words and name not in MODELS:
+        return []
     if name in GGUFS:
         return [
             hear_packed_gguf(fixture(f"{folder.stem}/model.gguf"), folder.with_suffix(".decoded"))
@@ -46,12 +48,13 @@ def hear_model(name, scratch):
     if name in REAL:
         return _hear_real(name, folder)
     write_model(folder, name)
-    hearings = [each for target in _targets_of(name) for each in hear(folder, target, JUDGED)]
+    wanted = (t for t in _targets_of(name) if not words or any(w in str(t) for w in words))
+    hearings = [each for target in wanted for each in hear(folder, target, JUDGED)]
     unloaded = [each for each in hearings if each.said != "loads" and each.runtime != "diffusers"]
     for each in () if "+resaved" in name else unloaded:  # Such a source loads for no comparison.
         if each.runtime == "vllm" or name in THOROUGH:
             hearings += hear_for_runtime(folder, each.target, each.runtime)
-    if name in ("qwen3", "qwen3_moe"):
+    if name in ("qwen3", "qwen3_moe") and not words:
         hearings += _hear_manual(folder)
     return hearings
 
@@ -92,9 +95,13 @@ def _hear_manual(folder, limits=LIMITS):
         yield from hearings
 
 
-def record_of(hearings, described):
+def record_of(hearings, described, earlier=None):
     """Returns each runtime's classes, and the forms that it tried of each group of models."""
     forms = defaultdict(lambda: defaultdict(set))
+    for runtime in JUDGED if earlier else ():
+        for group in earlier[runtime]["built"]:
+            for model in group["models"].split():
+                forms[runtime][model] |= {earlier["forms"][int(n)] for n in group["forms"].split()}
     for each in hearings:
         if each.model_key and each.said != "unknown" and not each.faults:
             forms[each.runtime][each.model_key].add(each.traits_key)
@@ -137,12 +144,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help="Default: all of them.")
     parser.add_argument("--processes", type=int, default=2, help="Each takes about 4 GB.")
+    parser.add_argument(
+        "--targets",
+        nargs="+",
+        default=(),
+        metavar="WORD",
+        help="Add those with such a word to the record.",
+    )
     options = parser.parse_args()
     names = options.models or [*REAL, *GGUFS, *MODELS]
     hearings = []
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(options.processes) as pool:
         for name, heard in zip(
-            names, pool.map(partial(hear_model, scratch=scratch), names), strict=True
+            names,
+            pool.map(partial(hear_model, scratch=scratch, words=options.targets), names),
+            strict=True,
         ):
             faults = "".join(f"\n{each}" for each in heard if each.faults)
             print(f"{name}: {len(heard)} answers{textwrap.indent(faults, '  ')}", flush=True)
@@ -153,8 +169,9 @@ def main():
         name for name in JUDGED if described[name][0] != table().runtimes[name]["version"]
     ]:
         sys.exit(f"The table has other versions of {', '.join(other)} than those that were run.")
-    if not options.models:
-        RECORD.write_text(json.dumps(record_of(hearings, described), indent=1) + "\n")
+    if options.targets or not options.models:
+        earlier = json.loads(RECORD.read_text()) if options.targets else None
+        RECORD.write_text(json.dumps(record_of(hearings, described, earlier), indent=1) + "\n")
     if wrong := sum(bool(each.faults) for each in hearings):
         sys.exit(f"The table and the runtimes disagree on {wrong} of {len(hearings)} answers.")
 

@@ -18,6 +18,10 @@ _TENSOR, _BLOCK = {"granularity": "tensor"}, {"granularity": "block"}
 _HEAD, _KV = {"quantize_lm_head": True}, {"kv_cache": True}
 _SKIP = {"skip": [r"re:(?!.*(vision|visual)).*(layers?|h|block|blocks)\.1\..*"]}
 
+# The suite puts the size that suits each model in the place of a budget.
+_MIXED = {"format": "mixed", "max_size": 1}
+_MIXED_INT4, _COMPENSATED = _MIXED | {"low": "int4"}, {"rounding": "compensated"}
+
 _WAYS = [
     _FP8,
     _FP8 | _TENSOR | _STATIC,
@@ -42,6 +46,8 @@ USUAL = [
     _FP8 | _SKIP,
     _FP8 | _DEEPSEEK | _SKIP,
     _NVFP4 | _MODELOPT | _SKIP,
+    _MIXED,
+    _MIXED_INT4 | _COMPENSATED,
 ]
 """Every model is converted to these."""
 
@@ -62,6 +68,13 @@ _MORE = [
     *(way | part for way, part in product((_FP8, _FP8 | _DEEPSEEK, _NVFP4 | _MODELOPT), _PARTS)),
     *(_FP8 | each for each in (_STATIC, _NONE, _TENSOR, _TENSOR | _NONE, _BLOCK | _NONE)),
     *(_FP8 | each | _KV for each in (_STATIC, _TENSOR | _STATIC, _BLOCK, _MODELOPT)),
+    *(way | _COMPENSATED for way in (_FP8, _FP8 | _DEEPSEEK, _NVFP4, _INT4)),
+    _INT4 | {"rounding": "weighted"},
+    _MIXED_INT4,
+    _MIXED | _HEAD,
+    _MIXED | _SKIP,
+    {"format": "mixed"},
+    {"format": "mixed", "low": "int4"},
     _FP8 | {"hardware": "gaudi2"},
     _FP8 | {"power_of_two_scales": True},
     _NVFP4 | {"scale_search": False},

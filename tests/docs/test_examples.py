@@ -62,7 +62,8 @@ def runnable(page):
 @pages(lambda page: any(runnable(page)))
 def test_shell_examples_run(page, place, tmp_path):
     folder, url = place
-    model, script = folder / "model", "".join(runnable(page))
+    script = "".join(runnable(page))
+    model = folder / ("runnable" if "--rounding" in script else "model")
     request = json.dumps({"source": str(model), "target": {"format": "fp8"}})
     for name in ("job.json", "job.yaml"):
         (tmp_path / name).write_text(request)

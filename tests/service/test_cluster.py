@@ -98,6 +98,27 @@ def test_a_killed_unit_is_retried_and_bad_input_is_not(api, worker, models, redi
     assert [len(events(api, job, "unit_started", "plan")) for job in (killed, bad)] == [2, 1]
 
 
+def test_a_mix_that_is_killed_as_it_rounds_ends_with_the_same_bytes(api, worker, models):
+    request = {
+        "source": str(models / "runnable"),
+        "target": {"format": "mixed", "low": "int4", "rounding": "compensated", "max_kl": 1e-4},
+        "calibration": {"tokens": 1024},
+        "validation": {"tokens": 256, "prompts": []},
+    }
+    killed = submit(api, request)
+    servers.wait_until(
+        lambda: events(api, killed, "unit_finished", "round"), "a unit of rounding", 120
+    )
+    (process,) = freeze_unit_processes(worker, 1)
+    servers.wait_until(lambda: api.get("/workers").json()["workers"][0]["running"], "the next unit")
+    process.kill()
+    jobs = [finish(api, job_id) for job_id in (killed, submit(api, request))]
+    assert [job["status"] for job in jobs] == ["succeeded"] * 2, [job["error"] for job in jobs]
+    first, second = ([f for f in job["output"]["files"] if "model" in f["name"]] for job in jobs)
+    assert first == second
+    assert api.get(f"/jobs/{killed}/report").json()["mix"]["trials"]
+
+
 def test_losing_redis_loses_no_finished_job(api, worker, models, redis_url):
     key = {"Idempotency-Key": "before the loss"}
     finished = finish(api, api.post("/jobs", json=fp8(models / "good"), headers=key).json()["id"])

@@ -36,6 +36,8 @@ class FormatRules:
     holds_whole_model: bool = True
     """The format has a place for a model's towers, and for all of its small files."""
     holds_all_stop_tokens: bool = True
+    blends_gates: bool = False
+    """A mix of schemes gets gates between theirs, and not those of the coarsest."""
     kv_rounding: InputQuantization | None = None
     faults: Callable[["Checkpoint", bool], Iterable[Finding]] | None = None
     """Finds a runtime's faults that no values show, given whether we wrote the checkpoint."""

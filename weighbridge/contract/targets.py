@@ -37,6 +37,10 @@ class _Target(Options):
     def keeps_stored_names(self) -> bool:
         return False
 
+    @property
+    def has_one_scale(self) -> bool:
+        return False
+
 
 class QuantizingTarget(_Target):
     skip: Annotated[tuple[ModulePattern, ...], Field(max_length=1024)] = ()
@@ -93,6 +97,10 @@ class Fp8Target(RoundingTarget):
     @property
     def calibrates_kv_cache(self) -> bool:
         return self.kv_cache
+
+    @property
+    def has_one_scale(self) -> bool:
+        return (self.granularity or self.default_granularity) == "tensor"
 
     @property
     def default_granularity(self) -> Literal["channel", "tensor", "block"]:

@@ -18,6 +18,7 @@ from weighbridge.runner.head import logits_of
 from weighbridge.runner.lazy_weights import dense_weights
 from weighbridge.runner.models import Model
 from weighbridge.runner.passes import Batch
+from weighbridge_kernels.cpu import release_freed_memory
 
 _HEAD_TOKENS = 64
 
@@ -48,8 +49,10 @@ class BlockRounder:
     def run(self, cursors: Sequence[Cursor], stop: int) -> None:
         """Goes on to the last block if the model cannot be cut at `stop`."""
         round_up_to = self._compensate if self.is_compensated else self._weigh
+        self.model.trims_memory = False  # The next batch would only fault the same pages in again.
         while (start := min(each.blocks_done for each in cursors)) < stop:
             round_up_to(cursors, start, min(stop, start + self._blocks_at_once(cursors, start)))
+            release_freed_memory()
 
     def _blocks_at_once(self, cursors: Sequence[Cursor], start: int) -> int:
         """Each cut costs a call of the whole model, so narrow blocks go several at a time."""

@@ -157,10 +157,10 @@ def _add_batch(moments: Moments, replay: Replay, layers: Layers, gate: torch.Ten
     if layers.sums and residual is not None:
         sums = layers.sums.get()
         # A norm follows, so an error counts relative to the size of its token's state.
-        factors = sums.square().mean(1, keepdim=True).clamp(min=1e-12).rsqrt()
+        factors = sums.norm(dim=1, keepdim=True).clamp(min=1e-6).reciprocal()
         moments.add(inputs * factors, aims=(sums - residual).mul_(factors))
     elif layers.inputs and (clean := layers.inputs.get()).shape == inputs.shape:
-        drift = clean - inputs
+        drift = clean.float().sub_(inputs)
         if gate is not None and len(gate) == len(inputs):
             inputs, drift = inputs * gate, drift * gate
         moments.add(inputs, drift)

@@ -15,13 +15,13 @@ from weighbridge.rounding.solver import Factor, Solution, bands_of, factorize, r
 from weighbridge.runner.products import add_outer_products, product
 from weighbridge.writing.grids import Grid
 
-DRIFT_SHARE = 0.7
+DRIFT_SHARE = 0.75
 """So much of the earlier layers' error is made up for. All of it would overfit the text."""
 
 # The moments' diagonal is raised by a share of itself, which grows where tokens are few, and by
 # a share of its median. The first stands for chance, and the second for text of other kinds.
 _OWN_DAMPING = 0.1
-_MEDIAN_DAMPING = 1.0
+_MEDIAN_DAMPING = 1.5
 _LEAST_DAMPING = 1e-5
 _MIRRORED_ROWS = 512
 

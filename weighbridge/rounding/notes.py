@@ -6,7 +6,6 @@ from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.report import CalibrationRecord
 from weighbridge.contract.request import JobRequest
-from weighbridge.contract.targets import Fp8Target
 from weighbridge.families.roles import module_of
 from weighbridge.rounding.schedule import FEW_TOKENS, Task, expected_seconds
 from weighbridge.runner.texts import Text, evaluation_text
@@ -27,7 +26,7 @@ def planning_notes(
     span = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.0f} h"
     message = f"The stage `round` may take {span} on one core; more cores or a GPU shorten that."
     yield finding("info", FindingCode.ROUNDING_PLANNED, message)
-    if request.rounding == "weighted" and _has_one_scale(request):
+    if request.rounding == "weighted" and request.target and request.target.has_one_scale:
         message = (
             "With one scale for a tensor, `weighted` has nothing to choose; `compensated` has."
         )
@@ -59,14 +58,6 @@ def scarcity_notes(record: CalibrationRecord) -> Iterator[Finding]:
             "were rounded to the nearest codes. More `calibration.tokens` may reach them."
         )
         yield finding("info", FindingCode.LITTLE_CALIBRATION, message, unreached[0])
-
-
-def _has_one_scale(request: JobRequest) -> bool:
-    target = request.target
-    return (
-        isinstance(target, Fp8Target)
-        and (target.granularity or target.default_granularity) == "tensor"
-    )
 
 
 def _start_of(texts: Sequence[Text], tokens: int) -> str:

@@ -14,11 +14,12 @@ from torch.nn import functional
 from weighbridge.checkpoint import Tensor
 from weighbridge.rounding.moments import require_finite_inputs
 from weighbridge.rounding.scratch import Scratch
-from weighbridge.rounding.solver import bands_of, round_alone
+from weighbridge.rounding.solver import bands_of, energy_of, round_alone
+from weighbridge.rounding.weighted import damp, local_moments
 from weighbridge.runner.head import head_inputs, logits_of
 from weighbridge.runner.models import Model
 from weighbridge.runner.passes import Batch
-from weighbridge.runner.products import add_outer_products, product
+from weighbridge.runner.products import product
 from weighbridge.writing.grids import Grid
 
 _CHUNK_LOGITS = 1 << 25
@@ -64,12 +65,13 @@ class Sensitivity:
     def _run_body(self, batch: Batch) -> torch.Tensor:
         model, outputs = self._model, []
         ids = torch.tensor(batch, device=model.loader.device)
-        options = {"logits_to_keep": 1} if model.takes("logits_to_keep") else {}
+        last_only = {"logits_to_keep": 1} if model.takes("logits_to_keep") else {}
         with model.body.register_forward_hook(lambda _, __, output: outputs.append(output)):
-            model.module(ids, use_cache=False, **options)
+            model.module(ids, use_cache=False, **last_only)
         return head_inputs(model, outputs[0], batch)
 
     def forward(self, inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
+        require_finite_inputs(weight, inputs.detach().sum())
         self._on_layer()
         return self._model.loader.multiply(inputs.detach(), weight)
 
@@ -79,22 +81,28 @@ class Sensitivity:
         """Notes the weight's costs, and returns the gradient of its inputs."""
         rows = inputs.detach().reshape(-1, weight.cols)
         gradient, of_inputs = gradient.reshape(-1, weight.rows), torch.zeros_like(rows)
-        grids = self._grids(weight) if weight.name in self._wanted else None
-        if grids:
-            require_finite_inputs(weight, rows.sum())
-        squares = rows.square().mean(0) if self._is_calibrated else None
+        grids = self._grids(weight) if weight.name in self._wanted and len(rows) else ()
         for band, values in bands_of(weight, rows.device):
             part = gradient[:, slice(*band)].contiguous()
             of_inputs += product(part, values)
-            if grids:
-                of_weight = torch.zeros_like(values)
-                add_outer_products(of_weight, part, rows)
-                costs = self.costs.setdefault(weight.name, [0, 0])
-                for place, grid in enumerate(grids):
-                    errors = values - round_alone(values, grid, squares).values
-                    costs[place] += float((of_weight * errors).square().sum()) / 2
+            of_weight = product(part.T, rows) if grids else values
+            for place, grid in enumerate(grids):
+                errors, share = self._errors(values, grid, rows)
+                cost = share * float(errors.mul_(of_weight).square().sum()) / 2
+                self.costs.setdefault(weight.name, [0, 0])[place] += cost
         self._on_layer()
         return of_inputs.view(inputs.shape)
+
+    def _errors(
+        self, values: torch.Tensor, grid: Grid, rows: torch.Tensor
+    ) -> tuple[torch.Tensor, float]:
+        """Returns the weights' errors, and the share of them that does not cancel in the output."""
+        if not self._is_calibrated:
+            return values - round_alone(values, grid, None).values, 1
+        moments = local_moments(rows, grid)
+        energies = damp(moments, len(rows))
+        errors = values - round_alone(values, grid, moments).values
+        return errors, energy_of(errors, moments) / (energy_of(errors, energies) or 1)
 
 
 class _Linear(torch.autograd.Function):

@@ -42,6 +42,8 @@ class Factor(NamedTuple):
     """Row j has R's column j, divided by its diagonal entry."""
 
     diagonal: torch.Tensor
+    energies: torch.Tensor
+    """This is the moments' own diagonal, in the weight's order."""
 
 
 def bands_of(weight: Tensor, device: torch.device) -> Iterator[tuple[Band, torch.Tensor]]:
@@ -54,7 +56,7 @@ def bands_of(weight: Tensor, device: torch.device) -> Iterator[tuple[Band, torch
 
 def factorize(moments: torch.Tensor, grid: Grid) -> Factor:
     """Takes moments that are positive definite, and overwrites them."""
-    energies = moments.diagonal()
+    energies = moments.diagonal().clone()
     if size := searched_span(grid):
         # A group's scale is chosen as it is rounded, so its columns have to follow each other.
         groups = energies.view(-1, size)
@@ -69,7 +71,7 @@ def factorize(moments: torch.Tensor, grid: Grid) -> Factor:
     moments.copy_(torch.linalg.cholesky(moments, upper=True))
     feedback = moments.flip(0, 1)
     diagonal = feedback.diagonal().clone()
-    return Factor(order, feedback.div_(diagonal[:, None]), diagonal)
+    return Factor(order, feedback.div_(diagonal[:, None]), diagonal, energies)
 
 
 def searched_span(grid: Grid) -> int | None:
@@ -102,7 +104,7 @@ def round_alone(values: torch.Tensor, grid: Grid, moments: torch.Tensor | None) 
     made = _solution(torch.from_numpy(steps), scales, zeros, grid, values.device)
     sample = _sample_of(len(values))
     noise, signal = (
-        _energy(each, moments) for each in (values[sample] - made.values[sample], values[sample])
+        energy_of(each, moments) for each in (values[sample] - made.values[sample], values[sample])
     )
     return made._replace(noise=noise, signal=signal)
 
@@ -112,7 +114,8 @@ def _sample_of(rows: int) -> slice:
     return slice(None, None, max(1, rows // 128))
 
 
-def _energy(rows: torch.Tensor, moments: torch.Tensor) -> float:
+def energy_of(rows: torch.Tensor, moments: torch.Tensor) -> float:
+    """Returns the energy of these rows' outputs, under moments as `round_alone` takes them."""
     if moments.ndim == 1:
         return float(rows.square().sum(0) @ moments)
     groups = rows.view(len(rows), *moments.shape[:2]).transpose(0, 1)
@@ -123,11 +126,13 @@ def round_together(
     values: torch.Tensor, grid: Grid, factor: Factor, correction: torch.Tensor | None
 ) -> Solution:
     """Rounds towards `values + correction (R R^T)^-1`, with each column's error fed forward."""
-    order, feedback, diagonal = factor
-    columns, threads = values.T[order] / grid.unit, torch.get_num_threads()
+    order, feedback, diagonal, energies = factor
+    columns, threads = values.T.contiguous()[order].div_(grid.unit), torch.get_num_threads()
     offsets = torch.zeros_like(columns)
     if correction is not None:
-        solved = _solve_unit(feedback.T, correction.T[order] / grid.unit, upper=True)
+        solved = _solve_unit(
+            feedback.T, correction.T.contiguous()[order].div_(grid.unit), upper=True
+        )
         offsets = solved / diagonal.square()[:, None]
     importance, groups = _host(diagonal.square()), _host(order // grid.block[1])
     size = searched_span(grid)
@@ -136,7 +141,7 @@ def round_together(
         zeros = np.empty_like(scales) if grid.has_zeros else None
     else:
         aims, back = columns + _solve_unit(feedback, offsets), order.argsort()
-        scales, zeros = _search_ahead(_host(aims[back]), importance[_host(back)], grid)
+        scales, zeros = _search_ahead(_host(aims[back]), _host(energies), grid)
     errors, steps, noise = torch.empty_like(columns), torch.empty(columns.shape), 0.0
     for start in range(0, len(columns), size or _SPAN):
         span = slice(start, start + (size or _SPAN))
@@ -168,9 +173,9 @@ def round_together(
 
 
 def _solve_unit(triangle: torch.Tensor, sides: torch.Tensor, upper: bool = False) -> torch.Tensor:
-    solved: torch.Tensor = torch.linalg.solve_triangular(
-        triangle, sides, upper=upper, unitriangular=True
-    )
+    # Solved from the right, the result keeps its rows contiguous.
+    options = {"upper": not upper, "left": False, "unitriangular": True}
+    solved: torch.Tensor = torch.linalg.solve_triangular(triangle.T, sides.T, **options).T
     return solved
 
 

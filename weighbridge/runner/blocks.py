@@ -140,7 +140,7 @@ class _Pass:
         self._samples.append(states[1 :: max(1, len(states) // _PROBED_TOKENS) | 1].cpu().clone())
         if self._called[-1] == self._stop - 1 < len(self._model.blocks) - 1:
             self._values, self._handed_on = _copy(output), output
-        if not self._model.loader.resident:
+        if self._model.trims_memory and not self._model.loader.resident:
             release_freed_memory()
         self._on_block()
 

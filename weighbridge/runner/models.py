@@ -37,6 +37,8 @@ class Model:
     loader: Loader
     on_kv: KvHook | None
     shelf: Shelf | None = None
+    trims_memory: bool = True
+    """A streamed model hands freed memory back after each block."""
 
     @property
     def body(self) -> nn.Module:

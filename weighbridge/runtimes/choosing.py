@@ -28,6 +28,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "activations": ("dynamic", "none", "static"),
     "symmetric": (True,),
     "group_size": (128, 64, 32),
+    "low": ("nvfp4", "int4"),
 }
 _DROPPABLE = ("quantize_lm_head", "kv_cache", "skip", "container", "packed", "names")
 _FOUR_BITS = ("int4", "nvfp4", "mxfp4")
@@ -78,7 +79,7 @@ def _nearest(asked: Options, loads: Callable[[Options], bool]) -> Options | None
     if not loads({"format": "torch"}) and not loads({"format": "fp8"}):
         return None  # It is the model that does not load, and not the format.
     others = [*(_FOUR_BITS if asked["format"] in _FOUR_BITS else ()), "fp8", "torch"]
-    shared = {"skip": asked["skip"]} if "skip" in asked else {}
+    shared = {name: asked[name] for name in ("skip", "rounding") if name in asked}
     starts = [asked, *({"format": name, **shared} for name in others if name != asked["format"])]
     return next((each for start in starts for each in _variations(start) if loads(each)), None)
 

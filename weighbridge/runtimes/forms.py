@@ -49,6 +49,8 @@ class Form:
     traits: Traits
     is_ours: bool
     launch_command: str | None = None
+    parts: Sequence[Traits] = ()
+    """A mix has the traits of each of its formats apart, as a rule speaks of one format."""
 
     @property
     def families(self) -> set[str]:
@@ -74,7 +76,10 @@ def planned_form(source: Checkpoint, target: Target, blueprint: Blueprint) -> Fo
     if packed := options.get("quantize"):
         traits |= dict.fromkeys([f"amx-{packed}", *(["skipped"] if "skip" in options else [])])
     traits |= {f"{name}={options[name]}": None for name in _OTHER_OPTIONS if name in options}
-    return Form(model, traits, True, details.get("launch_command"))
+    if "rounding" in options and "int4" in traits:  # Its scales may be negative.
+        traits["calibrated"] = None
+    parts = _parts(model, blueprint.format, blueprint.quantized, declared)
+    return Form(model, traits, True, details.get("launch_command"), parts)
 
 
 def stored_form(stored: Checkpoint, files: Collection[str]) -> Form:
@@ -90,22 +95,49 @@ def stored_form(stored: Checkpoint, files: Collection[str]) -> Form:
     traits = dict(_traits(stored, stored.format, quantized, declared))
     if stored.format == "pytorch" and not any(name.startswith("pytorch_model") for name in files):
         traits["model.pt"] = None
-    return Form(stored, traits, False, stored.rules.launch_command)
+    parts = _parts(stored, stored.format, quantized, declared)
+    return Form(stored, traits, False, stored.rules.launch_command, parts)
+
+
+def _parts(
+    model: Checkpoint, format: str, quantized: Mapping[str, Quantized], declared: Config
+) -> list[Traits]:
+    kinds = sorted(set(quantized.values()))
+    if len(kinds) < 2 or not _names_every_layer(declared):
+        return []
+    return [dict(_traits(model, format, quantized, declared, kind)) for kind in kinds]
+
+
+def _names_every_layer(declared: Config) -> bool:
+    """Returns whether a mix is declared as ours are: by patterns that take any prefix."""
+    groups = declared.get("config_groups")
+    lists = [group.get("targets") for group in groups.values()] if isinstance(groups, dict) else []
+    return bool(lists) and all(
+        isinstance(targets, list) and all(str(each).startswith(r"re:(.*\.)?") for each in targets)
+        for targets in lists
+    )
 
 
 def _traits(
-    model: Checkpoint, format: str, quantized: Mapping[str, Quantized], declared: Config
+    model: Checkpoint,
+    format: str,
+    quantized: Mapping[str, Quantized],
+    declared: Config,
+    only: Quantized | None = None,
 ) -> Iterator[tuple[str, str | None]]:
     # The config of DeepSeek's layout calls it `fp8`, which is also the name of a format.
     yield "deepseek" if format == "fp8" else format, None
     kinds = set(quantized.values())
-    for kind in kinds:
+    for kind in [only] if only else kinds:
         words = kind.encoding.split("-")
         yield from ((word, None) for word in words)
         yield f"{kind.activations}-inputs".replace("none", "no"), None
     named = (model.config or {}).get("model_type")
     flags = {
         "mixed": len(kinds) > 1 and format != "gguf",
+        "untried-mix": len(kinds) > 1 and format != "gguf" and not _names_every_layer(declared),
+        "mixed-layers": len({kind for n, kind in quantized.items() if not expert_stack_of(n)}) > 1,
+        "mixed-experts": len({kind for n, kind in quantized.items() if expert_stack_of(n)}) > 1,
         "no-config": model.config is None,
         "composite": family_name(model) != text_family_name(model),
         "diffusers": is_diffusers(model),
@@ -118,7 +150,7 @@ def _traits(
     yield from ((trait, None) for trait, is_set in flags.items() if is_set)
     if kinds and (dtype := model_dtype(model).name) != "bfloat16":
         yield dtype, None
-    weights = [model.tensors[name] for name in quantized]
+    weights = [model.tensors[name] for name, kind in quantized.items() if only in (None, kind)]
     experts = [weight for weight in weights if expert_stack_of(weight.name)]
     stacks = [t for name, t in model.tensors.items() if name.endswith(f".experts.{GATE_UP}")]
     hidden = _count(model, "hidden_size")

@@ -12,7 +12,7 @@ from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.runtimes import Runtime, RuntimeStatus
 from weighbridge.families.catalog import architecture_of, family_name, family_of, is_diffusers
 from weighbridge.families.class_facts import facts_of
-from weighbridge.runtimes.forms import Form
+from weighbridge.runtimes.forms import Form, Traits
 from weighbridge.runtimes.snippets import snippet_for
 
 
@@ -38,17 +38,17 @@ class Rule:
 
     def applies_to(self, form: Form) -> bool:
         is_listed = not form.families.isdisjoint(self.families.removeprefix("!").split())
-        return all(_holds(condition, form) for condition in self.when.split()) and (
-            not self.families or is_listed != self.families.startswith("!")
-        )
+        conditions, parts = self.when.split(), form.parts or [form.traits]
+        holds = any(all(_holds(each, traits) for each in conditions) for traits in parts)
+        return holds and (not self.families or is_listed != self.families.startswith("!"))
 
     def tensor_in(self, form: Form) -> str | None:
         traits = self.when.replace("|", " ").split()
         return next(filter(None, map(form.traits.get, reversed(traits))), None)
 
 
-def _holds(condition: str, form: Form) -> bool:
-    has_one = any(trait in form.traits for trait in condition.removeprefix("!").split("|"))
+def _holds(condition: str, traits: Traits) -> bool:
+    has_one = any(trait in traits for trait in condition.removeprefix("!").split("|"))
     return has_one != condition.startswith("!")
 
 

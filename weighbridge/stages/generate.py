@@ -178,8 +178,7 @@ def _unmeasured(run: "ModelRun", request: JobRequest) -> Examination:
 def _judge(
     measurement: "Measurement", pairs: list[Pair], candidate: Checkpoint, request: JobRequest
 ) -> list[GateResult]:
-    # Other formats' mixes, such as GGUF's, have gates that were set for the mix as a whole.
-    tolerance_of = mixed_tolerance if candidate.format == "compressed-tensors" else model_tolerance
+    tolerance_of = mixed_tolerance if candidate.rules.blends_gates else model_tolerance
     tolerances, limits = (
         dict.fromkeys(measurement.figures, tolerance_of(pairs)),
         request.validation.gates,

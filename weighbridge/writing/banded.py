@@ -62,8 +62,7 @@ def encode_in_bands(
     name = key or weight.name
 
     def codes(stream: Stream) -> Iterator[Callable[[], Array]]:
-        fetch = stream.rounded.get(name)
-        quantize = _bands_of(fetch(), forms, block_rows) if fetch else prepare(stream)
+        quantize = rounded_bands(stream, name, forms, block_rows) or prepare(stream)
         tables = [np.empty(shape, dtype) for dtype, shape in forms[1:]]
         stream.memory(_Tables).update({(name, n): table for n, table in enumerate(tables)})
 
@@ -87,9 +86,13 @@ def encode_in_bands(
     return [EncodedPart(*forms[0], codes), *tables]
 
 
-def _bands_of(content: bytes, forms: Sequence[Form], block_rows: int) -> QuantizeBand:
-    """Gives the bands of a weight whose parts have been made already."""
-    parts, offset = [], 0
+def rounded_bands(
+    stream: Stream, name: str, forms: Sequence[Form], block_rows: int = 1
+) -> QuantizeBand | None:
+    """Gives the bands of a weight whose parts calibrated rounding has made, if it has."""
+    if name not in stream.rounded:
+        return None
+    content, parts, offset = stream.rounded[name](), [], 0
     for dtype, shape in forms:
         parts.append(np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape))
         offset += parts[-1].nbytes

@@ -15,10 +15,14 @@ from weighbridge.contract.report import Check, GateResult, Generation, Report
 from weighbridge.contract.runtimes import Runtime
 from weighbridge_service.reports.wording import (
     byte_count,
+    curve,
     figure,
     finding_line,
+    high_layers,
+    mix,
     quality,
     quality_with_rounded_inputs,
+    rounding,
     sizes,
     target_name,
     verdict_sentence,
@@ -52,6 +56,11 @@ def print_job(job: Job, report: Report) -> None:
         _print_fact(console, "Quality", _text(figures))
     if figures := quality_with_rounded_inputs(report):
         _print_fact(console, "", _text(figures))
+    for name, said in (("Rounding", rounding(report)), ("Mix", mix(report))):
+        if said:
+            _print_fact(console, name, _text(said))
+    _print_rows(console, ("With 8 bits", "In layers"), high_layers(report))
+    _print_rows(console, ("Size", "Estimated KL"), curve(report))
     if report.checks:
         console.print(_checks(report.checks))
     if report.gates:
@@ -179,6 +188,14 @@ def _table(*headings: str) -> Table:
     for heading in headings:
         table.add_column(heading, overflow="fold")
     return table
+
+
+def _print_rows(console: Console, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = _table(*headings)
+    for row in rows:
+        table.add_row(*map(_text, row))
+    if rows:
+        console.print(table)
 
 
 def _checks(checks: Sequence[Check]) -> Table:

@@ -26,6 +26,12 @@ def markdown_report(job: Job, report: Report) -> str:
         *_gates(report),
         *_findings(report),
         *_runtimes(report),
+        *_table(
+            "Layers with 8 bits",
+            ("Module", "Layers"),
+            [[*map(_cell, row)] for row in wording.high_layers(report)],
+        ),
+        *_table("Size against KL", ("Size", "Estimated KL"), wording.curve(report)),
         *_worst_tensors(report),
         *_samples(report),
         _plain(report.scope),
@@ -47,6 +53,8 @@ def _facts(job: Job, report: Report) -> list[tuple[str, str | None]]:
         ("Tensors", f"{len(report.tensors)} compared, {exact} exact" if report.tensors else None),
         ("Quality", wording.quality(report, arrow="to")),
         ("On some GPUs", wording.quality_with_rounded_inputs(report, arrow="to")),
+        ("Rounding", wording.rounding(report)),
+        ("Mix", _plain(wording.mix(report))),
         ("Labels", " ".join(_code(f"{name}={value}") for name, value in request.labels.items())),
         ("Job", f"{_code(job.id)}, {job.status}"),
     ]

@@ -1,5 +1,7 @@
 """Puts a report's figures into words, for the terminal and for Markdown."""
 
+import re
+
 from weighbridge.contract.findings import Finding
 from weighbridge.contract.job import Job
 from weighbridge.contract.report import Generation, Report
@@ -40,6 +42,44 @@ def quality(report: Report, arrow: str = "->") -> str:
 def quality_with_rounded_inputs(report: Report, arrow: str = "->") -> str:
     figures = report.with_rounded_inputs
     return f"{_predictions(figures, arrow)}, where the runtime rounds inputs" if figures else ""
+
+
+def rounding(report: Report) -> str:
+    if not (record := report.calibration) or not record.layers:
+        return ""
+    text = "the model's own text" if record.sampled else "the request's text"
+    said = f"{record.rounding}, on {record.tokens} tokens of {text}"
+    errors = sorted(each.output_error for each in record.layers if each.output_error is not None)
+    if not errors:
+        return said
+    median = errors[len(errors) // 2]
+    return f"{said}; a layer's output error is {median:.1%}, at worst {errors[-1]:.1%}"
+
+
+def mix(report: Report) -> str:
+    if not report.mix:
+        return ""
+    groups, high = report.mix.groups, sum(group.high for group in report.mix.groups)
+    counted = f"{high} of {len(groups)} groups of layers"
+    return f"{counted} have {report.mix.high}, and the others {report.mix.low}"
+
+
+def high_layers(report: Report) -> list[tuple[str, str]]:
+    """Returns each module that has 8 bits somewhere, with the numbers of those layers."""
+    layers: dict[str, list[str]] = {}
+    for group in report.mix.groups if report.mix else ():
+        if group.high:
+            found = re.fullmatch(r"(.*?\.)(\d+)(\..*)", group.name)
+            module = f"{found[1]}*{found[3]}" if found else group.name
+            layers.setdefault(module, []).extend([found[2]] if found else [])
+    return [(module, ", ".join(sorted(numbers, key=int))) for module, numbers in layers.items()]
+
+
+def curve(report: Report) -> list[tuple[str, str]]:
+    """Returns a few sizes of a mix, each with its estimated KL."""
+    points = report.mix.curve if report.mix else []
+    places = sorted({(len(points) - 1) * step // 6 for step in range(7)}) if points else []
+    return [(byte_count(points[n].output_bytes), f"{points[n].kl_mean:.2g}") for n in places]
 
 
 def _predictions(generation: Generation, arrow: str) -> str:

@@ -5,7 +5,15 @@ from playwright.sync_api import expect
 
 from tests.service.browsing import assert_accessible, assert_markup_is_text
 from tests.service.markup import MARKUP, TENSOR, with_generations
-from weighbridge.contract.report import Outputs, TensorQuality
+from weighbridge.contract.report import (
+    CalibrationRecord,
+    CurvePoint,
+    Mix,
+    MixedGroup,
+    Outputs,
+    RoundedLayer,
+    TensorQuality,
+)
 from weighbridge.contract.request import Webhook
 from weighbridge.contract.runtimes import Runtime
 from weighbridge_service.cli.summary import print_job
@@ -46,6 +54,36 @@ def test_one_bad_expert_shows_among_92_000_tensors(page, client, passed, tmp_pat
     expect(page.locator(".readout")).to_have_text(f"{bad}, 29.0 dB, the worst of 512 tensors")
     page.get_by_label("Search tensors").fill("layers.7.*.down")
     expect(page.get_by_text("1–25 of 512")).to_be_visible()  # noqa: RUF001
+
+
+def test_every_form_shows_the_mix_and_the_output_errors(page, client, passed, tmp_path, capsys):
+    groups = [
+        MixedGroup(name=f"layers.{n}.{module}", high=n == 2, extra_bytes=1000, kl_saved=0.01)
+        for n in range(4)
+        for module in ("mlp.down_proj", MARKUP)
+    ]
+    curve = [CurvePoint(output_bytes=size * 10**6, kl_mean=0.8 / size) for size in (1, 2, 4)]
+    mix = Mix(low="nvfp4", high="fp8-channel", groups=groups, curve=curve, trials=curve[:1])
+    layers = [RoundedLayer(name="model.layers.0.up.weight", tokens=7, output_error=0.1)]
+    record = CalibrationRecord(
+        rounding="compensated", tokens=512, sampled=True, sha256="", layers=layers
+    )
+    report = client.report(passed.id).model_copy(update={"mix": mix, "calibration": record})
+    for name in ("report.html", "report.md"):
+        save_report(passed, report, tmp_path / name)
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.get_by_role("img", name="8 bits in layers 2")).to_have_count(2)
+    page.locator(".plot .estimate").last.hover()
+    expect(page.get_by_text("Estimate: 4.0 MB, KL 0.2")).to_be_visible()
+    expect(page.get_by_text("the fewest reached had 7")).to_be_visible()
+    expect(page.get_by_text("model.layers.0.up.weight, 20.0 dB")).to_be_visible()
+    assert_markup_is_text(page, ".heat")
+    assert_accessible(page)
+    print_job(passed, report)
+    for text in ((tmp_path / "report.md").read_text(), capsys.readouterr().out):
+        assert re.search(r"layers\.\*\.mlp\.down_proj\W+2\b", text)
+        assert re.search(r"2\.0 MB\W+0\.4", text)
+        assert "output error is 10.0%" in text
 
 
 def test_every_form_shows_the_runtimes(page, client, passed, tmp_path, capsys):

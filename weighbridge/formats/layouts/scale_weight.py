@@ -1,7 +1,6 @@
 """FP8 in the layout of Intel Neural Compressor's DeepSeek example: a bfloat16 scale per tensor."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -50,8 +49,7 @@ class ScaleWeight(WritableLayout[Fp8]):
         return parts.tensors()
 
     def store(self, weight: Tensor, group: Sequence[Tensor], scheme: Fp8) -> list[StoredTensor]:
-        # Nothing that reads this layout fuses layers, so each has a scale of its own.
-        parts = replace(scheme, scale_dtype=BF16, is_shared=False).encode(weight, group)
+        parts = scheme.encode(weight, group)
         for kind in parts.keys() - {"codes"}:
             name = f"{module_of(weight.name)}.{_NAMES[kind]}"
             parts[kind] = parts[kind]._replace(pieces=partial(_noting, name, parts[kind]))

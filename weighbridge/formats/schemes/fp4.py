@@ -36,6 +36,7 @@ from weighbridge.writing.banded import (
     encode_in_bands,
     group_amax,
     number,
+    rounded_bands,
 )
 from weighbridge.writing.engine import Stream
 from weighbridge.writing.grids import Grid, factors_between
@@ -147,6 +148,8 @@ class Nvfp4(Scheme):
         return "static" if self.has_static_inputs else "none"
 
     def quantizer(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> QuantizeBand:
+        if chosen := rounded_bands(stream, weight.name, _forms(weight, fp4.NVFP4_BLOCK, E4M3)):
+            return chosen
         global_scale = fp4.global_scale_for(group_amax(stream, group))
         return lambda band: fp4.quantize_nvfp4(weight.read(*band), global_scale, self.scale_search)
 
@@ -160,7 +163,7 @@ class Nvfp4(Scheme):
         return parts
 
     def grid(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> Grid:
-        factors = factors_between(0.65, 3.6, 32) if self.scale_search else (1,)
+        factors = factors_between(0.4, 3.6, 40) if self.scale_search else (1,)
         unit = fp4.global_scale_for(group_amax(stream, group))
         return Grid(_E2M1, Numbers(3, 2.0**-9, 0, E4M3_MAX), self.block, factors, unit=unit)
 
@@ -189,13 +192,16 @@ def _pack_e2m1(values: Array) -> Array:
     return pack_across(magnitudes | (values < 0).view(U8) << 3)
 
 
+def _forms(weight: Tensor, block: int, scale_dtype: DType) -> tuple[Form, Form]:
+    rows, cols = weight.shape
+    return Form(U8, (rows, cols // 2)), Form(scale_dtype, (rows, cols // block))
+
+
 def _encode_blocks(
     weight: Tensor, block: int, scale_dtype: DType, prepare: Callable[[Stream], QuantizeBand]
 ) -> dict[Part, EncodedPart]:
     require_whole_blocks(weight, block, "use `fp8`")
-    rows, cols = weight.shape
-    forms = Form(U8, (rows, cols // 2)), Form(scale_dtype, (rows, cols // block))
-    codes, scales = encode_in_bands(weight, prepare, forms)
+    codes, scales = encode_in_bands(weight, prepare, _forms(weight, block, scale_dtype))
     return {"codes": codes, "scales": scales}
 
 

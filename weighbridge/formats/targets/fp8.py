@@ -1,5 +1,7 @@
 """The `fp8` target."""
 
+from dataclasses import replace
+
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
@@ -13,6 +15,7 @@ from weighbridge.formats.layouts.modelopt import ModelOpt
 from weighbridge.formats.schemes.fp8 import BLOCK, Fp8
 from weighbridge.formats.targets.quantizing import Uniform, design_quantized, kept_tensors
 from weighbridge.writing.blueprint import Blueprint
+from weighbridge_kernels.dtypes import BF16
 
 _LAYOUTS: tuple[WritableLayout[Fp8], ...] = (
     CompressedTensors(),
@@ -40,6 +43,9 @@ def design(source: Checkpoint, target: Fp8Target) -> Blueprint:
         power_of_two=target.power_of_two_scales,
         has_kv_scales=target.kv_cache,
     )
+    if target.layout == "scale-weight":
+        # Nothing that reads this layout fuses layers, so each has a scale of its own.
+        scheme = replace(scheme, scale_dtype=BF16, is_shared=False)
     layout = next(each for each in _LAYOUTS if each.name == target.layout)
     return design_quantized(
         source, target, layout, Uniform(scheme, kept_tensors(source, target, layout))

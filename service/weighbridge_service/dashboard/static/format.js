@@ -57,7 +57,8 @@ export const modelName = (location) => location.replace(/\/+$/, "").split("/").p
 export function targetName({ target }) {
   if (!target) return "validation";
   const variant = target.layout === "compressed-tensors" ? null : (target.layout ?? target.dtype);
-  return [target.format, variant !== "auto" && variant].filter(Boolean).join(" · ");
+  const rounding = target.rounding !== "nearest" && target.rounding;
+  return [target.format, variant !== "auto" && variant, rounding].filter(Boolean).join(" · ");
 }
 
 export const shellWord = (text) =>

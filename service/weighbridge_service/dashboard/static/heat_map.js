@@ -2,7 +2,7 @@
 // all of a layer's experts, so the picture keeps its size and one bad tensor is never averaged away.
 
 import { fill, h } from "./dom.js";
-import { fixed, plural } from "./format.js";
+import { count, fixed, plural } from "./format.js";
 import { card } from "./widgets.js";
 
 const MAX_STACKS = 6;
@@ -13,6 +13,30 @@ const UNSTACKED = "outside the layers";
 const GRAVITY = { warn: 1, fail: 2 };
 
 export function heatMap({ tensors, findings }, onFindTensors) {
+  const note =
+    "Signal to noise (SQNR) of the worst tensor in each cell, leaving out exact ones. An even colour means that none stands out.";
+  return mapOf("Weight error by layer and module", note, tensors, findings, onFindTensors);
+}
+
+export function outputErrorMap({ calibration, findings }, onFindTensors) {
+  const measured = (calibration?.layers ?? []).filter((layer) => layer.output_error > 0);
+  if (!measured.length) return null;
+  const layers = measured.map(({ name, output_error: error }) => ({
+    name,
+    sqnr_db: -20 * Math.log10(error),
+  }));
+  const { rounding, tokens, sampled } = calibration;
+  const fewest = calibration.layers.reduce((least, layer) => Math.min(least, layer.tokens), tokens);
+  const note = [
+    `Signal to noise of each layer's output after ${rounding} rounding, on ${plural(tokens, "token")}`,
+    sampled ? " that the model wrote itself." : " of your text.",
+    fewest < tokens ? ` The layer that the fewest reached had ${count(fewest)}.` : "",
+    " This rounding may give up weight error for it.",
+  ].join("");
+  return mapOf("Output error by layer and module", note, layers, findings, onFindTensors);
+}
+
+function mapOf(title, note, tensors, findings, onFindTensors) {
   const flags = flaggedTensors(findings);
   const entries = tensors.filter((tensor) => !tensor.exact).map((tensor) => locate(tensor, flags));
   if (!entries.length) return null;
@@ -35,13 +59,7 @@ export function heatMap({ tensors, findings }, onFindTensors) {
         entries.some((e) => e.flag === flag) && h("span", h(`span.cell.${flag}`), `${flag}s`),
     ),
   );
-  const note =
-    "Signal to noise (SQNR) of the worst tensor in each cell, leaving out exact ones. An even colour means that none stands out.";
-  return card(
-    "Weight error by layer and module",
-    note,
-    h("div.padded.stack", grids, h("div.spread", readout, legend)),
-  );
+  return card(title, note, h("div.padded.stack", grids, h("div.spread", readout, legend)));
 }
 
 /** Each tensor's gravest finding, if that is a warning or a failure. */

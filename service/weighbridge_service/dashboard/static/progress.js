@@ -4,6 +4,7 @@ import { bytes, duration, percent } from "./format.js";
 const STAGES = {
   plan: "Planning",
   calibrate: "Calibrating",
+  round: "Rounding",
   convert: "Converting",
   store: "Storing",
   check: "Checking weights",

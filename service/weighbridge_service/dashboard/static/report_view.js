@@ -4,7 +4,8 @@ import { h } from "./dom.js";
 import { driftChart } from "./drift_chart.js";
 import { findingList } from "./findings.js";
 import { bytes, count, figure, fixed, percent, plural, sizeChange } from "./format.js";
-import { heatMap } from "./heat_map.js";
+import { heatMap, outputErrorMap } from "./heat_map.js";
+import { mixView } from "./mix_view.js";
 import { runtimeList } from "./runtimes.js";
 import { samplesView } from "./samples.js";
 import { badge, card, path, table, tile } from "./widgets.js";
@@ -95,6 +96,8 @@ export function reportView(report, onFindTensors) {
         runtimeList(runtimes, report.verdict !== "fail"),
       ),
     !areGrave && found,
+    mixView(report),
+    outputErrorMap(report, onFindTensors),
     heatMap(report, onFindTensors),
     generation?.drift.length > 0 && driftChart(generation.drift),
     generation?.samples.length > 0 && samplesView(generation.samples),

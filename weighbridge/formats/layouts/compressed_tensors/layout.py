@@ -39,7 +39,9 @@ _CODES = {kind for compressor in COMPRESSORS for kind in compressor.codes}
 
 class CompressedTensors(WritableLayout[Scheme]):
     method = name = "compressed-tensors"
-    rules = FormatRules("quantized", kv_rounding=KV_ROUNDING, faults=loading_faults)
+    rules = FormatRules(
+        "quantized", blends_gates=True, kv_rounding=KV_ROUNDING, faults=loading_faults
+    )
     targets_classes = True
 
     def read(self, stored: Checkpoint, declared: Config) -> Iterable[Tensor]:

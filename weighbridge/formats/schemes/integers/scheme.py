@@ -109,11 +109,12 @@ class Integers(Scheme):
         middle, scales = 1 << (self.bits - 1), _SCALES[self.scale_dtype]
         factors = factors_between(0.9, 1.1, 16) if self.bits == 8 else (1,)
         if self.scale_search:
-            factors = factors_between(0.75, 1.15, 40)
+            # The small ones clip a large weight that meets only small inputs.
+            factors = factors_between(0.76, 1.2, 32) + factors_between(0.3, 0.73, 16)
         if self.scale_search and self.is_symmetric:
             # Under a negative scale, a positive extreme gets the one code that has no opposite.
             scales = scales._replace(lowest=-scales.highest)
-            factors += tuple(-factor for factor in factors_between(0.88, 1.22, 24))
+            factors += tuple(-factor for factor in factors_between(0.65, 1.25, 32))
         block = 1, self.group_size(weight.cols)
         codes = Numbers(self.bits, 1, -middle, middle - 1)
         return Grid(codes, scales, block, factors, has_zeros=not self.is_symmetric)
