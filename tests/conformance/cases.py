@@ -86,6 +86,8 @@ def _hearing(assessment, source, folder, target, sizes, limits):
     arguments = [rule.argument for rule in rules_for(name, form) if rule.argument]
     snippet = snippet_for(name, form, str(folder), arguments)
     limit = limits.get(target.get("quantize", target["format"]), EXACT)
+    if target.get("rounding") == "compensated":  # It moves the weights on purpose.
+        limit *= 2
     output = Output(source, folder, limit, snippet)
     is_prepacked = name == "sglang" and form.launch_command
     if is_prepacked:

@@ -11,7 +11,7 @@ import weighbridge
 
 TEXT = Path(weighbridge.__file__).parent / "runner/text/calibration.txt"
 UNSEEN = TEXT.with_name("prose.txt")
-QUICK = {"text_uri": str(UNSEEN), "tokens": 500, "prompts": []}
+QUICK = {"text_uri": str(UNSEEN), "tokens": 2048, "prompts": []}
 CALIBRATION = {"text_uri": str(TEXT), "tokens": 1024}
 
 
@@ -28,12 +28,12 @@ def convert(source, target, folder, **fields):
 @torch.no_grad()
 def stock_kl(source, output):
     """Returns the KL that transformers finds when it loads the files itself."""
-    ids = transformers.AutoTokenizer.from_pretrained(source)(UNSEEN.read_text()).input_ids[:500]
+    ids = transformers.AutoTokenizer.from_pretrained(source)(UNSEEN.read_text()).input_ids[:2048]
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
     models = load(source), load(output)
     models[1].hf_quantizer.compressor.decompress_model(models[1])
     torch.nn.Module.float(models[1])
-    theirs, ours = (each(torch.tensor([ids])).logits[0].log_softmax(-1) for each in models)
+    theirs, ours = (each(torch.tensor(ids).view(4, -1)).logits.log_softmax(-1) for each in models)
     return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
 
 

@@ -116,12 +116,21 @@ def test_with_no_budget_only_routed_experts_are_low(experts, llama, tmp_path):
 
 def test_experts_of_all_layers_are_alike_only_for_transformers(experts, tmp_path):
     target = MIXED | {"max_size": size_at(experts, 0.55)}
-    for runtime, status, formats in ((None, "refuses", 2), ("transformers", "loads", 1)):
+    for runtime, status, formats in ((None, "misreads", 2), ("transformers", "loads", 1)):
         report, _ = convert(experts, target, tmp_path, runtime=runtime)
         assert (
             len({each.encoding for each in report.tensors if ".experts." in each.name}) == formats
         )
         assert {each.name: each.status for each in report.runtimes}["transformers"] == status
+
+
+def test_a_runtime_must_load_whatever_a_budget_may_give(experts):
+    """All high would load, but transformers misreads experts in NVFP4."""
+    target = {"format": "mixed", "max_kl": 0.01}
+    plan = weighbridge.plan(experts, target, runtime="transformers")
+    assert "`low: int4` was chosen" in "".join(finding.message for finding in plan.findings)
+    with pytest.raises(RequestError, match="NVFP4 experts"):
+        weighbridge.plan(experts, target | {"low": "nvfp4"}, runtime="transformers")
 
 
 def test_gates_follow_the_mix_also_when_it_is_validated_later(llama, tmp_path):

@@ -90,6 +90,14 @@ def design_output(
     return _format_of(target).design(checkpoint, target)
 
 
+def extreme_designs(checkpoint: Checkpoint, target: Target, runtime: str) -> list[Blueprint]:
+    """Returns a low, a mixed and a high result, any of which a budget may turn out to give."""
+    if not isinstance(target, options.MixedTarget) or not (target.max_size or target.max_kl):
+        return []
+    mixer = Mixer(checkpoint, target, runtime)
+    return [mixer.design(set()), mixer.design({*mixer.free[:1]}), mixer.design({*mixer.free})]
+
+
 def _format_of(target: Target) -> TargetFormat[Any]:
     return next(each for each in TARGETS if isinstance(target, each.options))
 

@@ -15,9 +15,10 @@ from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.targets import Target
 from weighbridge.families.experts import expert_stack_of
-from weighbridge.formats.registry import design_output, edited_for
+from weighbridge.formats.registry import design_output, edited_for, extreme_designs
 from weighbridge.runtimes.forms import planned_form
 from weighbridge.runtimes.table import Assessment, assess
+from weighbridge.writing.blueprint import Blueprint
 
 Options = dict[str, Any]
 
@@ -35,6 +36,13 @@ _FOUR_BITS = ("int4", "nvfp4", "mxfp4")
 _TARGET: TypeAdapter[Target] = TypeAdapter(Target)
 
 
+def assess_plan(runtime: str, source: Checkpoint, target: Target, planned: Blueprint) -> Assessment:
+    """A runtime must load whatever the job may write, and a budget leaves that open."""
+    designs = planned, *extreme_designs(source, target, runtime)
+    answers = [assess(runtime, planned_form(source, target, each)) for each in designs]
+    return next((each for each in answers if each.status != "loads"), answers[0])
+
+
 def choose_options(
     refusal: Assessment, source: Checkpoint, target: Target, can_calibrate: bool
 ) -> tuple[Target, Finding]:
@@ -46,10 +54,12 @@ def choose_options(
         try:
             other = _TARGET.validate_python(options)
             edited = edited_for(other, sample)
-            form = planned_form(edited, other, design_output(edited, other, refusal.name))
+            answer = assess_plan(
+                refusal.name, edited, other, design_output(edited, other, refusal.name)
+            )
         except (ValidationError, RequestError, CheckpointError):
             return None
-        return assess(refusal.name, form) if can_calibrate or not other.calibrates_inputs else None
+        return answer if can_calibrate or not other.calibrates_inputs else None
 
     def loads(options: Options) -> bool:
         answer = answer_to(options)

@@ -25,10 +25,10 @@ from weighbridge.rounding.notes import planning_notes
 from weighbridge.rounding.schedule import Task, expected_seconds, schedule
 from weighbridge.runner.parts import Division, Side, divide
 from weighbridge.runner.texts import BATCH_TOKENS, read_texts
-from weighbridge.runtimes.choosing import choose_options
+from weighbridge.runtimes.choosing import assess_plan, choose_options
 from weighbridge.runtimes.findings import runtime_findings, unfit_for
 from weighbridge.runtimes.forms import planned_form, stored_form
-from weighbridge.runtimes.table import Assessment, assess, assess_all
+from weighbridge.runtimes.table import Assessment, assess_all
 from weighbridge.storage.files import File
 from weighbridge.storage.locations import is_local, require_text
 from weighbridge.storage.parallel import map_in_threads
@@ -230,7 +230,8 @@ def plan_conversion(
         edited = edited_for(target, source)
         blueprint = design_output(edited, target, request.runtime, high)
         form = planned_form(edited, target, blueprint)
-        if request.runtime and (answer := assess(request.runtime, form)).status != "loads":
+        answer = request.runtime and assess_plan(request.runtime, edited, target, blueprint)
+        if answer and answer.status != "loads":
             can_calibrate = _calibration_obstacle(source) is None
             target, chosen = choose_options(answer, source, target, can_calibrate)
             request = request.model_copy(update={"target": target})
