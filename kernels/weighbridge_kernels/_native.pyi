@@ -82,10 +82,15 @@ def activations_round_rows(
 # products
 def products_pack(values: Array, panels: Array) -> None: ...
 def products_multiply(
-    inputs: Array, panels: Array, scales: Array | None, threads: int, outputs: Array
+    inputs: Array,
+    panels: Array,
+    scales: Array | None,
+    may_be_rough: bool,
+    threads: int,
+    outputs: Array,
 ) -> None: ...
 def products_add_outer_products(
-    left: Array, right: Array, lower_half: bool, threads: int, sums: Array
+    left: Array, right: Array, lower_half: bool, may_be_rough: bool, threads: int, sums: Array
 ) -> None: ...
 def products_attend(
     queries: Array, keys: Array, values: Array, scale: float, threads: int, outputs: Array

@@ -1,6 +1,7 @@
 """The matrix products of a model that runs on the CPU, in float32.
 
 An output's bits depend on its own row of inputs alone, and not on the batch or the threads.
+A product that `may_be_rough` rounds its operands to bfloat16 on CPUs where that is faster.
 """
 
 import math
@@ -57,18 +58,25 @@ def _panels_for(rows: int) -> int:
     return -(-rows // STRIP_ROWS) * STRIP_ROWS // _PANEL_ROWS
 
 
-def multiply(inputs: Array, weight: Packed, outputs: Array, threads: int = 1) -> None:
+def multiply(
+    inputs: Array, weight: Packed, outputs: Array, threads: int = 1, may_be_rough: bool = False
+) -> None:
     """Writes `inputs @ weight.T` to `outputs`."""
     if outputs.shape[1:] != (weight.rows,):
         raise ValueError(f"outputs: expected {weight.rows} columns, found shape {outputs.shape}")
-    _native.products_multiply(inputs, weight.panels, weight.scales, threads, outputs)
+    _native.products_multiply(inputs, weight.panels, weight.scales, may_be_rough, threads, outputs)
 
 
 def add_outer_products(
-    left: Array, right: Array, sums: Array, lower_half: bool = False, threads: int = 1
+    left: Array,
+    right: Array,
+    sums: Array,
+    lower_half: bool = False,
+    threads: int = 1,
+    may_be_rough: bool = False,
 ) -> None:
     """Adds `left.T @ right` to `sums`. With `lower_half`, what is above the diagonal is no use."""
-    _native.products_add_outer_products(left, right, lower_half, threads, sums)
+    _native.products_add_outer_products(left, right, lower_half, may_be_rough, threads, sums)
 
 
 def attend(

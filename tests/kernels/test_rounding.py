@@ -134,3 +134,30 @@ def test_outer_products_are_added_alike_on_any_threads(instruction_set, tokens, 
     np.testing.assert_array_equal(one, many)
     np.testing.assert_allclose(one, start + left.T.astype(float) @ right, atol=2e-4)
     np.testing.assert_allclose(np.tril(half), np.tril(left.T.astype(float) @ left), atol=5e-4)
+
+
+def _nearest_bfloat16(values):
+    """A tie goes away from zero."""
+    return ((values.view(np.uint32) + 0x8000) & 0xFFFF0000).view(F32).astype(float)
+
+
+def _assert_is_rough_or_exact(found, left, right):
+    exact, rough = left.astype(float) @ right, _nearest_bfloat16(left) @ _nearest_bfloat16(right)
+    assert min(np.abs(found - each).max() for each in (exact, rough)) < 5e-4
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "cols"), [(48, 1, 1), (49, 33, 65), (265, 769, 70), (600, 1571, 130)]
+)
+def test_rough_products_round_their_operands_and_nothing_else(instruction_set, rows, depth, cols):
+    chance = np.random.default_rng(depth)
+    left, right = (chance.normal(size=s).astype(F32) for s in ((rows, depth), (depth, cols)))
+    packed = products.Packed.empty(cols, depth, F32)
+    packed.fill(0, right.T.copy())
+    one, many, sums = (np.zeros((rows, cols), F32) for _ in range(3))
+    products.multiply(left, packed, one, may_be_rough=True)
+    products.multiply(left, packed, many, threads=3, may_be_rough=True)
+    products.add_outer_products(left.T.copy(), right, sums, threads=3, may_be_rough=True)
+    np.testing.assert_array_equal(one, many)
+    _assert_is_rough_or_exact(one, left, right)
+    _assert_is_rough_or_exact(sums, left, right)

@@ -100,7 +100,7 @@ class Compensator:
             rows = slice(sum(sizes), sum(sizes) + len(states))
             clean[rows], moved[rows] = states, inputs
             sizes.append(len(states))
-            add_outer_products(pooled, inputs, inputs)
+            add_outer_products(pooled, inputs, inputs, may_be_rough=True)
         pooled = pooled.tril() + pooled.tril(-1).T
         outputs: torch.Tensor | None = None
         for expert in chosen.unique().tolist():
@@ -145,8 +145,8 @@ def _keys_of(batches: Iterable[Steps]) -> list[str | nn.Module]:
 
 
 def _multiply(bands: Sequence[Held], inputs: torch.Tensor) -> torch.Tensor:
-    weights = (band.get() for band in bands)
-    parts = [multiply(inputs, pack(each) if is_native(inputs) else each) for each in weights]
+    weights = (pack(band.get()) if is_native(inputs) else band.get() for band in bands)
+    parts = [multiply(inputs, weight, may_be_rough=True) for weight in weights]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 

@@ -64,13 +64,13 @@ class Moments:
         aims: torch.Tensor | None = None,
     ) -> None:
         self.tokens += len(inputs)
-        add_outer_products(self._own, inputs, inputs)
+        add_outer_products(self._own, inputs, inputs, may_be_rough=True)
         if drift is not None:
             self._drift = self._zeros(inputs.shape[1]) if self._drift is None else self._drift
-            add_outer_products(self._drift, drift, inputs)
+            add_outer_products(self._drift, drift, inputs, may_be_rough=True)
         if aims is not None:
             self._aims = self._zeros(aims.shape[1]) if self._aims is None else self._aims
-            add_outer_products(self._aims, aims, inputs)
+            add_outer_products(self._aims, aims, inputs, may_be_rough=True)
 
     def mirrored(self) -> torch.Tensor:
         """Returns Y^T Y, after filling in its upper half."""

@@ -52,6 +52,9 @@ class Loader:
     notes_peaks: bool = False
     """The largest input of each linear layer is observed."""
 
+    may_be_rough: bool = False
+    """Products may round their operands to bfloat16, as runtimes do. A verdict's never do."""
+
     observations: Observations = field(default_factory=Observations)
     kept: dict[tuple[Tensor, type], Any] = field(default_factory=dict)
     """A weight is kept as a torch tensor, packed for the CPU's products, or as both."""
@@ -153,15 +156,15 @@ class Loader:
             else self._keep(weight, torch.Tensor, self._load_floats)
         )
         if kept is not None:
-            return multiply(inputs, kept)
+            return multiply(inputs, kept, self.may_be_rough)
         pieces = _pieces(weight)
         fetch = self._fetch_packed if packs else self._fetch
         fetched = cast(Iterator[Packed | torch.Tensor], fetch(pieces))
         if len(pieces) == 1:
-            return multiply(inputs, next(fetched))
+            return multiply(inputs, next(fetched), self.may_be_rough)
         outputs = inputs.new_empty((*inputs.shape[:-1], weight.rows))
         for piece, rows in zip(pieces, fetched, strict=True):
-            outputs[..., piece.start : piece.stop] = multiply(inputs, rows)
+            outputs[..., piece.start : piece.stop] = multiply(inputs, rows, self.may_be_rough)
         return outputs
 
     def look_up(self, ids: torch.Tensor, table: Tensor) -> torch.Tensor:

@@ -35,14 +35,16 @@ def pack(weight: torch.Tensor) -> Packed:
     return packed
 
 
-def multiply(inputs: torch.Tensor, weight: Packed | torch.Tensor) -> torch.Tensor:
+def multiply(
+    inputs: torch.Tensor, weight: Packed | torch.Tensor, may_be_rough: bool = False
+) -> torch.Tensor:
     if isinstance(weight, torch.Tensor):
         return functional.linear(inputs, weight)
     *batch, cols = inputs.shape
     matrix = inputs.contiguous().numpy().reshape(-1, cols)
     # glibc seldom reuses what torch's own allocator frees, and fresh pages are slow.
     outputs = products.aligned_empty((len(matrix), weight.rows), F32)
-    products.multiply(matrix, weight, outputs, torch.get_num_threads())
+    products.multiply(matrix, weight, outputs, torch.get_num_threads(), may_be_rough)
     return torch.from_numpy(outputs.reshape(*batch, weight.rows))
 
 
@@ -53,13 +55,17 @@ def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return sums
 
 
-def add_outer_products(sums: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+def add_outer_products(
+    sums: torch.Tensor, left: torch.Tensor, right: torch.Tensor, may_be_rough: bool = False
+) -> None:
     """Adds `left.T @ right`. If the two are one, only the lower half of the sums is of use."""
     if not is_native(left):
         sums.addmm_(left.T, right)
         return
     first, second = left.contiguous().numpy(), right.contiguous().numpy()
-    products.add_outer_products(first, second, sums.numpy(), left is right, torch.get_num_threads())
+    products.add_outer_products(
+        first, second, sums.numpy(), left is right, torch.get_num_threads(), may_be_rough
+    )
 
 
 class NativeAttention(TorchFunctionMode):

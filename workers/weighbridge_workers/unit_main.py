@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import TransientError, WeighbridgeError
+from weighbridge.contract.job import StageName
 from weighbridge.stages.protocol import MODEL_STAGES, JobContext, OnProgress, Results, UnitResult
 from weighbridge_kernels.cpu import release_freed_memory
 from weighbridge_workers.unit_messages import (
@@ -39,6 +40,7 @@ _PROGRESS_SECONDS = 0.1
 _IDLE_SECONDS = 1
 _M_TRIM_THRESHOLD = -1
 _ACTIVATION_BYTES = 256 << 20
+_RECORDING_BYTES = 2000 << 20  # The stage `round` holds the activations of many batches.
 _MAX_MESSAGE_CHARACTERS = 4000
 
 
@@ -126,10 +128,10 @@ def _storable(message: str) -> str:
     return message[:_MAX_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
 
 
-def _keep_freed_memory() -> None:
+def _keep_freed_memory(size: int) -> None:
     """Has glibc keep a block's activations for the next, as fresh pages cost a twentieth more."""
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
-        set_option(_M_TRIM_THRESHOLD, _ACTIVATION_BYTES)
+        set_option(_M_TRIM_THRESHOLD, size)
 
 
 def _give_back_memory() -> None:
@@ -162,7 +164,9 @@ def main(function_name: str, channel: socket.socket) -> NoReturn:
                 load_torch()
             continue
         if order.stage in MODEL_STAGES:
-            _keep_freed_memory()
+            _keep_freed_memory(
+                _RECORDING_BYTES if order.stage == StageName.ROUND else _ACTIVATION_BYTES
+            )
         reply = _run(function, order, parent)
         parent.drop_deadline()
         sys.stdout.flush()

@@ -12,12 +12,34 @@
 namespace weighbridge {
 namespace {
 
-// A task's rows of inputs stay in the cache while its strips pass by.
-constexpr size_t kRowsPerTask = 264;
 constexpr size_t kTasksPerThread = 4;
+constexpr size_t kRowsWorthPairing = 48;
 
 using Heads = nb::ndarray<const float, nb::ndim<4>, nb::device::cpu>;
 using OutputHeads = nb::ndarray<float, nb::ndim<4>, nb::device::cpu>;
+
+// Intel's processors have the instruction too, but it is no faster there than float32's.
+bool pairs_are_faster() {
+#if defined(__x86_64__)
+  return active_table<ProductKernels>().pair && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+// Pairs the first half of the rows with the second.
+std::unique_ptr<Byte[]> in_pairs(const Byte* values, Shape shape, int threads) {
+  const size_t half = block_count(shape.rows, 2) * shape.cols, rest = shape.rows * shape.cols - half;
+  std::unique_ptr<Byte[]> pairs(new Byte[half * sizeof(float)]);
+  const auto kernel = active_table<ProductKernels>().pair;
+  for_each_range(half, 1 << 16, threads, [&](size_t begin, size_t end) {
+    const size_t from = std::min(begin, rest);
+    kernel(values + begin * sizeof(float), values + (half + from) * sizeof(float), end - begin,
+           std::min(end, rest) - from, pairs.get() + begin * sizeof(float));
+  });
+  return pairs;
+}
 
 // Panels travel as a matrix with a row for each.
 Shape panel_shape(Shape weight) {
@@ -44,7 +66,8 @@ Panels panels_of(const InputArray& panels, const std::optional<InputArray>& scal
 }
 
 void multiply(const InputArray& inputs, const InputArray& panels,
-              const std::optional<InputArray>& scales, int threads, const OutputArray& outputs) {
+              const std::optional<InputArray>& scales, bool may_be_rough, int threads,
+              const OutputArray& outputs) {
   const Shape shape = matrix_shape("inputs", inputs);
   const size_t rows = shape.rows, depth = shape.cols;
   const size_t cols = matrix_shape("outputs", InputArray(outputs)).cols;
@@ -60,7 +83,9 @@ void multiply(const InputArray& inputs, const InputArray& panels,
   const size_t per_band = block_count(cols, width);
   const size_t height = block_count(rows, kTileRows * bands) * kTileRows;
   nb::gil_scoped_release released;
-  const auto kernel = active_table<ProductKernels>().multiply;
+  const auto kernels = active_table<ProductKernels>();
+  const bool is_rough = may_be_rough && rows >= kRowsWorthPairing && pairs_are_faster();
+  const auto kernel = is_rough ? kernels.multiply_roughly : kernels.multiply;
   for_each_task(block_count(rows, height) * per_band, threads, [&](size_t task) {
     const size_t top = task / per_band * height, left = task % per_band * width;
     kernel({source + top * depth * sizeof(float), depth * sizeof(float)},
@@ -72,9 +97,9 @@ void multiply(const InputArray& inputs, const InputArray& panels,
 }
 
 void add_outer_products(const InputArray& left, const InputArray& right, bool lower_half,
-                        int threads, const OutputArray& sums) {
+                        bool may_be_rough, int threads, const OutputArray& sums) {
   constexpr size_t kWidth = 12 * kStripRows;
-  const size_t tokens = matrix_shape("left", left).rows;
+  size_t tokens = matrix_shape("left", left).rows;
   const Shape shape{left.shape(1), matrix_shape("right", right).cols};
   const Byte* first = input_bytes<float>("left", left, {tokens, shape.rows});
   const Byte* second = input_bytes<float>("right", right, {tokens, shape.cols});
@@ -82,7 +107,18 @@ void add_outer_products(const InputArray& left, const InputArray& right, bool lo
   const size_t height = shape.rows < 8 * kOuterRows ? kOuterRows / 2 : kOuterRows;
   const size_t bands = block_count(shape.rows, height), per_band = block_count(shape.cols, kWidth);
   nb::gil_scoped_release released;
-  const auto kernel = active_table<ProductKernels>().add_outer_products;
+  auto kernel = active_table<ProductKernels>().add_outer_products;
+  std::unique_ptr<Byte[]> left_pairs, right_pairs;
+  if (may_be_rough && pairs_are_faster()) {
+    left_pairs = in_pairs(first, {tokens, shape.rows}, threads);
+    if (second != first || shape.cols != shape.rows) {
+      right_pairs = in_pairs(second, {tokens, shape.cols}, threads);
+    }
+    first = left_pairs.get();
+    second = right_pairs ? right_pairs.get() : first;
+    tokens = block_count(tokens, 2);
+    kernel = active_table<ProductKernels>().add_outer_products_of_pairs;
+  }
   for_each_task(bands * per_band, threads, [&](size_t task) {
     // In a lower half the last bands are the widest, so they go first.
     const size_t top = (bands - 1 - task / per_band) * height, col = task % per_band * kWidth;
@@ -147,9 +183,10 @@ void attend(const Heads& queries, const Heads& keys, const Heads& values, float 
 const Family family([](nb::module_& module) {
   module.def("products_pack", pack, array_arg("values"), array_arg("panels"));
   module.def("products_multiply", multiply, array_arg("inputs"), array_arg("panels"),
-             array_arg("scales").none(), nb::arg("threads"), array_arg("outputs"));
+             array_arg("scales").none(), nb::arg("may_be_rough"), nb::arg("threads"), array_arg("outputs"));
   module.def("products_add_outer_products", add_outer_products, array_arg("left"),
-             array_arg("right"), nb::arg("lower_half"), nb::arg("threads"), array_arg("sums"));
+             array_arg("right"), nb::arg("lower_half"), nb::arg("may_be_rough"), nb::arg("threads"),
+             array_arg("sums"));
   module.def("products_attend", attend, array_arg("queries"), array_arg("keys"),
              array_arg("values"), nb::arg("scale"), nb::arg("threads"), array_arg("outputs"));
 });

@@ -30,20 +30,25 @@ WEIGHBRIDGE_KERNEL Strip decoded(Strip strip, Byte* target) {
 }
 
 template <class Format>
+Strip strip_of(Panels panels, size_t start, size_t depth, size_t left, Shape shape) {
+  const size_t line = kPanelRows * Format::kBytes, panel_bytes = panels.depth * line;
+  return {.data = panels.data + left / kPanelRows * panel_bytes + start * line,
+          .step = panel_bytes,
+          .depth = depth,
+          .cols = smaller(kStripRows, shape.cols - left),
+          .continues = start > 0,
+          .scales = panels.scales ? panels.scales + left * sizeof(float) : nullptr};
+}
+
+template <class Format>
 void multiply_as(Inputs inputs, Panels panels, Shape shape, Outputs outputs) {
   alignas(64) Byte wide[kDepthStep * kStripRows * sizeof(float)];
-  const size_t line = kPanelRows * Format::kBytes, panel_bytes = panels.depth * line;
   const bool has_many_rows = shape.rows >= kRowsWorthDecoding;
   const size_t step = has_many_rows ? kDepthStep : panels.depth;
   for (size_t start = 0; start < panels.depth; start += step) {
     const Inputs part{inputs.data + start * sizeof(float), inputs.step};
     for (size_t left = 0; left < shape.cols; left += kStripRows) {
-      const Strip strip{.data = panels.data + left / kPanelRows * panel_bytes + start * line,
-                        .step = panel_bytes,
-                        .depth = smaller(step, panels.depth - start),
-                        .cols = smaller(kStripRows, shape.cols - left),
-                        .continues = start > 0,
-                        .scales = panels.scales ? panels.scales + left * sizeof(float) : nullptr};
+      const Strip strip = strip_of<Format>(panels, start, smaller(step, panels.depth - start), left, shape);
       const Outputs target{outputs.data + left * sizeof(float), outputs.step};
       if (has_many_rows) {
         multiply_strip<F32>(part, shape.rows, decoded<Format>(strip, wide), target);
@@ -79,6 +84,7 @@ WEIGHBRIDGE_KERNEL void copy_into_panels(Inputs source, Shape shape, Byte* panel
   }
 }
 
+template <class Format>
 void add_outer_products(Inputs left, Inputs right, size_t tokens, Shape shape, Outputs outputs) {
   // A line of padding keeps the rows from evicting each other from the cache.
   constexpr size_t kTokens = 256, kRowBytes = (kTokens + 16) * sizeof(float);
@@ -90,9 +96,62 @@ void add_outer_products(Inputs left, Inputs right, size_t tokens, Shape shape, O
       const size_t cols = smaller(kStripRows, shape.cols - col), offset = col * sizeof(float);
       copy_into_panels({right.data + start * right.step + offset, right.step}, {depth, cols}, panels);
       const Strip strip{panels, depth * kPanelRows * sizeof(float), depth, cols, true, nullptr};
-      multiply_strip<F32>({rows, kRowBytes}, shape.rows, strip, {outputs.data + offset, outputs.step});
+      multiply_strip<Format>({rows, kRowBytes}, shape.rows, strip, {outputs.data + offset, outputs.step});
     }
   }
+}
+
+inline F32s paired(F32s first, F32s second) {
+  return (F32s)(((U32s)first + 0x8000) >> 16 | (((U32s)second + 0x8000) & 0xFFFF0000));
+}
+
+WEIGHBRIDGE_KERNEL void pair(const Byte* first, const Byte* second, size_t count, size_t second_count,
+                             Byte* pairs) {
+  for_each_vector(0, count, [=](size_t index, size_t lanes) {
+    const size_t others = index < second_count ? smaller(lanes, second_count - index) : 0;
+    store<F32>(pairs, index, lanes, paired(load<F32>(first, index, lanes), load<F32>(second, index, others)));
+  });
+}
+
+// The first half of the depth is paired with the second, which needs no shuffle.
+template <class Format>
+WEIGHBRIDGE_KERNEL Strip in_pairs(Strip strip, Byte* target) {
+  const size_t depth = (strip.depth + 1) / 2, count = depth * kPanelRows;
+  for (size_t panel = 0; panel < kStripRows / kPanelRows; ++panel) {
+    const auto weights = [&](size_t index) {
+      if (index >= strip.depth * kPanelRows) return F32s{};
+      const Byte* place = strip.data + panel * strip.step + index * Format::kBytes;
+      return load_weights<Format>(place, strip, panel * kPanelRows + index % kPanelRows);
+    };
+    for (size_t index = 0; index < count; index += kLanes) {
+      store<F32>(target, panel * count + index, kLanes, paired(weights(index), weights(index + count)));
+    }
+  }
+  return {target, count * sizeof(float), depth, strip.cols, strip.continues, nullptr};
+}
+
+template <class Format>
+void multiply_roughly_as(Inputs inputs, Panels panels, Shape shape, Outputs outputs) {
+  constexpr size_t kRowBytes = (kDepthStep / 2 + 16) * sizeof(float);
+  alignas(64) Byte rows[kRowsPerTask * kRowBytes], weights[kDepthStep / 2 * kStripRows * sizeof(float)];
+  for (size_t start = 0; start < panels.depth; start += kDepthStep) {
+    const size_t depth = smaller(kDepthStep, panels.depth - start), half = (depth + 1) / 2;
+    for (size_t row = 0; row < shape.rows; ++row) {
+      const Byte* first = inputs.data + row * inputs.step + start * sizeof(float);
+      pair(first, first + half * sizeof(float), half, depth - half, rows + row * kRowBytes);
+    }
+    for (size_t left = 0; left < shape.cols; left += kStripRows) {
+      const Strip strip = in_pairs<Format>(strip_of<Format>(panels, start, depth, left, shape), weights);
+      multiply_strip<Pairs>({rows, kRowBytes}, shape.rows, strip,
+                            {outputs.data + left * sizeof(float), outputs.step});
+    }
+  }
+}
+
+void multiply_roughly(Inputs inputs, Panels panels, Shape shape, Outputs outputs) {
+  if (panels.scales) return multiply_roughly_as<E4M3>(inputs, panels, shape, outputs);
+  with_format(panels.format,
+              [=]<class Format>(Format) { multiply_roughly_as<Format>(inputs, panels, shape, outputs); });
 }
 
 // The scratch holds the keys and the values as panels, and some queries' weights for each token.
@@ -171,11 +230,15 @@ void attend(Head head) {
 
 template <>
 ProductKernels compiled_table<ProductKernels, kCompiledSet>() {
+  constexpr bool kHasPairs = kCompiledSet == InstructionSet::avx512;
   return {.pack = pack,
           .multiply = multiply,
-          .add_outer_products = add_outer_products,
+          .add_outer_products = add_outer_products<F32>,
           .attention_scratch_bytes = attention_scratch_bytes,
-          .attend = attend};
+          .attend = attend,
+          .multiply_roughly = kHasPairs ? multiply_roughly : nullptr,
+          .pair = kHasPairs ? pair : nullptr,
+          .add_outer_products_of_pairs = kHasPairs ? add_outer_products<Pairs> : nullptr};
 }
 
 }  // namespace weighbridge

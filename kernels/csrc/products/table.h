@@ -12,6 +12,9 @@ inline constexpr size_t kStripRows = 64;
 // So many rows of inputs are multiplied at once.
 inline constexpr size_t kTileRows = 6;
 
+// A task's rows of inputs stay in the cache while its strips pass by.
+inline constexpr size_t kRowsPerTask = 264;
+
 struct Panels {
   const Byte* data;
   size_t depth;
@@ -52,6 +55,14 @@ struct ProductKernels {
   void (*add_outer_products)(Inputs left, Inputs right, size_t tokens, Shape shape, Outputs outputs);
   size_t (*attention_scratch_bytes)(Head head);
   void (*attend)(Head head);
+
+  // These need AVX512-BF16, and are null on other sets. A pair is two bfloat16 in a float's place.
+  // Rounds both operands to bfloat16, and takes at most kRowsPerTask rows.
+  void (*multiply_roughly)(Inputs inputs, Panels panels, Shape shape, Outputs outputs);
+  // Zeros stand in for `second` from `second_count` on.
+  void (*pair)(const Byte* first, const Byte* second, size_t count, size_t second_count, Byte* pairs);
+  void (*add_outer_products_of_pairs)(Inputs left, Inputs right, size_t tokens, Shape shape,
+                                      Outputs outputs);
 };
 
 }  // namespace weighbridge

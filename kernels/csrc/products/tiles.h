@@ -50,6 +50,22 @@ F32s load_weights(const Byte* weights, const Strip& strip, size_t col) {
   return values;
 }
 
+// Each lane holds two bfloat16, and one instruction adds both of their products.
+struct Pairs : F32 {};
+
+template <class Format>
+F32s add_products(Format, const Byte* input, F32s weights, F32s sums) {
+  return multiply_add(splat(read<float>(input)), weights, sums);
+}
+
+#if defined(WEIGHBRIDGE_AVX512)
+// An intrinsic would need a flag, with which the compiler could use the extension anywhere.
+inline F32s add_products(Pairs, const Byte* input, F32s weights, F32s sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat(read<int32_t>(input))));
+  return sums;
+}
+#endif
+
 template <class Format, size_t kRows>
 __attribute__((noinline)) WEIGHBRIDGE_KERNEL void multiply_tile(Inputs inputs, const Strip& strip,
                                                                 size_t left, Outputs outputs) {
@@ -77,10 +93,10 @@ __attribute__((noinline)) WEIGHBRIDGE_KERNEL void multiply_tile(Inputs inputs, c
     }
 #pragma GCC unroll 6
     for (size_t row = 0; row < kRows; ++row) {
-      const F32s input = splat(read<float>(inputs.data + row * inputs.step + index * sizeof(float)));
+      const Byte* input = inputs.data + row * inputs.step + index * sizeof(float);
 #pragma GCC unroll 4
       for (size_t vector = 0; vector < kTileVectors; ++vector) {
-        sums[row][vector] = multiply_add(input, line[vector], sums[row][vector]);
+        sums[row][vector] = add_products(Format{}, input, line[vector], sums[row][vector]);
       }
     }
   }
