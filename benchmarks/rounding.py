@@ -26,6 +26,7 @@ from benchmarks.stock_scores import Scorer
 from benchmarks.table import against_target
 
 _FORMATS = {"int4": f"--format int4 --group-size {GROUP_SIZE}", "nvfp4": "--format nvfp4"}
+_TIE = 1.02
 _OWN_TEXT = "int4 compensated, on its own text"
 _BROAD_TEXT = "int4 compensated, on a broad text"
 
@@ -70,11 +71,13 @@ def comparisons(results: dict[str, Result]) -> Iterator[str]:
     def compare(
         ours: str, theirs: list[str], less: tuple[float, float], speed: float
     ) -> Iterator[str]:
-        """Each KL is held against the best rival's, and the time against the alike text's best."""
+        """Each KL is held against the best rival's, and the time against the quickest as good."""
         rivals = [results[name] for name in theirs if name in results]
         if ours in results and rivals:
-            own, best = results[ours], min(rivals)
-            gains = 1 - own.alike / best.alike, 1 - own.unlike / min(each.unlike for each in rivals)
+            own, least = results[ours], min(each.alike for each in rivals)
+            tied = (each for each in rivals if each.alike < _TIE * least)
+            best = min(tied, key=lambda each: each.seconds)
+            gains = 1 - own.alike / least, 1 - own.unlike / min(each.unlike for each in rivals)
             cells = [
                 against_target(f"{gain:.0%} less", f"{goal:.0%}", gain >= goal)
                 for gain, goal in zip(gains, less, strict=True)

@@ -17,7 +17,9 @@ source, output, windows, options = sys.argv[1:]
 windows, options = json.load(open(windows)), json.loads(options)
 torch.manual_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(source)
-model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+model = AutoModelForCausalLM.from_pretrained(source)
+if model.dtype == torch.float16:  # A CPU is slow at it, and bfloat16 would cost the peer quality.
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 """
 _LLM_COMPRESSOR = """
 from compressed_tensors.quantization import preset_name_to_scheme

@@ -51,7 +51,9 @@ def hear(source, target, runtimes, limits=LIMITS, **fields):
         planned = pin_and_plan(request_from_arguments(source, sized, fields), None)
         chosen = planned.request.target.model_dump(mode="json", exclude_unset=True)
         runs_source = planned.request.needs_calibration or planned.request.needs_rounding
-        brief = {"calibration": {"tokens": 64}} if runs_source else {}
+        # On fewer tokens, compensation moves some rows as far as a misplaced scale would.
+        tokens = 1024 if planned.request.rounding == "compensated" else 64
+        brief = {"calibration": {"tokens": tokens}} if runs_source else {}
         shards = {} if chosen.get("container") else {"max_shard_size": _size_of(source) // 4}
         made = weighbridge.convert(source, shards | chosen, folder, **_UNCHECKED, **brief, **fields)
     except (RequestError, CheckpointError):

@@ -266,6 +266,24 @@ def test_damage_after_rounding_is_found_and_named(
     assert cause in (..., failure.cause)
 
 
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_result_is_not_taken_for_damaged_when_it_is_validated_later(llama, tmp_path, format):
+    def suspects(reference):
+        findings = weighbridge.validate(output, reference, validation=QUICK).findings
+        return {each.tensor for each in findings if each.severity != "info" and each.tensor}
+
+    def add_noise(tensors):
+        tensors[name] += tensors[name].std() * torch.randn_like(tensors[name])
+
+    name = "model.layers.2.mlp.down_proj.weight"
+    source = changed(llama, tmp_path / "source", lambda tensors: tensors[name].mul_(0.1))
+    _, output = convert(source, INT4 | {"format": format}, tmp_path)  # That weight moves far.
+    assert suspects(source) == set()
+    assert suspects(changed(source, tmp_path / "other", add_noise)) == {name}
+    (output / "weighbridge-report.json").write_text("[]")
+    assert suspects(source) == {name}
+
+
 def test_codes_that_are_damaged_in_the_workspace_are_not_written(llama, tmp_path):
     job = stepped(tmp_path, llama, "out", INT4, calibration=CALIBRATION).run_until("convert")
     largest = max((job.workspace / "rounded").iterdir(), key=lambda path: path.stat().st_size)

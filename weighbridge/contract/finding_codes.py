@@ -91,8 +91,8 @@ class FindingCode(StrEnum):
     """The message says what calibrated rounding or a mix will do, or how long it may take. This is
     a note."""
     LITTLE_CALIBRATION = auto()
-    """Calibrated rounding had few tokens, or none reached some layers. The result is sound, but
-    more text would improve it. This is a note."""
+    """Calibrated rounding had few tokens, or none reached some layers. This is a note, and a
+    warning if none reached any layer."""
     CALIBRATED_ON_VERDICT_TEXT = auto()
     """The rounding was fitted to text that the verdict scores, so the figures flatter it. This
     warns; give each its own text."""

@@ -4,15 +4,21 @@ Smoothing, GPTQ and rotations change a kind of tensor in every layer alike, and 
 function. Damage stands out from its peers, or has a cause that no method has a use for.
 """
 
+import math
 import statistics
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
+from pydantic import ValidationError
+
+from weighbridge.checkpoint.json_files import read_json_object
+from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.gates import TENSOR_GATES
-from weighbridge.contract.report import GateResult, TensorQuality
+from weighbridge.contract.report import GateResult, Report, TensorQuality
 from weighbridge.families.roles import kind_of
+from weighbridge.storage.files import File
 
 _GATE_CODES = [gate.code for gate in TENSOR_GATES.values()]
 RESCALED = (Cause.ROWS_RESCALED, Cause.COLUMNS_RESCALED)
@@ -21,6 +27,7 @@ _SMOOTHED = (*MAY_BE_ON_PURPOSE, Cause.SCALE_FACTOR)
 _USUAL_SHARE = 0.75
 _STANDS_OUT_DB = 6
 _NO_RESEMBLANCE_DB = 3
+_SAME_DB = 0.005
 
 
 @dataclass(frozen=True)
@@ -47,15 +54,22 @@ class MovedWeights:
 
 
 def find_moved(
-    tensors: Sequence[TensorQuality], findings: Sequence[Finding], cancelled: Set[str]
+    tensors: Sequence[TensorQuality],
+    findings: Sequence[Finding],
+    cancelled: Set[str],
+    rounded: Set[str] = frozenset(),
 ) -> MovedWeights | None:
-    """The factors on the tensors in `cancelled` are made up for by their neighbours'."""
+    """The factors on the tensors in `cancelled` are made up for by their neighbours'.
+
+    Those in `rounded` are as our calibrated rounding left them.
+    """
     causes = {f.tensor: f.cause for f in findings if f.code in _GATE_CODES}
     explained = {
         tensor.name: tensor.sqnr_db or 0
         for tensor in tensors
         if (cause := causes.get(tensor.name, "none")) == Cause.COMPENSATED
         or (tensor.name in cancelled and cause in _SMOOTHED)
+        or (tensor.name in rounded and tensor.name in causes)
     }
     movers: dict[str, dict[str, float]] = {}
     peers: dict[str, int] = {}
@@ -88,6 +102,23 @@ def find_moved(
         if peers[kind] == 1 and median < _NO_RESEMBLANCE_DB:
             names |= moved.keys()
     return MovedWeights(names, median, 2 * len(explained) > len(names))
+
+
+def as_rounded(tensors: Sequence[TensorQuality], published: File | None) -> set[str]:
+    """Returns the calibrated weights that still have the figures of their published report."""
+    try:
+        report = Report.model_validate(read_json_object(published)) if published else None
+    except (CheckpointError, ValidationError):  # A checkpoint needs no report.
+        return set()
+    if not (report and report.calibration and report.calibration.rounding != "nearest"):
+        return set()
+    calibrated = {layer.name for layer in report.calibration.layers if layer.tokens}
+    earlier = {each.name: each.sqnr_db for each in report.tensors if each.name in calibrated}
+    return {
+        each.name
+        for each in tensors
+        if each.sqnr_db and abs(each.sqnr_db - (earlier.get(each.name) or math.inf)) < _SAME_DB
+    }
 
 
 def without_moved(

@@ -9,6 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from weighbridge.checkpoint import Band, Tensor
+from weighbridge.checkpoint.views import RowRange
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding, finding_of_error
@@ -227,6 +228,18 @@ def _zeroed_head(tensor: Tensor, bands: list[_ComparedBand]) -> Finding | None:
     return finding("warn", FindingCode.ZEROED_HEAD, message, tensor.name)
 
 
+def _response_of_padding(stored: Tensor) -> float:
+    """A yardstick covers a head's last rows too, which the reference may not have."""
+    if not isinstance(stored, RowRange) or stored.name != stored.whole.name:
+        return 0
+    padding = RowRange(
+        stored.name, (stored.whole.rows - stored.rows, stored.cols), stored.whole, stored.rows
+    )
+    return sum(
+        response_of(padding.read(*band, F32), stored.rows + band[0]) for band in padding.bands()
+    )
+
+
 def _judge(
     pair: Pair,
     bands: list[_ComparedBand],
@@ -242,7 +255,8 @@ def _judge(
         name=name, shape=stored.shape, encoding=stored.encoding.name, exact=not faults
     )
     if pair.yardstick and not found:
-        found = pair.yardstick.damage(name, sum(band.response for band in bands))
+        response = sum(band.response for band in bands) + _response_of_padding(stored)
+        found = pair.yardstick.damage(name, response)
     if (found and found.cause) or all(b.sums is None or not b.sums[:, 1].any() for b in bands):
         return Comparison(quality, [], found)
     sums = _all_sums(pair, bands)

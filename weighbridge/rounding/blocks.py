@@ -51,8 +51,10 @@ class BlockRounder:
         round_up_to = self._compensate if self.is_compensated else self._weigh
         self.model.trims_memory = False  # The next batch would only fault the same pages in again.
         while (start := min(each.blocks_done for each in cursors)) < stop:
-            round_up_to(cursors, start, min(stop, start + self._blocks_at_once(cursors, start)))
-            release_freed_memory()
+            count = self._blocks_at_once(cursors, start)
+            round_up_to(cursors, start, min(stop, start + count))
+            if count == 1 or start + count >= len(self.model.blocks):
+                release_freed_memory()  # Narrow blocks have room to spare, and use the pages again.
 
     def _blocks_at_once(self, cursors: Sequence[Cursor], start: int) -> int:
         """Each cut costs a call of the whole model, so narrow blocks go several at a time."""
@@ -90,14 +92,16 @@ class BlockRounder:
     def _weigh(self, cursors: Sequence[Cursor], start: int, stop: int) -> None:
         loader, weigher = self.model.loader, Weigher(self.output)
 
-        def linear(inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
-            if not loader.observations.is_paused:
+        def linear(seen: set[Tensor], inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
+            # A batch runs twice where the model turns out not to be cut.
+            if not loader.observations.is_paused and weight not in seen:
+                seen.add(weight)
                 weigher.add(inputs, weight)
             return loader.multiply(inputs, weight)
 
         with loader.keeping(self.block_bytes):
             for cursor in cursors:
-                with loader.intercepting(linear):
+                with loader.intercepting(partial(linear, set())):
                     states = self._run_source(cursor, stop, 1 / len(cursors))
                 for inputs, weight in self._head_inputs(cursor, states):
                     weigher.add(inputs, weight)

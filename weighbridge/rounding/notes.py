@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
+from weighbridge.contract.findings import Finding, Severity, finding
 from weighbridge.contract.report import CalibrationRecord
 from weighbridge.contract.request import JobRequest
+from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.roles import module_of
 from weighbridge.rounding.schedule import FEW_TOKENS, Task, expected_seconds
 from weighbridge.runner.texts import Text, evaluation_text
@@ -52,12 +53,20 @@ def scarcity_notes(record: CalibrationRecord) -> Iterator[Finding]:
             "that the model writes its own."
         )
         yield finding("info", FindingCode.LITTLE_CALIBRATION, message)
-    if unreached := [layer.name for layer in record.layers if not layer.tokens]:
-        message = (
-            f"No token reached {len(unreached)} layers, such as {module_of(unreached[0])}, so they "
-            "were rounded to the nearest codes. More `calibration.tokens` may reach them."
-        )
-        yield finding("info", FindingCode.LITTLE_CALIBRATION, message, unreached[0])
+    unreached = [layer.name for layer in record.layers if not layer.tokens]
+    experts = [name for name in unreached if expert_stack_of(name)]
+    others = [name for name in unreached if not expert_stack_of(name)]
+    for names, why in (
+        (experts, "More `calibration.tokens` may reach them."),
+        (others, "The model does not run them as linear layers on a text."),
+    ):
+        if names:
+            message = (
+                f"No token reached {len(names)} layers, such as {module_of(names[0])}, so they "
+                f"were rounded to the nearest codes. {why}"
+            )
+            severity: Severity = "warn" if len(names) == len(record.layers) else "info"
+            yield finding(severity, FindingCode.LITTLE_CALIBRATION, message, names[0])
 
 
 def _start_of(texts: Sequence[Text], tokens: int) -> str:

@@ -22,7 +22,7 @@ def sample_passages(
 ) -> list[Tokens]:
     """Returns the passages of these numbers. Each begins with an opener, and has its own seed."""
     prompts = [
-        _encode(tokenizer, opener)[: length - 1]
+        _shorten(_encode(tokenizer, opener), length * 3 // 4)
         for opener in islice(cycle(_openers()), numbers.start, numbers.stop)
     ]
     new_tokens = length - min(map(len, prompts))
@@ -53,6 +53,12 @@ def _encode(tokenizer: Any, opener: str) -> Tokens:
             return list(tokenizer.encode(opener))
         return list(tokenizer.encode(opener, add_special_tokens=False))
     return list(tokenizer.encode(opener)) or [0]
+
+
+def _shorten(prompt: Tokens, most: int) -> Tokens:
+    """Cuts out the middle, where a chat template may have a long system prompt."""
+    start = most // 8
+    return prompt if len(prompt) <= most else prompt[:start] + prompt[start - most :]
 
 
 class _Draw(transformers.LogitsProcessor):

@@ -25,7 +25,7 @@ _MULTIPLY_ADDS_PER_SECOND = 5e10
 _CACHE_BYTES = 1 << 30
 _MOST_PASSAGES_AT_ONCE = 128
 # The work of each kind of task, in forward passes over its tokens.
-_PASSES = {"sample": 4, "weigh": 8, "weighted": 1.3, "compensated": 3.5, "try": 3}
+_PASSES = {"sample": 4, "weigh": 9, "weighted": 1.3, "compensated": 3.5, "try": 3}
 
 
 class Task(Document):

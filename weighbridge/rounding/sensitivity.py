@@ -5,18 +5,22 @@ independent errors cost half the sum of (gradient x error)^2.
 """
 
 from collections.abc import Callable, Container
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from weighbridge.checkpoint import Tensor
 from weighbridge.rounding.moments import require_finite_inputs
 from weighbridge.rounding.scratch import Scratch
 from weighbridge.rounding.solver import bands_of, energy_of, round_alone
 from weighbridge.rounding.weighted import damp, local_moments
-from weighbridge.runner.head import head_inputs, logits_of
+from weighbridge.runner.blocks import body_output
+from weighbridge.runner.faults import CannotRun
+from weighbridge.runner.head import head_inputs, logits_of, standing_in
 from weighbridge.runner.models import Model
 from weighbridge.runner.passes import Batch
 from weighbridge.runner.products import product
@@ -63,12 +67,15 @@ class Sensitivity:
             states.backward(last.grad)
 
     def _run_body(self, batch: Batch) -> torch.Tensor:
-        model, outputs = self._model, []
-        ids = torch.tensor(batch, device=model.loader.device)
-        last_only = {"logits_to_keep": 1} if model.takes("logits_to_keep") else {}
-        with model.body.register_forward_hook(lambda _, __, output: outputs.append(output)):
-            model.module(ids, use_cache=False, **last_only)
-        return head_inputs(model, outputs[0], batch)
+        """Keeps only each block's inputs, and has the block run again on the way back."""
+        with ExitStack() as hooks:
+            for block in self._model.blocks:
+                again = partial(checkpoint, block.forward, use_reentrant=False)
+                hooks.enter_context(standing_in(block, again))
+            states = head_inputs(self._model, body_output(self._model, batch), batch)
+        if not states.requires_grad:
+            raise CannotRun("its class does not run its weights as linear layers")
+        return states
 
     def forward(self, inputs: torch.Tensor, weight: Tensor) -> torch.Tensor:
         require_finite_inputs(weight, inputs.detach().sum())

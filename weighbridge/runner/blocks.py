@@ -65,6 +65,19 @@ def run_blocks(
     return States(count, head_inputs(model, rest.run(batch), batch), rest.states.layer_samples)
 
 
+def body_output(model: Model, batch: list[Tokens]) -> Any:
+    def leave(body: nn.Module, inputs: Any, output: Any) -> None:
+        raise _BodyDone(output)
+
+    ids = torch.tensor(batch, device=model.loader.device)
+    try:
+        with model.body.register_forward_hook(leave):
+            model.module(ids, **model.cache_options(keeps_states=False))
+    except _BodyDone as done:
+        return done.args[0]
+    raise CannotRun("its class does not run its layers as one body")
+
+
 class _BodyDone(Exception):
     """The head is left out, as all logits at once would take more memory than a block."""
 
@@ -98,19 +111,15 @@ class _Pass:
 
     def run(self, batch: list[Tokens]) -> Any:
         """Returns the body's output."""
-        model = self._model
-        ids = torch.tensor(batch, device=model.loader.device)
         try:
             with self._hooks(), NativeAttention():
-                model.module(ids, **model.cache_options(keeps_states=False))
-        except _BodyDone as done:
-            self.glimpses.append(_glimpse(done.args[0]))
-            return done.args[0]
+                output = body_output(self._model, batch)
         except (TypeError, ValueError, LookupError, AttributeError) as error:
-            if self._stop < len(model.blocks):
+            if self._stop < len(self._model.blocks):
                 raise _CannotSkip from error  # If it is the model's fault, it comes up again.
             raise
-        raise CannotRun("its class does not run its layers as one body")
+        self.glimpses.append(_glimpse(output))
+        return output
 
     @contextmanager
     def _hooks(self) -> Iterator[None]:
@@ -125,7 +134,6 @@ class _Pass:
                     hooks.enter_context(block.register_forward_hook(self._end))
                 else:
                     hooks.enter_context(standing_in(block, partial(self._skip, number)))
-            hooks.enter_context(self._model.body.register_forward_hook(self._leave))
             yield
 
     def _begin(self, number: int, block: nn.Module, inputs: Any) -> None:
@@ -155,9 +163,6 @@ class _Pass:
 
     def _pause_observations(self, is_paused: bool) -> None:
         self._model.loader.observations.is_paused = is_paused
-
-    def _leave(self, body: nn.Module, inputs: Any, output: Any) -> None:
-        raise _BodyDone(output)
 
 
 def _copy(values: Any) -> Any:

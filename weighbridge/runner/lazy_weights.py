@@ -6,7 +6,7 @@ that tokens reach are read. Any other operation gets the whole weight for its du
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ class LazyWeight(torch.Tensor):
         pieces = [contents.loader.whole(part) for part in parts]
         values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         if contents.is_transposed:
-            values = values.reshape(self.shape[0], -1, self.shape[1]).mT
+            values = values.reshape(*self.shape[:-2], -1, self.shape[-2]).mT
         values = values.reshape(self.shape)
         if to_change:
             contents.changed = values
@@ -166,6 +166,22 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
     return output if bias is None else output + bias
 
 
+def _transpose(weight: Any) -> LazyWeight | None:
+    if not _is_stored(weight, 2):
+        return None
+    return LazyWeight(replace(weight.contents, is_transposed=True), weight.shape[::-1])
+
+
+def _product(input: Any, other: Any) -> torch.Tensor | None:
+    """Takes `input @ weight.T`, as Falcon writes it, for the linear layer that it is."""
+    if isinstance(input, LazyWeight) or not _is_stored(other, 2, or_transposed=True):
+        return None
+    if not other.contents.is_transposed:
+        return None
+    weight = LazyWeight(replace(other.contents, is_transposed=False), other.shape[::-1])
+    return _linear(input, weight)
+
+
 def _embedding(input: Any, weight: Any, max_norm: Any = None, **_: Any) -> Any:
     if not _is_stored(weight, 2) or max_norm is not None or len(weight.contents.matrices[0]) > 1:
         return None
@@ -207,6 +223,10 @@ def _concatenate(tensors: Sequence[Any], dim: int = 0) -> LazyWeight | None:
 # Each shortcut returns None where it does not apply.
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
+    torch.Tensor.T.__get__: _transpose,  # type: ignore[attr-defined]
+    torch.matmul: _product,
+    torch.Tensor.matmul: _product,
+    torch.Tensor.__matmul__: _product,
     functional.embedding: _embedding,
     torch.Tensor.__getitem__: _index,
     torch.bmm: _batched_product,

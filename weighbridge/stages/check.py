@@ -8,6 +8,7 @@ from typing import Any
 from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.contract.document import Document
 from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.file_names import REPORT_NAME
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.gates import TENSOR_GATES
@@ -16,7 +17,7 @@ from weighbridge.contract.report import GateResult, TensorQuality
 from weighbridge.quality.checks import Examination
 from weighbridge.quality.gates import worst_gates
 from weighbridge.quality.integrity import FileVerifier, WatchedFile, verify_manifest
-from weighbridge.quality.moved_weights import MovedWeights, find_moved, without_moved
+from weighbridge.quality.moved_weights import MovedWeights, as_rounded, find_moved, without_moved
 from weighbridge.quality.rescaling import Factors, balance
 from weighbridge.quality.weights import Comparison, compare_tensors
 from weighbridge.quality.whole_checkpoint import WholeCheckpoint
@@ -133,11 +134,13 @@ def gather_checks(state: JobState, results: Results) -> tuple[Checked, MovedWeig
     gates = worst_gates(gate for checked in checks for gate in checked.gates)
     request = state.request
     limits = request.validation.gates
-    # Our own rounding never moves weights, and a limit that the request sets is meant as it is.
+    # This job's own rounding has yardsticks, and a limit that the request sets is meant as it is.
     is_strict = any(getattr(limits, gate) is not None for gate in TENSOR_GATES)
     cancelled, unbalanced = balance([each for checked in checks for each in checked.factors])
-    may_move = request.reference and not is_strict
-    moved = find_moved(tensors, findings, cancelled) if may_move else None
+    moved = None
+    if request.reference and not is_strict and findings:
+        published = None if request.target else state.inputs["source"].files.get(REPORT_NAME)
+        moved = find_moved(tensors, findings, cancelled, as_rounded(tensors, published))
     if moved:
         findings += unbalanced
         findings, gates = without_moved(moved, findings, gates)

@@ -71,6 +71,7 @@ def run_task(
 
         def run_within(footprint: Footprint, advance: Advance) -> Changes:
             model = load_model(state.source, device, footprint.resident, footprint.prefetch_bytes)
+            model.loader.may_be_rough = True
             with attempt("it does not run"):
                 return work(model, footprint, advance)
 
@@ -121,7 +122,8 @@ class _Runner:
         return MixSearch(self.state, self.progress).next_mix() or set()
 
     def sample(self, model: Model, footprint: Footprint, advance: Advance) -> Changes:
-        length = min(PASSAGE_TOKENS, self._context)
+        # Long openers run on for as long as the shortest one does, so they need twice the room.
+        length = max(2, min(PASSAGE_TOKENS, self._context // 2))
         count = passage_count(self.state.request) * PASSAGE_TOKENS // length
         size = passages_at_once(self.state.source)
         every = [range(start, min(start + size, count)) for start in range(0, count, size)]
@@ -149,7 +151,7 @@ class _Runner:
         }
         grids, steps = (
             Grids(self.state.source, model.loader.pool),
-            Steps(2 * len(own) * len(group_of), advance),
+            Steps(3 * len(own) * len(group_of), advance),
         )
 
         def grids_of(weight: Tensor) -> tuple[Grid, Grid]:
