@@ -38,6 +38,10 @@ rows = {"input_ids": windows, "attention_mask": [[1] * len(window) for window in
 data = {"dataset": Dataset.from_dict(rows), "num_calibration_samples": len(windows)}
 oneshot(model=model, recipe=recipe, pipeline="sequential", **data)
 model.save_pretrained(output)
+# It lists GPT-NeoX's head under the stored name alone, which transformers does not match.
+config = json.load(open(f"{output}/config.json"))
+config["quantization_config"]["ignore"].append("lm_head")
+json.dump(config, open(f"{output}/config.json", "w"))
 """
 # The format `fake` holds the decoded weights, which transformers loads without AutoRound.
 _AUTO_ROUND = """

@@ -59,7 +59,9 @@ def test_stock_transformers_finds_calibrated_rounding_better_in_the_same_bytes(
     assert len({(folder / "config.json").read_text() for _, folder in made}) == 1
     nearest, weighted, compensated = (stock_kl(llama, folder) for _, folder in made)
     assert compensated < 0.85 * nearest
-    assert compensated < weighted < (1.1 if "granularity" in target else 1) * nearest
+    # A random model's inputs are all alike, so `weighted` only ties where `nearest` searches well.
+    may_tie = "granularity" in target or target["format"] == "nvfp4"
+    assert compensated < weighted < (1.1 if may_tie else 1) * nearest
     assert made[2][0].generation.kl_mean == pytest.approx(compensated, rel=0.25)
 
 

@@ -28,7 +28,7 @@ def answers(document):
 
 def test_rules_name_only_what_exists():
     of_other_tools = {"gguf", "gguf-blocks", "gptq", "awq", "bitsandbytes", "mixed", "no-config"}
-    of_other_tools |= {"no-family", "own-code"}
+    of_other_tools |= {"no-family", "own-code", "untried-mix"}
     traits = {
         *" ".join(json.loads(RECORD.read_text())["forms"]).split(),
         *of_other_tools,

@@ -125,7 +125,7 @@ def test_transformers_rounds_inputs_to_nvfp4_as_we_do(source, tmp_path):
     ours = load_model(weighbridge.open_checkpoint(tmp_path / "out"), torch.device("cpu")).module
     inputs = torch.randn(1, 50, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     layer = ours.get_submodule(f"{ATTENTION}.q_proj")
-    rounded, unrounded = layer(inputs.float()), inputs.float() @ layer.weight.T
+    rounded, unrounded = layer(inputs.float()), inputs.float() @ layer.weight.clone().T
     # In bfloat16 it would round the quotients too, and so move some codes.
     theirs = stock.get_submodule(f"{ATTENTION}.q_proj").float()(inputs.float())
     assert (theirs - rounded).norm() < 0.1 * (unrounded - rounded).norm()
@@ -159,7 +159,7 @@ def test_experts_that_no_token_reached_borrow_a_scale_and_are_named(tmp_path):
     ("target", "fields", "named"),
     [
         (STATIC, {}, "has no tokenizer"),
-        ({"format": "fp8"}, {"calibration": {"tokens": 100}}, "only `activations: static`"),
+        ({"format": "fp8"}, {"calibration": {"tokens": 100}}, "calibration: only .*`activations: static`"),
         ({"format": "fp8", "input_backoff": 0.5}, {}, "is for `activations: static`"),
         ({"format": "fp8", "layout": "deepseek", "kv_cache": True}, {}, "no KV-cache scales"),
     ],
