@@ -47,7 +47,7 @@ USUAL = [
     _FP8 | _DEEPSEEK | _SKIP,
     _NVFP4 | _MODELOPT | _SKIP,
     _MIXED,
-    _MIXED_INT4 | _COMPENSATED,
+    _MIXED_INT4 | {"rounding": "weighted"},
 ]
 """Every model is converted to these."""
 
@@ -68,7 +68,7 @@ _MORE = [
     *(way | part for way, part in product((_FP8, _FP8 | _DEEPSEEK, _NVFP4 | _MODELOPT), _PARTS)),
     *(_FP8 | each for each in (_STATIC, _NONE, _TENSOR, _TENSOR | _NONE, _BLOCK | _NONE)),
     *(_FP8 | each | _KV for each in (_STATIC, _TENSOR | _STATIC, _BLOCK, _MODELOPT)),
-    *(way | _COMPENSATED for way in (_FP8, _FP8 | _DEEPSEEK, _NVFP4, _INT4)),
+    *(way | _COMPENSATED for way in (_FP8, _FP8 | _DEEPSEEK, _NVFP4, _INT4, _MIXED_INT4)),
     _INT4 | {"rounding": "weighted"},
     _MIXED_INT4,
     _MIXED | _HEAD,
