@@ -14,7 +14,7 @@ from benchmarks.table import against_target
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layers", nargs="*", type=int, default=[1, 3], metavar="LAYERS")
+    parser.add_argument("layers", nargs="*", type=int, default=[1, 2], metavar="LAYERS")
     parser.add_argument("--tokens", type=int, default=CALIBRATION_TOKENS)
     options = parser.parse_args()
     text = f"--calibration-text-uri {calibration_file()} --calibration-tokens {options.tokens}"
