@@ -159,7 +159,11 @@ def test_experts_that_no_token_reached_borrow_a_scale_and_are_named(tmp_path):
     ("target", "fields", "named"),
     [
         (STATIC, {}, "has no tokenizer"),
-        ({"format": "fp8"}, {"calibration": {"tokens": 100}}, "calibration: only .*`activations: static`"),
+        (
+            {"format": "fp8"},
+            {"calibration": {"tokens": 100}},
+            "calibration: only .*`activations: static`",
+        ),
         ({"format": "fp8", "input_backoff": 0.5}, {}, "is for `activations: static`"),
         ({"format": "fp8", "layout": "deepseek", "kv_cache": True}, {}, "no KV-cache scales"),
     ],
