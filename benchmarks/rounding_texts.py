@@ -46,7 +46,9 @@ def calibration_file(is_broad: bool = False) -> Path:
     """The broad text begins with all the everyday text that we have and that is never scored."""
     path = WORK / "rounding" / ("broad.txt" if is_broad else "calibration.txt")
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text((calibration_text() + "\n\n") * is_broad + technical_text(0), "utf-8")
+    content = ((calibration_text() + "\n\n") * is_broad + technical_text(0)).encode()
+    if not path.exists() or path.read_bytes() != content:  # A job fails if its text is rewritten.
+        path.write_bytes(content)
     return path
 
 

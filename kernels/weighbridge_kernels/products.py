@@ -1,7 +1,8 @@
 """The matrix products of a model that runs on the CPU, in float32.
 
 An output's bits depend on its own row of inputs alone, and not on the batch or the threads.
-A product that `may_be_rough` rounds its operands to bfloat16 on CPUs where that is faster.
+A product that `may_be_rough` rounds its operands to bfloat16 where the CPU and the batch's size
+make that faster.
 """
 
 import math

@@ -57,7 +57,7 @@ def find_moved(
     tensors: Sequence[TensorQuality],
     findings: Sequence[Finding],
     cancelled: Set[str],
-    rounded: Set[str] = frozenset(),
+    rounded: Set[str],
 ) -> MovedWeights | None:
     """The factors on the tensors in `cancelled` are made up for by their neighbours'.
 

@@ -174,9 +174,8 @@ def _transpose(weight: Any) -> LazyWeight | None:
 
 def _product(input: Any, other: Any) -> torch.Tensor | None:
     """Takes `input @ weight.T`, as Falcon writes it, for the linear layer that it is."""
-    if isinstance(input, LazyWeight) or not _is_stored(other, 2, or_transposed=True):
-        return None
-    if not other.contents.is_transposed:
+    is_transposed = _is_stored(other, 2, or_transposed=True) and other.contents.is_transposed
+    if isinstance(input, LazyWeight) or not is_transposed:
         return None
     weight = LazyWeight(replace(other.contents, is_transposed=False), other.shape[::-1])
     return _linear(input, weight)
