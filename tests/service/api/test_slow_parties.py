@@ -111,9 +111,14 @@ def get(path):
     return f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
-def is_served(client):
-    peers = [each.raddr for each in psutil.Process().net_connections()]
-    return client.getsockname() in peers
+def is_served(api, client):
+    """Both ends must match, as a connection to another server may have the client's port too."""
+    ends = [(each.laddr[1:], each.raddr) for each in psutil.Process().net_connections()]
+    return ((api.base_url.port,), client.getsockname()) in ends
+
+
+def wait_until_dropped(api, client, sent):
+    servers.wait_until(lambda: not is_served(api, client), f"the end of the sender of {sent!r}")
 
 
 def planners():
@@ -172,11 +177,12 @@ def test_stalled_clients_are_dropped_but_not_idle_or_waiting_ones(api, published
             stack.enter_context(connection(api, text))
             for text in [get("/healthz"), get("/jobs/any?wait=300"), *stalling]
         )
-        servers.wait_until(lambda: is_served(stalled[-1]), "the connections")
-        servers.wait_until(lambda: not any(map(is_served, stalled)), "the stalled to be dropped")
-        assert is_served(idle) and is_served(waiter)
+        servers.wait_until(lambda: is_served(api, stalled[-1]), "the connections")
+        for client, text in zip(stalled, stalling, strict=True):
+            wait_until_dropped(api, client, text)
+        assert is_served(api, idle) and is_served(api, waiter)
         idle.sendall(b"GET /jo")
-        servers.wait_until(lambda: not is_served(idle), "the second request to be dropped")
+        wait_until_dropped(api, idle, "a second request")
 
 
 def test_an_idle_connection_outlasts_a_load_balancer_s(tmp_path):
