@@ -71,12 +71,24 @@ def describe(model_class, built):
     }
     return replace(
         known,
+        stacks=form_of_stacks(model),
         main_input=model.main_input_name,
         body=model.base_model_prefix,
         shares_body=not (model.config.is_encoder_decoder or model.config.sub_configs),
         tied=build(model_class, with_tying(settings, True)).model.all_tied_weights_keys,
         studied={p: v for p, v in studied.items() if not (type(v) is dict and "model_type" in v)},
     )
+
+
+def form_of_stacks(model):
+    """Returns how the class's experts lie in their stacks, if they all say so and agree."""
+    keys = ("is_transposed", "is_concatenated")
+    forms = [
+        {key: getattr(module, key) for key in keys}
+        for module in model.modules()
+        if all(hasattr(module, key) for key in keys)
+    ]
+    return forms[0] if forms and all(form == forms[0] for form in forms) else None
 
 
 def defaults(model_class, built):

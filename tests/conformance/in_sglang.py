@@ -15,6 +15,7 @@ from sglang.srt import runtime_context
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers import quantization
 from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.model_loader.loader import DefaultModelLoader, resolve_model_shared_experts
@@ -26,6 +27,8 @@ from tests.conformance.parameters import held_by, poison, server_judge
 
 # SGLang picks a layer's scheme by the GPU's generation. This one takes every format.
 torch.cuda.get_device_capability = lambda device=None: (10, 0)
+# It offers gpt-oss's layout only once it has seen a GPU.
+quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
 
 
 def describe():

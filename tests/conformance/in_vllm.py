@@ -83,12 +83,24 @@ def engine_config(folder, size, rank, **options):
 
 
 def load(folder, size, rank, **options):
+    """Of a model with a draft layer, that layer's own model is loaded too."""
+    if "+draft" in folder.name:
+        options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
     config = engine_config(folder, size, rank, **options)
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+    held = _loaded(config, config.model_config)
+    if drafting := config.speculative_config:
+        of_draft = _loaded(config, drafting.draft_model_config)
+        held |= {f"draft.{name}": value for name, value in of_draft.items()}
+    return held
+
+
+def _loaded(config, model_config):
+    config.compilation_config.static_forward_context.clear()
+    with set_current_vllm_config(config), set_default_torch_dtype(model_config.dtype):
         with skip_checkpoint_backend_selection():
-            model = initialize_model(config)
+            model = initialize_model(config, model_config=model_config)
         poison(model)
-        get_model_loader(config.load_config).load_weights(model, config.model_config)
+        get_model_loader(config.load_config).load_weights(model, model_config)
     return held_by(model)
 
 

@@ -49,7 +49,8 @@ def hear_model(name, scratch, words=()):
         return _hear_real(name, folder)
     write_model(folder, name)
     wanted = (t for t in _targets_of(name) if not words or any(w in str(t) for w in words))
-    hearings = [each for target in wanted for each in hear(folder, target, JUDGED)]
+    judges = ["vllm"] if "+draft" in name else JUDGED  # No other judge loads a draft layer.
+    hearings = [each for target in wanted for each in hear(folder, target, judges)]
     unloaded = [each for each in hearings if each.said != "loads" and each.runtime != "diffusers"]
     for each in () if "+resaved" in name else unloaded:  # Such a source loads for no comparison.
         if each.runtime == "vllm" or name in THOROUGH:

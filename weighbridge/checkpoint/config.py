@@ -6,6 +6,7 @@ from weighbridge.checkpoint.checkpoint import Checkpoint, Config
 from weighbridge_kernels.dtypes import BF16, F16, F32, DType
 
 FLOAT_DTYPES = {"bfloat16": BF16, "float16": F16, "float32": F32}
+EXPERT_DTYPE = "expert_dtype"
 
 
 def model_dtype(checkpoint: Checkpoint) -> DType:
@@ -31,4 +32,6 @@ def split_quantization(whole: Config) -> tuple[Config, Any]:
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = dict(config["text_config"])
         found.append(config["text_config"].pop("quantization_config", None))
+    if any(found):
+        config.pop(EXPERT_DTYPE, None)
     return config, next(filter(None, found), {})

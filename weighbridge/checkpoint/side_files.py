@@ -34,7 +34,7 @@ _OUTDATED = {
     "recipe.yaml",
 }
 # Where there is no config.json, this alone says what model Mistral's own files hold.
-_NATIVE_CONFIG = "params.json"
+NATIVE_CONFIG = "params.json"
 _TOKENIZER = re.compile(
     r"tokenizer.*\.(json|model(\.v\d+)?)|tekken\.json|vocab\.(json|txt)|merges\.txt|.*\.tiktoken"
     r"|(special_tokens_map|added_tokens)\.json|chat_template\.(jinja|json)|s[\w.]*piece[\w.]*\.model"
@@ -62,7 +62,7 @@ def select_side_files(snapshot: Snapshot) -> dict[str, File]:
     folders_with_weights = {
         name.partition("/")[0] for name in snapshot.files if "/" in name and _is_stored_model(name)
     }
-    outdated = _OUTDATED | ({_NATIVE_CONFIG} if CONFIG_NAME in snapshot.files else set())
+    outdated = _OUTDATED | ({NATIVE_CONFIG} if CONFIG_NAME in snapshot.files else set())
     return {
         name: file
         for name, file in snapshot.files.items()
@@ -101,7 +101,7 @@ def donated_files(
         for name, file in select_side_files(donor).items()
         if _TOKENIZER.fullmatch(name) or re.fullmatch(r"\w+_config\.json|\w+\.py", name)
     }
-    side_files = {name: file for name, file in side_files.items() if name != _NATIVE_CONFIG}
+    side_files = {name: file for name, file in side_files.items() if name != NATIVE_CONFIG}
     if has_tokenizer(given):
         side_files = {n: file for n, file in side_files.items() if not _TOKENIZER.fullmatch(n)}
     return config, {**side_files, **given}

@@ -98,10 +98,22 @@ class Transposed(View):
         super().release()
 
 
+def transposed(matrix: Tensor) -> Tensor:
+    return matrix.whole if isinstance(matrix, Transposed) else Transposed(matrix)
+
+
 def matrices_of(tensor: Tensor) -> list[Tensor]:
     """Returns a matrix for each expert of a 3-D tensor, and any other tensor as it is."""
     if len(tensor.shape) != 3:
         return [tensor]
+    whole = tensor.whole if isinstance(tensor, RowRange) else tensor
+    parts = whole.parts if isinstance(whole, Concatenated) else ()
+    # A stack that was made of its matrices gives those back, so that their codes can be reached.
+    if [part.shape for part in parts] == [tensor.shape[1:]] * tensor.shape[0]:
+        return [
+            RowRange(tensor.name, part.shape, part) if part.name != tensor.name else part
+            for part in parts
+        ]
     count, rows, cols = tensor.shape
     return [RowRange(tensor.name, (rows, cols), tensor, index * rows) for index in range(count)]
 

@@ -28,7 +28,11 @@ class ErrorCode(StrEnum):
     AMBIGUOUS_SOURCE = auto()
     """The source holds more than one set of weights. Name the file that you mean."""
     ADAPTER = auto()
-    """The source is a LoRA adapter, not a model. Merge it into its base model first."""
+    """The source is a LoRA adapter, not a model. Give it as `adapter`, and its base as `source`."""
+    INVALID_ADAPTER = auto()
+    """`adapter` is no PEFT LoRA, is incomplete, or is a variant that cannot be merged."""
+    WRONG_BASE_MODEL = auto()
+    """`adapter` has a tensor that fits nothing in `source`, or lacks one for a layer of it."""
     MISSING_SHARD = auto()
     """One of the checkpoint's weight files is absent or has been renamed, as after an incomplete
     download."""

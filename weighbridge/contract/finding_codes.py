@@ -57,6 +57,21 @@ class FindingCode(StrEnum):
     REPACKED = auto()
     """The target holds the source's own codes and scales, so these weights lose nothing. This is a
     note."""
+    ADAPTER_MERGED = auto()
+    """The source is the base model with `adapter` merged in. This note names the files that were
+    taken from the adapter."""
+    OTHER_BASE_MODEL = auto()
+    """The adapter fits the source's shapes, but names another model of the Hub as its base. This
+    warns."""
+    ADAPTER_EFFECT = auto()
+    """Says how far the result is from the merged model, beside how far the base model is. This is a
+    note. It warns if the result is the farther one on the request's own text."""
+    FROM_NATIVE_FILES = auto()
+    """The source is in Mistral's own form, and gets transformers' names and config. This is a note.
+    It warns if `params.json` has a setting that the config cannot hold."""
+    DRAFTS_NOT_RUN = auto()
+    """The model has draft (MTP) layers. Their tensors are checked like any others, but they are
+    never run. This is a note."""
     ROUNDED_AGAIN = auto()
     """Some weights of an integer source cannot be repacked, and are rounded anew. The message says
     why. This is a note."""

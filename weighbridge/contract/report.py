@@ -185,6 +185,9 @@ class Report(Document):
     with_rounded_inputs: Generation | None = None
     """The figures on GPUs where the request's `runtime` rounds inputs of its own accord."""
 
+    without_adapter: Generation | None = None
+    """The base model's figures against the merged model, to set beside those in `generation`."""
+
     calibration: CalibrationRecord | None = None
     """What calibrated rounding or a mix's budget ran on, and each layer's error."""
 

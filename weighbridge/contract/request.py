@@ -103,6 +103,9 @@ class JobRequest(Options):
     source: Location
     """`hf://org/name[@revision][/path]`, `s3://bucket/prefix` or a path: a folder or one file."""
 
+    adapter: Location | None = _added_later()
+    """A PEFT LoRA's folder. It is merged into `source` before anything else."""
+
     target: Target | None = None
     """Without it, the job only validates `source`, and writes nothing."""
 
@@ -140,6 +143,8 @@ class JobRequest(Options):
     def _check_names(self) -> Self:
         if self.config_from and self.keeps_stored_names:
             raise ValueError("config_from: no config describes a GGUF's `stored` names; drop one")
+        if self.adapter and self.keeps_stored_names:
+            raise ValueError("adapter: it knows none of a GGUF's `stored` names; drop one")
         return self
 
     @model_validator(mode="after")
@@ -204,6 +209,7 @@ class JobRequest(Options):
         """Returns every location that the request names, by field."""
         named = {
             "source": self.source,
+            "adapter": self.adapter,
             "reference": self.reference,
             "destination": self.destination,
             "config_from": self.config_from,

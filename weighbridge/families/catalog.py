@@ -19,7 +19,10 @@ class Family:
     """Completes "a model whose", to say why no target quantizes it."""
     has_conv1d: bool = False
     experts: Literal["usual", "numbered", "mixtral"] | None = None
-    """Names single experts' layers, for a family whose stacks hold the gate and then the up."""
+    """Names single experts' layers, and says that stacks hold the gate and then the up.
+
+    A family needs this only if its class's facts do not tell, or its runtimes want other names.
+    """
     loads_only_stacks: bool = False
     """transformers has no rule that joins this family's single experts."""
     has_transposed_stacks: bool = False

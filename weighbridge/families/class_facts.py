@@ -88,6 +88,9 @@ class ClassFacts:
     not_linear: Collection[str] = ()
     """These matrices belong to other modules than linear layers, such as embeddings."""
 
+    stacks: Mapping[str, bool] | None = None
+    """Its experts have these values of `is_transposed` and `is_concatenated`."""
+
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     derived: Mapping[str, Formula] = field(default_factory=dict)
@@ -157,11 +160,11 @@ def unnumbered(name: str) -> str:
 
 
 def facts_of(checkpoint: Checkpoint) -> ClassFacts | None:
-    return _read_facts(family_name(checkpoint))
+    return facts_of_family(family_name(checkpoint))
 
 
 @lru_cache(maxsize=16)
-def _read_facts(family: str) -> ClassFacts | None:
+def facts_of_family(family: str) -> ClassFacts | None:
     with (
         (files(__package__) / "class_facts.zip").open("rb") as file,
         zipfile.ZipFile(file) as table,

@@ -24,7 +24,7 @@ LATENT_LAYERS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 """These make up multi-head latent attention."""
 
 SPLIT_BY_ROWS = {"q_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "w1", "w3", "fc1"}
-SPLIT_BY_ROWS |= {"dense_h_to_4h", "fc_in", "c_fc", "query_key_value", "linear_left"}
+SPLIT_BY_ROWS |= {"dense_h_to_4h", "fc_in", "c_fc", "query_key_value", "linear_left", "g_proj"}
 SPLIT_BY_COLUMNS = {"o_proj", "out_proj", "down_proj", "w2", "fc2"}
 SPLIT_BY_COLUMNS |= {"dense", "dense_4h_to_h", "fc_out", "c_proj"}
 

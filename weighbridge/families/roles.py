@@ -26,8 +26,12 @@ _TOWER = re.compile(
     r"|embed_(?:vision|audio)|connector|merger|aligner|resampler|mlp1|vpm|vqmodel)(?=\.|$)"
 )
 _LANGUAGE_MODEL = re.compile(r"(\w+\.)*?(language_model|text_model)\.")
-# The entry to a multi-token prediction layer, and the head weights of sparse attention.
-_UNSCALED = re.compile(r"(.*\.)?(eh_proj|mtp\.fc|weights_proj)\.weight")
+# The entry to a draft layer; sparse attention's head weights and compressors; and what mixes
+# several residual streams.
+_UNSCALED = re.compile(
+    r"(.*\.)?(eh_proj|mtp\.fc|weights_proj|compressor\.(wkv|wgate)"
+    r"|input_mix_weight_(up|down)|block_inject_weight|\w+_res_proj)\.weight"
+)
 _CONV1D = (".attn.c_attn.weight", ".attn.c_proj.weight", ".mlp.c_fc.weight", ".mlp.c_proj.weight")
 _BY_MODULE_NAME = (
     (Role.ROUTER, r".*\.(gate|router|modality_router|shared_expert_gate)(\..*)?"),

@@ -9,6 +9,7 @@ from weighbridge.checkpoint import Checkpoint, Tensor
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError, RequestError
 from weighbridge.families.catalog import FAMILIES, Family, family_name, text_family_name
+from weighbridge.families.drafts import draft_tensors
 from weighbridge.families.experts import expert_stack_of, require_unstacked
 from weighbridge.families.expressions import match_expressions
 from weighbridge.families.fusion import fused_groups
@@ -31,6 +32,9 @@ def select_weights(
     chosen = {Role.LINEAR, Role.HEAD} if with_head else {Role.LINEAR}
     roles = roles_of(source)
     kept = {name: role.value for name, role in roles.items() if role not in chosen}
+    if with_head:
+        heads = (name for name in draft_tensors(source) if roles[name] is Role.HEAD)
+        kept |= dict.fromkeys(heads, "a draft layer's head, for which runtimes load no scale")
     kept = skipped_tensors(source, skip) | kept
     _require_whole_groups(source, [name for name, role in roles.items() if role in chosen], kept)
     if len(kept) == len(roles):

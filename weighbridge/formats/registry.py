@@ -16,6 +16,8 @@ from weighbridge.formats.schemes.integers.scheme import Integers
 from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.formats.sources import amx as amx_source
 from weighbridge.formats.sources import gguf, pytorch, safetensors
+from weighbridge.formats.sources.adapter import adapter_files as adapter_files
+from weighbridge.formats.sources.adapter import merge_adapter as merge_adapter
 from weighbridge.formats.targets import amx, fp4, fp8, integers, mixed, torch
 from weighbridge.formats.targets.mixed import Mixer as Mixer
 from weighbridge.storage.snapshot import Snapshot

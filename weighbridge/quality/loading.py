@@ -12,6 +12,7 @@ from weighbridge.checkpoint import CONFIG_NAME, Checkpoint, Tensor
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.catalog import is_diffusers
+from weighbridge.families.drafts import declares_drafts
 from weighbridge.families.experts import stacks_for_loading
 from weighbridge.quality.checks import Examination
 from weighbridge.quality.gates import verdict_of
@@ -20,7 +21,6 @@ from weighbridge.quality.names_and_shapes import (
     UNUSED_IN_INFERENCE,
     absurd_counts,
     has_own_code,
-    has_prediction_layers,
 )
 from weighbridge.runner.classes import NO_OWN_CODE, Fit, build
 from weighbridge.runner.faults import CannotRun, UnknownClassError
@@ -96,7 +96,7 @@ def _misfits(checkpoint: Checkpoint, fit: Fit) -> list[Finding]:
         message = f"The model does not use {len(fit.unused)} tensors, such as {fit.unused[0]}."
         # Another task's head is left over harmlessly, but a layer's own tensor should be used.
         is_of_layer = any(word.isdigit() for name in fit.unused for word in name.split("."))
-        matters = is_of_layer and not has_prediction_layers(checkpoint)
+        matters = is_of_layer and not declares_drafts(checkpoint)
         findings.append(finding("warn" if matters else "info", FindingCode.UNUSED_TENSORS, message))
     return findings
 
@@ -129,7 +129,7 @@ def _fill_quantized(checkpoint: Checkpoint, model_class: Any) -> list[Finding]:
             "It holds the quantization config to such names, which may differ from the stored ones."
         )
         return [finding("warn", FindingCode.TRANSFORMERS_MISREADS, message, unfilled[0])]
-    if dropped and not has_prediction_layers(checkpoint):
+    if dropped and not declares_drafts(checkpoint):
         message = f"transformers drops {len(dropped)} scales, such as {dropped[0]}, silently."
         return [finding("warn", FindingCode.TRANSFORMERS_MISREADS, message, dropped[0])]
     return []

@@ -107,6 +107,19 @@ def run_model(
         return ModelRun(loading, measurement, findings)
 
 
+def run_briefly(
+    reference: Checkpoint,
+    candidate: Checkpoint,
+    texts: Sequence[Text],
+    request: JobRequest,
+    shelves: Shelves,
+) -> ModelRun:
+    """Measures a further model beside the candidate proper, and takes no samples of it."""
+    validation = request.validation.model_copy(update={"prompts": ()})
+    brief = request.model_copy(update={"validation": validation})
+    return run_model(reference, candidate, texts, brief, False, shelves, lambda share: None)
+
+
 @dataclass(frozen=True)
 class Scorer:
     """A scorer runs parts of one model's pass over the text, which `run_model` then takes up."""

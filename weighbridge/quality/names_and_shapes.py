@@ -21,6 +21,7 @@ from weighbridge.families.class_facts import (
     unnumbered,
 )
 from weighbridge.families.class_fit import LoadedNames, Misfit
+from weighbridge.families.drafts import declares_drafts, is_past_last_layer
 
 UNUSED_IN_INFERENCE = re.compile(r"\b(mask_token|masked_spec_embed|num_batches_tracked|pooler)\b")
 MAX_FINDINGS = 30
@@ -35,9 +36,6 @@ _WRAPPER = re.compile(
     r"|^(module|base_model\.model)\."
 )
 _WITH_WHOLE_BODY = re.compile(r"(?<!Encoder)(?<!Decoder)Model$|For[A-Z]")
-# Layers for multi-token prediction follow those that the config counts.
-_PREDICTION_LAYERS = re.compile(r"nextn|mtp")
-_DECODER_LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,6})\.")
 _COUNT = re.compile(r"(\w+_)?(layers?|depth|blocks|labels|experts)")
 _MAX_COUNT = 100_000
 # Runtimes take experts under several names, and scales that are no part of the class.
@@ -75,10 +73,6 @@ def has_own_code(checkpoint: Checkpoint) -> bool:
     return bool((checkpoint.config or {}).get("auto_map"))
 
 
-def has_prediction_layers(checkpoint: Checkpoint) -> bool:
-    return bool(_PREDICTION_LAYERS.search(str(checkpoint.config)))
-
-
 def facts_of_architecture(checkpoint: Checkpoint) -> ClassFacts | None:
     """Returns the facts of the class that the config names, or else those of its family's."""
     facts, architecture = facts_of(checkpoint), architecture_of(checkpoint) or ""
@@ -89,10 +83,8 @@ def use_of(checkpoint: Checkpoint, facts: ClassFacts, name: str) -> Literal["non
     """Returns whether a stored tensor serves nothing, perhaps a runtime, or perhaps the model."""
     if architecture_of(checkpoint) != facts.name or has_own_code(checkpoint):
         return "side" if UNUSED_IN_INFERENCE.search(name) and "pooler" not in name else "main"
-    layer = _DECODER_LAYER.match(name)
-    count = checkpoint.setting("num_hidden_layers")
-    is_past_last = bool(layer and type(count) is int and int(layer[1]) >= count)
-    if _PREDICTION_LAYERS.search(str(checkpoint.config) if is_past_last else name):
+    is_past_last = is_past_last_layer(checkpoint, name)
+    if declares_drafts(checkpoint) if is_past_last else re.search("nextn|mtp", name):
         return "main" if not is_past_last and facts.knows(name) else "side"
     if facts.ignores(name) or (_PRETRAINING_HEAD.search(name) and not facts.knows(name)):
         return "none"
@@ -188,7 +180,7 @@ def _is_harmless(checkpoint: Checkpoint, misfit: Misfit) -> bool:
         return bool(_MAY_BE_SURPLUS.search(misfit.name)) or misfit.name == unnumbered(misfit.name)
     is_surplus = misfit.fact.kind == "count" and misfit.found > misfit.expected
     is_decoder = misfit.name.endswith(("model.layers", "transformer.h"))
-    return is_surplus and is_decoder and has_prediction_layers(checkpoint)
+    return is_surplus and is_decoder and declares_drafts(checkpoint)
 
 
 def _explain(checkpoint: Checkpoint, settings: Settings, misfit: Misfit) -> Finding:

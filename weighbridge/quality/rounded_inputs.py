@@ -13,7 +13,7 @@ from weighbridge.contract.report import Generation
 from weighbridge.contract.request import JobRequest
 from weighbridge.formats.registry import UNASKED_INPUTS
 from weighbridge.quality.gates import judge
-from weighbridge.quality.model_run import Shelves, run_model
+from weighbridge.quality.model_run import Shelves, run_briefly
 from weighbridge.runner.texts import Text
 
 
@@ -29,12 +29,10 @@ def weigh_with_rounded_inputs(
 
     Only some GPUs round so, and the request does not name its GPU. So only its own gates fail.
     """
-    validation = request.validation.model_copy(update={"prompts": ()})
-    brief = request.model_copy(update={"validation": validation})
-    run = run_model(reference, candidate, texts, brief, False, shelves, lambda share: None)
+    run = run_briefly(reference, candidate, texts, request, shelves)
     if run.measurement is None:
         return None, list(run.findings)
-    figures, limits = run.measurement.figures, validation.gates
+    figures, limits = run.measurement.figures, request.validation.gates
     past = [
         n for n, value in figures.items() if judge(n, value, tolerance, limits).verdict != "pass"
     ]

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map
 
 from weighbridge.checkpoint import Tensor
-from weighbridge.checkpoint.views import matrices_of
+from weighbridge.checkpoint.views import matrices_of, stacked
 from weighbridge.families.experts import Stack, expert_stack_of
 from weighbridge.families.roles import Role, role_of
 from weighbridge.runner.loader import Loader
@@ -105,7 +105,10 @@ def lazy_weight(tensor: Tensor, loader: Loader) -> torch.Tensor:
     return LazyWeight(_Contents(loader, [[matrix] for matrix in matrices_of(tensor)]), tensor.shape)
 
 
-def lazy_stack(stack: Stack, loader: Loader) -> LazyWeight:
+def lazy_stack(stack: Stack, loader: Loader) -> torch.Tensor:
+    if len(stack.shape) == 2:
+        biases = [bias for expert in stack.experts for bias in expert]
+        return lazy_weight(stacked(biases[0].name, stack.shape, biases), loader)
     return LazyWeight(_Contents(loader, stack.experts, stack.is_transposed), stack.shape)
 
 
@@ -191,10 +194,10 @@ def _index(weight: Any, index: Any) -> Any:
     if index is Ellipsis:
         return weight
     is_number = type(index) is int or (type(index) is torch.Tensor and index.ndim == 0)
-    if not _is_stored(weight, 3) or not is_number:
+    if not _is_stored(weight, 3, or_transposed=True) or not is_number:
         return None
     matrix = weight.contents.matrices[int(index)]
-    return LazyWeight(_Contents(weight.contents.loader, [matrix]), weight.shape[1:])
+    return LazyWeight(replace(weight.contents, matrices=[matrix]), weight.shape[1:])
 
 
 def _stack(tensors: Sequence[Any], dim: int = 0) -> LazyWeight | None:

@@ -7,7 +7,7 @@ from weighbridge.contract.document import Document
 from weighbridge.families.catalog import architecture_of, generates_tokens
 from weighbridge.runner.texts import BATCH_TOKENS
 
-Side = Literal["source", "reference", "candidate", "rounded"]
+Side = Literal["source", "reference", "candidate", "rounded", "unadapted"]
 """A pass is calibration's, or a check's. `rounded` is the candidate with its inputs rounded."""
 
 WEIGHTS_PER_PART = 400_000_000

@@ -16,13 +16,21 @@ from weighbridge.families.catalog import (
     text_family_name,
 )
 from weighbridge.families.class_facts import facts_of
-from weighbridge.families.experts import DOWN, GATE_UP, are_transposed, expert_stack_of
+from weighbridge.families.experts import (
+    DOWN,
+    GATE_UP,
+    are_transposed,
+    expert_stack_of,
+    stacks_for_loading,
+)
 from weighbridge.families.fusion import LATENT_LAYERS, layer_name
 from weighbridge.families.parallelism import misaligned_layer
 from weighbridge.families.roles import Role, is_indexer_key, role_of, roles_of
 from weighbridge.writing.blueprint import Blueprint, Quantized
 
 _BLOCK = 128
+# Configs call these layouts by the names of formats.
+_LAYOUT_TRAITS = {"fp8": "deepseek", "mxfp4": "gpt-oss"}
 _BLOCK_NUMBER = re.compile(r".*?\.\d+\.")
 _SAVED_FUSED = ("qkv_proj", "gate_up_proj", "query_key_value")
 _FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.embeddings\.position_embedding\.weight")
@@ -125,8 +133,7 @@ def _traits(
     declared: Config,
     only: Quantized | None = None,
 ) -> Iterator[tuple[str, str | None]]:
-    # The config of DeepSeek's layout calls it `fp8`, which is also the name of a format.
-    yield "deepseek" if format == "fp8" else format, None
+    yield _LAYOUT_TRAITS.get(format, format), None
     kinds = set(quantized.values())
     for kind in [only] if only else kinds:
         words = kind.encoding.split("-")
@@ -153,12 +160,16 @@ def _traits(
     weights = [model.tensors[name] for name, kind in quantized.items() if only in (None, kind)]
     experts = [weight for weight in weights if expert_stack_of(weight.name)]
     stacks = [t for name, t in model.tensors.items() if name.endswith(f".experts.{GATE_UP}")]
+    unjoined = stacks_for_loading(model).values()
     hidden = _count(model, "hidden_size")
     found = {
         "flat-tower": [t for name, t in model.tensors.items() if _FLAT_TOWER.fullmatch(name)],
         "stacked": stacks,
         "transposed": [t for t in stacks if are_transposed(t, _down_of(model, t))],
         "experts": experts,
+        "unjoined": []
+        if format == "mxfp4"
+        else [own[0] for s in unjoined for own in s.experts[:1]],
         "ragged-experts": [expert for expert in experts if hidden % _BLOCK],
         "head": [weight for weight in weights if role_of(weight) is Role.HEAD],
         "latent": [weight for weight in weights if layer_name(weight) in LATENT_LAYERS],

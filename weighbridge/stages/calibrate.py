@@ -1,7 +1,7 @@
 """Measures the activations from which static scales are made."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -12,9 +12,10 @@ from weighbridge.contract.errors import CheckpointError, RequestError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.job import Action, StageName
+from weighbridge.families.drafts import draft_tensors
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.kv_cache import attention_of, kv_key
-from weighbridge.families.roles import Role, kind_of, module_of, role_of
+from weighbridge.families.roles import Role, kind_of, module_of, role_of, without_prefix
 from weighbridge.runner.faults import CannotRun
 from weighbridge.runner.parts import Part
 from weighbridge.stages import workspace
@@ -54,7 +55,8 @@ def calibrate(state: JobState, index: int, results: Results, on_progress: OnProg
             "before this layer, so export it again",
         )
     note = finding("info", FindingCode.CALIBRATED, f"Calibrated on {tokens} tokens.")
-    of_peers, findings = _peaks_of_peers([name for name in wanted if name not in peaks], peaks)
+    unreached = [name for name in wanted if name not in peaks]
+    of_peers, findings = _peaks_of_peers(unreached, peaks, draft_tensors(source))
     found = {name: peaks[name] for name in wanted if name in peaks}
     calibrated = Calibrated(peaks=found | of_peers, findings=[note, *findings])
     table = save_sections(state.job, _peaks_by_file(state, calibrated.peaks), {})
@@ -123,29 +125,40 @@ def _names_to_measure(state: JobState) -> list[str]:
     if state.request.calibrates_inputs:
         wanted += [name for name, action in state.actions().items() if action is Action.QUANTIZE]
     if state.request.calibrates_kv_cache:
-        layers = filter(None, map(attention_of, state.source.tensors.values()))
+        drafts = draft_tensors(state.source)
+        own = (tensor for name, tensor in state.source.tensors.items() if name not in drafts)
+        layers = filter(None, map(attention_of, own))
         wanted += [kv_key(layer, part) for _, layer in layers for part in "kv"]
     return wanted
 
 
-def _peaks_of_peers(unreached: Sequence[str], peaks: Peaks) -> tuple[Peaks, list[Finding]]:
+def _peers_of(name: str) -> list[tuple[str | None, str]]:
+    """Returns the keys of a layer's peers, the nearest first."""
+    kind = kind_of(name)
+    return [(expert_stack_of(name), kind), (None, kind), (None, kind_of(without_prefix(name)))]
+
+
+def _peaks_of_peers(
+    unreached: Sequence[str], peaks: Peaks, drafts: Set[str]
+) -> tuple[Peaks, list[Finding]]:
     """Gives each layer its peers' largest peak: a large scale costs little, a small one clips."""
     largest: dict[tuple[str | None, str], float] = {}
     for name, peak in peaks.items():
-        for peers in {(expert_stack_of(name), kind_of(name)), (None, kind_of(name))}:
+        for peers in _peers_of(name):
             largest[peers] = max(peak, largest.get(peers, 0))
     of_peers = {}
     for name in unreached:
-        peers = (expert_stack_of(name), kind_of(name))
-        peers = peers if peers in largest else (None, kind_of(name))
-        if peers not in largest:
+        # A draft layer never runs. Of all scales, the largest is the least likely to clip.
+        otherwise = max(peaks.values(), default=None) if name in drafts else None
+        found = next((largest[peers] for peers in _peers_of(name) if peers in largest), otherwise)
+        if found is None:
             raise RequestError(
                 ErrorCode.CANNOT_CALIBRATE,
                 f"{module_of(name)} never ran, and nor did any layer like it, so it has no scale; "
                 "add it to `target.skip`, or ask for no static scales",
             )
-        of_peers[name] = largest[peers]
-    if not unreached:
+        of_peers[name] = found
+    if not (unreached := [name for name in unreached if name not in drafts]):
         return of_peers, []
     message = (
         f"No token reached {len(unreached)} layers, such as {module_of(unreached[0])}. Each got "

@@ -18,9 +18,10 @@ from weighbridge.contract.request import Calibration, JobRequest
 from weighbridge.contract.runtimes import Runtime
 from weighbridge.families.catalog import architecture_of, generates_tokens, is_diffusers
 from weighbridge.families.class_facts import facts_of
+from weighbridge.families.drafts import draft_tensors
 from weighbridge.families.experts import expert_stack_of
 from weighbridge.families.language_part import is_language_part, language_part
-from weighbridge.formats.registry import design_output, edited_for, read_checkpoint
+from weighbridge.formats.registry import design_output, edited_for, merge_adapter, read_checkpoint
 from weighbridge.rounding.notes import planning_notes
 from weighbridge.rounding.schedule import Task, expected_seconds, schedule
 from weighbridge.runner.parts import Division, Side, divide
@@ -93,9 +94,13 @@ class Conversion:
     findings: Sequence[Finding]
     assessments: Sequence[Assessment] = ()
     tasks: Sequence[Task] = ()
+    unadapted: Checkpoint | None = None
+    """This is the source before its adapter was merged in."""
 
     def runtimes(self, destination: str | None) -> list[Runtime]:
-        is_whole = not self.inputs["source"].named and "config_from" not in self.inputs
+        is_whole = not self.inputs["source"].named and not {"config_from", "adapter"} & {
+            *self.inputs
+        }
         folder = destination if self.request.target else self.source.uri if is_whole else None
         local = folder if folder and is_local(folder) else None
         return [each.to_runtime(local) for each in self.assessments]
@@ -167,6 +172,8 @@ class Conversion:
             sides: list[Side] = ["reference", "candidate"] if self.reference else ["candidate"]
             if self.reference and self.rounded_inputs:
                 sides.append("rounded")
+            if self.reference and self.unadapted:
+                sides.append("unadapted")
             yield StageName.GENERATE, divide(self.source, request.validation.tokens, sides)
 
     def to_plan(self) -> Plan:
@@ -223,7 +230,9 @@ def plan_conversion(
         unread = Checkpoint(inputs["source"].uri, "unreadable", None, {}, {})
         findings = [finding_of_error(error)]
         return Conversion(request, inputs, unread, None, _NO_OUTPUT, "weights", findings)
-    blueprint, first_notes = _NO_OUTPUT, []
+    blueprint, first_notes, unadapted = _NO_OUTPUT, [], None
+    if "adapter" in inputs:
+        source, unadapted = merge_adapter(source, inputs["adapter"], "config_from" in inputs)
     if reference and is_language_part(source, reference):
         reference, first_notes = language_part(reference), [_lacks_towers(source)]
     if target := request.target:
@@ -250,12 +259,32 @@ def plan_conversion(
     has_work = request.has_budget or (request.needs_rounding and blueprint.roundable)
     tasks = list(schedule(request, source)) if has_work else []
     notes += planning_notes(request, tasks, texts)
+    notes += _draft_notes(source, blueprint) if level != "none" else []
     assessments = assess_all(form)
     of_runtimes = runtime_findings(assessments, request.runtime)
     findings = [*source.findings, *first_notes, *blueprint.findings, *of_runtimes, *notes]
     return Conversion(
-        request, inputs, source, reference, blueprint, level, findings, assessments, tasks
+        request,
+        inputs,
+        source,
+        reference,
+        blueprint,
+        level,
+        findings,
+        assessments,
+        tasks,
+        unadapted,
     )
+
+
+def _draft_notes(source: Checkpoint, blueprint: Blueprint) -> Iterator[Finding]:
+    dropped = {fate.name for fate in blueprint.fates if fate.action is Action.DROP}
+    if drafts := draft_tensors(source) - dropped:
+        message = (
+            f"The draft layers' {len(drafts)} tensors, such as {min(drafts)}, are checked but not "
+            "run. Drafts change only a server's speed, and never what the model answers."
+        )
+        yield finding("info", FindingCode.DRAFTS_NOT_RUN, message)
 
 
 def _lacks_towers(source: Checkpoint) -> Finding:

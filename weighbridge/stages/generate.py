@@ -12,6 +12,7 @@ from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.job import StageName
 from weighbridge.contract.report import GateResult, Generation, Outputs
 from weighbridge.contract.request import JobRequest
+from weighbridge.families.drafts import draft_tensors
 from weighbridge.families.roles import Role, roles_of
 from weighbridge.quality.checks import Examination, not_run
 from weighbridge.quality.gates import finding_of, judge
@@ -42,6 +43,7 @@ class Generated(Document):
     generation: Generation | None = None
     outputs: Outputs | None = None
     with_rounded_inputs: Generation | None = None
+    without_adapter: Generation | None = None
     findings: list[Finding] = []  # noqa: RUF012 - pydantic copies defaults
     """These include the examinations' findings."""
 
@@ -86,6 +88,8 @@ def _run_part(
     if part.side == "reference" and state.reference:
         # The candidate has the source's tokenizer.
         checkpoint, first = state.reference, state.source
+    elif part.side == "unadapted" and (base := state.unadapted()):
+        checkpoint, first = base, state.source
     else:
         checkpoint = first = state.candidate(results, state.weight_files())
     if part.side == "rounded":
@@ -115,6 +119,7 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
         model = not_run("model", _ALREADY_FAILED, [skipped])
         return _result_of(not_run("loading", _ALREADY_FAILED), model)
 
+    from weighbridge.quality.adapter_effect import weigh_without_adapter
     from weighbridge.quality.model_run import Shelves, run_model
     from weighbridge.quality.rounded_inputs import weigh_with_rounded_inputs, with_rounded_inputs
 
@@ -145,8 +150,16 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
             model_tolerance(pairs),
         )
         findings += note
+    if (base := state.unadapted()) and state.reference:
+        of_base = Shelves(shelves.reference, shelf_of("unadapted"))
+        figures["without_adapter"], note = weigh_without_adapter(
+            state.reference, base, texts, request, of_base, run.measurement
+        )
+        findings += note
     alone = "" if state.reference else " There is no reference to compare it with."
-    model = Examination(name="model", account=run.measurement.account + alone, findings=findings)
+    drafts = " Its draft layers were not run." if draft_tensors(candidate) else ""
+    account = run.measurement.account + drafts + alone
+    model = Examination(name="model", account=account, findings=findings)
     return _result_of(run.loading, model).model_copy(update={"gates": gates, **figures})
 
 

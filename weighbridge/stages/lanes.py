@@ -21,8 +21,9 @@ from weighbridge.stages.reference_cache import (
 from weighbridge.stages.reference_identity import identity_of
 from weighbridge.stages.sections import CODE_HASH
 from weighbridge.stages.state import JobState
-from weighbridge.storage.locations import join, open_folder
+from weighbridge.storage.locations import is_local, join, open_folder
 
+_ORIGINS = ("source", "adapter", "config_from")
 _FOLDER = "states"
 
 
@@ -72,7 +73,12 @@ class EarlierWork:
         )
         self.identity = next((each.identity for each in own if each.identity), None)
         location = state.job.reference_cache
-        if location is None and state.rounded_inputs():  # This job alone needs it twice.
+        # Weights that are merged from a local and a remote file are known by neither kind's test.
+        merged = {is_local(state.inputs[n].folder) for n in _ORIGINS if n in state.inputs}
+        if state.request.adapter and len(merged) > 1:
+            location = None
+        if location is None and (state.rounded_inputs() or state.request.adapter):
+            # This job alone needs it twice.
             location = cache_in(join(state.job.workspace, _FOLDER))
         cache = ReferenceCache(location) if location and side == "reference" else None
         self._cache = cache if cache and cache.is_on else None
@@ -90,7 +96,7 @@ class EarlierWork:
         state = self._state
         if self.identity is None:
             assert state.reference
-            fields = ["reference"] if state.request.reference else ["source", "config_from"]
+            fields = ("reference",) if state.request.reference else _ORIGINS
             origins = (state.inputs[name] for name in fields if name in state.inputs)
             self.identity = identity_of(state.reference, origins, lambda: self._on_progress(0))
         return hashlib.sha256(f"{self.identity}/{key}".encode()).hexdigest()

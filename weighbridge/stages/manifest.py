@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Any
 
+from pydantic import Field
+
 from weighbridge.contract.document import Document
 from weighbridge.contract.job import OutputFile
 from weighbridge.contract.report import Verdict
@@ -28,6 +30,7 @@ class Manifest(Document):
     created_at: datetime
     request: StoredRequest
     source: PinnedSource
+    adapter: PinnedSource | None = Field(None, exclude_if=lambda value: value is None)
     versions: dict[str, str]
     verdict: Verdict | None
     source_bytes: int

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Container
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.job import Failure, OutputFile, StageName
 from weighbridge.contract.report import Report, Verdict
+from weighbridge.formats.registry import adapter_files
 from weighbridge.stages import workspace
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.manifest import Manifest, PinnedFile, PinnedSource
@@ -23,6 +25,7 @@ from weighbridge.stages.verdict import make_report
 from weighbridge.storage.files import CHUNK_BYTES, File, taken
 from weighbridge.storage.locations import is_local, open_folder
 from weighbridge.storage.parallel import Pool
+from weighbridge.storage.snapshot import Snapshot
 
 # `enforce: false` waives limits on quality. It cannot waive a file that is not what was written.
 _NEVER_WAIVED = {FindingCode.DAMAGED_IN_STORAGE, FindingCode.UNREADABLE_OUTPUT}
@@ -150,14 +153,23 @@ def is_uploaded(side_file: File) -> bool:
     return side_file.size > CHUNK_BYTES
 
 
-def _make_manifest(state: JobState, verdict: Verdict | None, files: list[OutputFile]) -> Manifest:
-    summary, snapshot = state.summary, state.inputs["source"]
-    read = [
+def _pinned(snapshot: Snapshot, format: str, names: Container[str]) -> PinnedSource:
+    files = [
         PinnedFile(name=name, size=file.size, version=file.version)
         for name, file in snapshot.files.items()
-        # What else lies beside a file that was named alone is not listed, as it may be private.
-        if not snapshot.named or name == snapshot.named or name in state.side_files
+        if name in names
     ]
+    return PinnedSource(uri=snapshot.uri, format=format, files=files)
+
+
+def _make_manifest(state: JobState, verdict: Verdict | None, files: list[OutputFile]) -> Manifest:
+    summary, snapshot = state.summary, state.inputs["source"]
+    # What else lies beside a file that was named alone is not listed, as it may be private.
+    read = {snapshot.named, *state.side_files} if snapshot.named else snapshot.files.keys()
+    adapter = None
+    if own := state.inputs.get("adapter"):
+        taken = (name for name, file in state.side_files.items() if file is own.files.get(name))
+        adapter = _pinned(own, "peft-lora", {*adapter_files(own), *taken})
     libraries = ["weighbridge"]
     if summary.level == "generation":
         libraries += ["torch", "transformers"]
@@ -166,7 +178,8 @@ def _make_manifest(state: JobState, verdict: Verdict | None, files: list[OutputF
         job_id=state.job.id,
         created_at=datetime.now(UTC),
         request=state.request.model_copy(update={"webhook": None}),  # Its URL may be secret.
-        source=PinnedSource(uri=snapshot.uri, format=summary.source_format, files=read),
+        source=_pinned(snapshot, summary.source_format, read),
+        adapter=adapter,
         versions={library: version(library) for library in libraries},
         verdict=verdict,
         source_bytes=summary.source_bytes,

@@ -4,6 +4,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.contract.job import StageName
 from weighbridge.contract.report import CalibrationRecord, RoundedLayer
+from weighbridge.families.experts import expert_stack_of
 from weighbridge.runner.faults import CannotRun
 from weighbridge.stages import workspace
 from weighbridge.stages.calibrate import weights_in
@@ -63,8 +64,12 @@ def _finish(state: JobState, progress: RoundProgress) -> UnitResult:
             "mix": search.report(high).model_dump(),
         }
     rounded = {weight.name: weight for weight in load_lists(job, lists)}
+    by_weight = {name: [weight] for name, weight in rounded.items()}
+    for name, weight in rounded.items():  # A layout may store a block's experts as one.
+        if stack := expert_stack_of(name):
+            by_weight.setdefault(f"{stack}.weight", []).append(weight)
     result["by_file"] = [
-        save_list(job, (rounded[name] for name in weights_in(file) if name in rounded))
+        save_list(job, (each for name in weights_in(file) for each in by_weight.get(name, ())))
         for file in state.file_maps()
     ]
     layers = [

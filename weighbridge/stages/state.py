@@ -71,6 +71,8 @@ class JobState:
             sections["rounded inputs"] = conversion.rounded_inputs
         if conversion.tasks:
             sections["roundable"] = blueprint.roundable
+        if job.request.adapter:
+            sections["unadapted"] = conversion.unadapted
         if job.request.reference:
             sections["reference"] = conversion.reference
         for index, file in enumerate(blueprint.files):
@@ -135,6 +137,9 @@ class JobState:
         if self.request.reference:
             return cast(Checkpoint | None, self._section("reference"))
         return self.source if self.summary.has_reference else None
+
+    def unadapted(self) -> Checkpoint | None:
+        return cast(Checkpoint | None, self._section("unadapted")) if self.request.adapter else None
 
     @cached_property
     def side_files(self) -> dict[str, File]:

@@ -32,6 +32,7 @@ _WORST_TENSORS = 10
 _UNREADABLE = "The checkpoint could not be read."
 # What a reader says of a source is moot, or said again as a failure, when it is the candidate.
 _OF_SOURCES = (FindingCode.CONFIG_MISMATCH, FindingCode.KV_SCALES_DROPPED)
+_OF_TRANSFORMERS = {FindingCode.TRANSFORMERS_MISREADS, FindingCode.TRANSFORMERS_REFUSES}
 
 
 def make_report(state: JobState, results: Results) -> Report:
@@ -49,6 +50,9 @@ def make_report(state: JobState, results: Results) -> Report:
     for name, examination in examinations.items():
         relevant = unless_for_another(examination.findings, request.runtime)
         examinations[name] = examination.model_copy(update={"findings": relevant})
+    # What transformers has now shown, the plan need not foretell as well.
+    shown = {each.code for each in examinations["loading"].findings} & _OF_TRANSFORMERS
+    planned = [each for each in planned if each.code not in shown]
     why_not_run = None if generated.was_run else examinations["model"].account
     calibration, mix = _rounding(state, results)
     findings = [
@@ -79,6 +83,7 @@ def make_report(state: JobState, results: Results) -> Report:
         outputs=generated.outputs,
         runtimes=runtimes,
         with_rounded_inputs=generated.with_rounded_inputs,
+        without_adapter=generated.without_adapter,
         calibration=calibration,
         mix=mix and scaled_to(mix, generated.generation),
     )

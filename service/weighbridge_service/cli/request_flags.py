@@ -42,7 +42,7 @@ def add_validation_flags(parser: argparse.ArgumentParser) -> None:
     )
     chosen = {
         name: fields[name]
-        for name in ("reference", "runtime", "config_from", "validation", "device")
+        for name in ("adapter", "reference", "runtime", "config_from", "validation", "device")
     }
     _add_flags(parser, parser, _ROOT, chosen, schema["$defs"])
 

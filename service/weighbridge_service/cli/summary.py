@@ -18,6 +18,7 @@ from weighbridge_service.reports.wording import (
     curve,
     figure,
     finding_line,
+    fine_tune,
     high_layers,
     mix,
     quality,
@@ -56,7 +57,11 @@ def print_job(job: Job, report: Report) -> None:
         _print_fact(console, "Quality", _text(figures))
     if figures := quality_with_rounded_inputs(report):
         _print_fact(console, "", _text(figures))
-    for name, said in (("Rounding", rounding(report)), ("Mix", mix(report))):
+    for name, said in (
+        ("Adapter", fine_tune(report)),
+        ("Rounding", rounding(report)),
+        ("Mix", mix(report)),
+    ):
         if said:
             _print_fact(console, name, _text(said))
     _print_rows(console, ("With 8 bits", "In layers"), high_layers(report))

@@ -52,6 +52,7 @@ def _facts(job: Job, report: Report) -> list[tuple[str, str | None]]:
         ("Size", wording.sizes(report.source_bytes, report.output_bytes, arrow="to")),
         ("Tensors", f"{len(report.tensors)} compared, {exact} exact" if report.tensors else None),
         ("Quality", wording.quality(report, arrow="to")),
+        ("Adapter", wording.fine_tune(report)),
         ("On some GPUs", wording.quality_with_rounded_inputs(report, arrow="to")),
         ("Rounding", wording.rounding(report)),
         ("Mix", _plain(wording.mix(report))),

@@ -44,6 +44,13 @@ def quality_with_rounded_inputs(report: Report, arrow: str = "->") -> str:
     return f"{_predictions(figures, arrow)}, where the runtime rounds inputs" if figures else ""
 
 
+def fine_tune(report: Report) -> str:
+    ours, theirs = report.generation, report.without_adapter
+    if not (ours and theirs):
+        return ""
+    return f"KL {figure(ours.kl_mean)} from the merged model; the base has {figure(theirs.kl_mean)}"
+
+
 def rounding(report: Report) -> str:
     if not (record := report.calibration) or not record.layers:
         return ""

@@ -1,5 +1,6 @@
 """Finds a state dict's layout, and has it join codes and scales into tensors of floats."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.checkpoint import FormatRules
 from weighbridge.checkpoint.config import split_quantization
+from weighbridge.checkpoint.json_files import read_json_object
 from weighbridge.checkpoint.refusals import contradicted, inconsistent, unsupported
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
@@ -16,6 +18,7 @@ from weighbridge.families.class_facts import facts_of, module_names
 from weighbridge.families.roles import Role, module_of, role_of, roles_of
 from weighbridge.formats.layouts.layout import Declares, Layout, named_method
 from weighbridge.formats.layouts.parts import refuse_leftover_config
+from weighbridge.formats.layouts.peft.settings import SETTINGS_NAME
 from weighbridge.formats.layouts.registry import LAYOUTS
 from weighbridge.formats.schemes.scheme import WrongPartError
 from weighbridge.storage.files import File
@@ -23,6 +26,7 @@ from weighbridge.storage.files import File
 # Names that end so tell of a method that cannot be read.
 _OTHER_MARKERS = {(".absmax", ".SCB"): "bitsandbytes", (".biases",): "MLX"}
 _ADAPTER = re.compile(r"\.lora[_.](A|B|down|up|embedding_[AB])\b")
+_MAX_NAME = 1000
 _KV_SCALES = tuple(
     f".{of}_{what}" for of in ("k", "v", "kv", "q") for what in ("scale", "zero_point")
 )
@@ -30,12 +34,14 @@ _KV_SCALE = re.compile(r".*\blayers\.(\d+)\..*\b([kv])_scale")
 _SCALES = re.compile(r".*\.(weight_(packed|scale|scale_2|scale_inv|global_scale))")
 
 
-def decode_layout(stored: Checkpoint, files: Mapping[str, File]) -> Checkpoint:
-    """`files` are all that lie beside the weights."""
+def decode_layout(
+    stored: Checkpoint, files: Mapping[str, File], in_header: Config | None = None
+) -> Checkpoint:
+    """`files` are all that lie beside the weights. `in_header` stands in for a lacking config."""
     _refuse_adapter(stored)
     config, declared = _split_config(stored)
     beside = (layout.declared_beside(stored, files) for layout in LAYOUTS)
-    declared = declared or next(filter(None, beside), {})
+    declared = declared or in_header or next(filter(None, beside), {})
     checkpoint = replace(stored, config=config)
     if layout := _find_layout(stored, declared):
         checkpoint = replace(_decode(checkpoint, layout, declared), undecoded=stored)
@@ -53,11 +59,21 @@ def decode_layout(stored: Checkpoint, files: Mapping[str, File]) -> Checkpoint:
 
 def _refuse_adapter(stored: Checkpoint) -> None:
     count = sum("lora" in name and bool(_ADAPTER.search(name)) for name in stored.tensors)
-    if count and (2 * count >= len(stored.tensors) or "adapter_config.json" in stored.side_files):
+    if count and (2 * count >= len(stored.tensors) or SETTINGS_NAME in stored.side_files):
+        described = stored.side_files.get(SETTINGS_NAME)
+        base = described and read_json_object(described).get("base_model_name_or_path")
+        if not isinstance(base, str) or not base or len(base) > _MAX_NAME:
+            base = "<its base model>"
+        elif re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", base):
+            base = f"hf://{base}"
+        request = json.dumps({"source": base, "adapter": stored.uri})
+        cure = (
+            f"ask for {request}, or on the command line for that source with `--adapter`"
+            if described
+            else f"save it with PEFT, which adds {SETTINGS_NAME}, and give it as `adapter`"
+        )
         raise CheckpointError(
-            ErrorCode.ADAPTER,
-            f"{stored.uri} is a LoRA adapter, not a model; merge it into its base model (PEFT's "
-            "`merge_and_unload`), and convert the result",
+            ErrorCode.ADAPTER, f"{stored.uri} is a LoRA adapter, not a model; {cure}"
         )
 
 

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 from fnmatch import translate
 
 from weighbridge.checkpoint import Checkpoint
-from weighbridge.families.catalog import family_name, family_of, is_diffusers, text_family_of
+from weighbridge.families.catalog import (
+    family_name,
+    family_of,
+    is_diffusers,
+    text_family_name,
+    text_family_of,
+)
 from weighbridge.families.class_facts import facts_of
 from weighbridge.families.experts import EXPERT_NAMES, expert_stack_of
 from weighbridge.families.fusion import FUSIONS, LATENT_LAYERS
@@ -19,7 +25,7 @@ from weighbridge.families.roles import (
     role_of,
 )
 
-_FROM_LAYER_ON = re.compile(r"\blayers\.\d+\..*")
+_FROM_LAYER_ON = re.compile(r"\b(layers\.\d+|hyper_connection_mixer)\..*")
 _NUMBERED = re.compile(r"\.\d+\.")
 _FUSIONS = FUSIONS | {"fused_qkv_a_proj_with_mqa": FUSIONS["fused_qkv_a_proj"]}
 
@@ -85,7 +91,12 @@ def _other_names(source: Checkpoint, modules: Sequence[str]) -> list[str]:
     names = [*modules, *(name for module in modules for name in _fused_names(module))]
     in_blocks = [name for name in names if _NUMBERED.search(name)]
     if facts := facts_of(source):
-        names += [module_of(facts.renamed(f"{name}.weight")) for name in in_blocks]
+        renamed = [module_of(facts.renamed(f"{name}.weight")) for name in in_blocks]
+        names += [*renamed, *(f"{facts.body}.{n}" for n in renamed if n.startswith("layers."))]
+    # vLLM leaves this word out of the name of a draft layer's head.
+    names += [name.replace(".shared_head.", ".") for name in in_blocks]
+    if text_family_name(source) == "gemma4_text":  # SGLang puts its experts in a module `moe`.
+        names += [name.replace(".experts", ".moe.experts") for name in in_blocks]
     if text_family_of(source).experts == "mixtral":
         # vLLM's MiniMax calls the experts' module `mlp`, and SGLang's Mixtral drops the prefix.
         names += [name.replace(".block_sparse_moe.", ".mlp.") for name in in_blocks]

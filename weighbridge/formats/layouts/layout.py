@@ -11,7 +11,8 @@ from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.storage.files import File
 from weighbridge.storage.storable import storable
 from weighbridge.writing.blueprint import SmallFiles
-from weighbridge.writing.stored import StoredTensor
+from weighbridge.writing.stored import StoredTensor, store_plain
+from weighbridge_kernels.dtypes import DType
 
 S_contra = TypeVar("S_contra", bound=Scheme, contravariant=True)
 S_co = TypeVar("S_co", bound=Scheme, covariant=True)
@@ -73,12 +74,20 @@ class WritableLayout(Layout, Protocol[S_contra]):
     ) -> list[StoredTensor]:
         """Returns all tensors of one layer. `group` is its fused group."""
 
+    def store_kept(self, tensor: Tensor, dtype: DType) -> list[StoredTensor]:
+        """Returns what stands for a tensor that is not quantized."""
+        return store_plain(tensor, dtype)
+
     def store_beside(self, tensor: Tensor, scheme: S_contra) -> list[StoredTensor]:
         """Returns what goes with any tensor of the source, quantized or not."""
         return []
 
     def declare(self, outline: Outline[S_contra]) -> Config:
         """Returns the `quantization_config`."""
+
+    def settings(self, source: Checkpoint) -> Config:
+        """Returns what the config has to say of the storage outside of `quantization_config`."""
+        return {}
 
     def small_files(self, declared: Config) -> SmallFiles:
         return {}

@@ -14,17 +14,25 @@ from weighbridge.families.fusion import layer_name
 from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout, named_method
 from weighbridge.formats.layouts.parts import Names, Parts, store_parts
 from weighbridge.formats.layouts.runtime_faults import fusing_faults
-from weighbridge.formats.schemes.fp4 import Nvfp4, linked_in_groups, nvfp4_inputs
-from weighbridge.formats.schemes.fp8 import KV_ROUNDING, Fp8, largest_code, static_inputs
+from weighbridge.formats.schemes.fp4 import Nvfp4, nvfp4_inputs
+from weighbridge.formats.schemes.fp4_tensors import linked_in_groups
+from weighbridge.formats.schemes.fp8 import (
+    KV_ROUNDING,
+    MX_BLOCK,
+    MXFP8_INPUTS,
+    Fp8,
+    largest_code,
+    static_inputs,
+)
 from weighbridge.storage.files import File
 from weighbridge.writing.blueprint import SmallFiles
 from weighbridge.writing.stored import StoredTensor
-from weighbridge_kernels.dtypes import E4M3, U8
+from weighbridge_kernels.dtypes import E4M3, E8M0, U8
 
 _SIDE_CONFIG = "hf_quant_config.json"
 # Loaders tell the layout by this name, and its revision by the version.
 _PRODUCER = {"name": "modelopt", "version": "0.47.0"}
-_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
+_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4")
 _NAMES: Names = {
     "codes": "weight",
     "scales": "weight_scale",
@@ -65,6 +73,8 @@ class ModelOpt(WritableLayout[Fp8 | Nvfp4]):
                 else InputQuantization("token")
             )
             scheme = Fp8("tensor" if math.prod(scales.shape) == 1 else "channel", hardware)
+            if scales.dtype in (U8, E8M0):
+                scheme, inputs = Fp8(MX_BLOCK, hardware), MXFP8_INPUTS
             parts.put(codes, scheme.decode(codes.name, {"codes": codes, "scales": scales}, inputs))
         for module, codes in parts.codes([(U8, "weight")]):
             scale = input_scale(module, algorithm == "NVFP4")
@@ -128,7 +138,9 @@ class ModelOpt(WritableLayout[Fp8 | Nvfp4]):
 
 def _settings(declared: Config) -> Config:
     inner = declared.get("quantization")
-    return inner if isinstance(inner, dict) else declared
+    settings = inner if isinstance(inner, dict) else declared
+    is_named = named_method(declared) == "modelopt_mxfp8"
+    return {"quant_algo": "MXFP8", **settings} if is_named else settings
 
 
 def _require_known(stored: Checkpoint, settings: Config) -> None:

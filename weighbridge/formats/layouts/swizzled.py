@@ -15,7 +15,8 @@ from weighbridge.families.roles import module_of
 from weighbridge.formats.containers.safetensors.header import read_header
 from weighbridge.formats.containers.safetensors.writer import fill_shards, safetensors_file
 from weighbridge.formats.layouts.layout import Outline
-from weighbridge.formats.schemes.fp4 import Nvfp4, Nvfp4Tensor
+from weighbridge.formats.schemes.fp4 import Nvfp4
+from weighbridge.formats.schemes.fp4_tensors import Nvfp4Tensor
 from weighbridge.storage.snapshot import Snapshot
 from weighbridge.storage.storable import storable
 from weighbridge.writing.banded import QuantizeBand

@@ -1,10 +1,9 @@
 """NVFP4 and MXFP4: E2M1 codes, two a byte, with a one-byte scale for each block of a row."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from copy import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Self
+from functools import partial
 
 import numpy as np
 
@@ -16,16 +15,19 @@ from weighbridge.checkpoint.encoding import (
     Limits,
     Tolerance,
 )
-from weighbridge.contract.finding_codes import FindingCode
-from weighbridge.contract.findings import Finding, finding
-from weighbridge.families.fusion import fusion_key
+from weighbridge.formats.schemes.fp4_tensors import (
+    Fp4Tensor,
+    Nvfp4Tensor,
+    as_nvfp4,
+    fp4_in,
+    is_mxfp4,
+    shared_global_scale,
+)
 from weighbridge.formats.schemes.integers.codes import pack_across
 from weighbridge.formats.schemes.scheme import (
     Part,
     Scheme,
-    WrongPartError,
     calibrated,
-    number_reader,
     require_whole_blocks,
 )
 from weighbridge.storage.storable import storable
@@ -41,7 +43,7 @@ from weighbridge.writing.banded import (
 from weighbridge.writing.engine import Stream
 from weighbridge.writing.grids import Grid, factors_between
 from weighbridge.writing.stored import non_finite
-from weighbridge_kernels import fp4, swizzle
+from weighbridge_kernels import fp4
 from weighbridge_kernels.blocks import Block
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
 from weighbridge_kernels.fp8 import E4M3_MAX
@@ -101,9 +103,14 @@ class Mxfp4(Scheme):
     def block(self) -> Block:
         return 1, fp4.MXFP4_BLOCK
 
+    def keeps(self, weight: Tensor) -> bool:
+        return is_mxfp4(weight)
+
     def encode(self, weight: Tensor, group: Sequence[Tensor]) -> dict[Part, EncodedPart]:
+        held = fp4_in(weight) if self.keeps(weight) else None
+
         def quantize(band: Band) -> tuple[Array, Array]:
-            codes, scales = fp4.quantize_mxfp4(weight.read(*band))
+            codes, scales = held.read(band) if held else fp4.quantize_mxfp4(weight.read(*band))
             if scales.max() == _E8M0_NAN:
                 raise non_finite(weight)
             return codes, scales
@@ -119,8 +126,9 @@ class Mxfp4(Scheme):
     def decode(
         self, name: str, parts: Mapping[Part, Tensor], inputs: InputQuantization | None
     ) -> Tensor:
-        # Rounded inputs cost about as much as the weights do.
-        tolerance = _MXFP4.after(_MXFP4).with_tensor_gates_of(_MXFP4) if inputs else _MXFP4
+        # Inputs in 4 bits cost about as much as the weights do.
+        is_twice = inputs and inputs.codes != "e4m3"
+        tolerance = _MXFP4.after(_MXFP4).with_tensor_gates_of(_MXFP4) if is_twice else _MXFP4
         return Fp4Tensor(name, parts, Encoding(self.name, tolerance, inputs=inputs))
 
 
@@ -147,28 +155,44 @@ class Nvfp4(Scheme):
     def activations(self) -> Activations:
         return "static" if self.has_static_inputs else "none"
 
+    def copies(self, weight: Tensor) -> bool:
+        return fp4_in(weight) is not None
+
     def quantizer(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> QuantizeBand:
         if chosen := rounded_bands(stream, weight.name, _forms(weight, fp4.NVFP4_BLOCK, E4M3)):
             return chosen
-        global_scale = fp4.global_scale_for(group_amax(stream, group))
+        # This also refuses NaN, which would otherwise be copied.
+        global_scale, held = _global_scale(group, stream), fp4_in(weight)
+        if held and all(map(is_mxfp4, group)):
+            return partial(as_nvfp4, weight, held, global_scale)
+        if held and shared_global_scale(group):
+            return lambda band: ((parts := held.read(band))[0], parts[1].view(E4M3))
         return lambda band: fp4.quantize_nvfp4(weight.read(*band), global_scale, self.scale_search)
 
     def encode(self, weight: Tensor, group: Sequence[Tensor]) -> dict[Part, EncodedPart]:
         parts = _encode_blocks(
             weight, fp4.NVFP4_BLOCK, E4M3, partial(self.quantizer, weight, group)
         )
-        parts["global_scale"] = number(F32, lambda stream: self._global(group_amax(stream, group)))
+        parts["global_scale"] = number(F32, partial(self._stored_global, group))
         if self.has_static_inputs:
             parts["input_scale"] = calibrated(F32, [member.name for member in group], self._global)
         return parts
 
     def grid(self, weight: Tensor, group: Sequence[Tensor], stream: Stream) -> Grid:
         factors = factors_between(0.4, 3.6, 40) if self.scale_search else (1,)
-        unit = fp4.global_scale_for(group_amax(stream, group))
+        unit = _global_scale(group, stream)
         return Grid(_E2M1, Numbers(3, 2.0**-9, 0, E4M3_MAX), self.block, factors, unit=unit)
 
     def pack(self, codes: Array, scales: Array, zeros: Array | None) -> tuple[Array, ...]:
         return _pack_e2m1(codes), scales.astype(E4M3)
+
+    def _stored_global(self, group: Sequence[Tensor], stream: Stream) -> float:
+        if source := shared_global_scale(group):
+            is_alike = source.is_inverted == self.is_inverted
+            return source.global_scale if is_alike else 1 / source.global_scale
+        if all(map(is_mxfp4, group)):
+            return float(_global_scale(group, stream) ** (-1 if self.is_inverted else 1))
+        return self._global(group_amax(stream, group))
 
     def _global(self, amax: float) -> float:
         scale = fp4.global_scale_for(amax)
@@ -187,6 +211,15 @@ class Nvfp4(Scheme):
         return Nvfp4Tensor(name, parts, encoding, self.is_inverted)
 
 
+def _global_scale(group: Sequence[Tensor], stream: Stream) -> float:
+    """Returns what multiplies the group's block scales."""
+    amax = group_amax(stream, group)
+    if not amax or not all(map(is_mxfp4, group)):
+        return fp4.global_scale_for(amax)
+    # The largest weight, as a rule 4 or 6 times its block's scale, leaves that scale at 128 or so.
+    return max(2.0 ** (math.frexp(amax)[1] - 10), fp4.SMALLEST_GLOBAL_SCALE)
+
+
 def _pack_e2m1(values: Array) -> Array:
     magnitudes = _E2M1_CODES.take((np.abs(values) * 2).astype(U8))
     return pack_across(magnitudes | (values < 0).view(U8) << 3)
@@ -203,89 +236,3 @@ def _encode_blocks(
     require_whole_blocks(weight, block, "use `fp8`")
     codes, scales = encode_in_bands(weight, prepare, _forms(weight, block, scale_dtype))
     return {"codes": codes, "scales": scales}
-
-
-class Fp4Tensor(Tensor):
-    """This is MXFP4, unless a subclass gives the scales another meaning."""
-
-    block = fp4.MXFP4_BLOCK
-    scale_dtypes: tuple[DType, ...] = (U8, E8M0)
-
-    def __init__(self, name: str, parts: Mapping[Part, Tensor], encoding: Encoding) -> None:
-        self.codes, self.scales = codes, scales = parts["codes"], parts["scales"]
-        blocks, rest = divmod(2 * codes.cols, self.block)
-        if rest:
-            raise WrongPartError(codes, f"made of whole blocks of {self.block // 2} bytes")
-        if scales.dtype not in self.scale_dtypes or scales.shape != (codes.rows, blocks):
-            expected = f"{self.scale_dtypes[0]} {[codes.rows, blocks]}, not swizzled"
-            raise WrongPartError(scales, expected)
-        size = codes.stored_bytes + scales.stored_bytes
-        super().__init__(name, (codes.rows, 2 * codes.cols), F32, encoding, size, codes.remote)
-
-    def _factors(self) -> Array:
-        return fp4.MXFP4_FACTORS
-
-    def decoder(self, start: int, stop: int) -> partial[Array]:
-        codes, scales = self.codes.read(start, stop), self.scales.read(start, stop)
-        return partial(fp4.dequantize, codes, scales, self._factors(), self.block)
-
-    def _read(self, start: int, stop: int, dtype: DType) -> Array:
-        return self.decoder(start, stop)(dtype)
-
-    def row_errors(self, reference: Array, start: int, stop: int) -> Array:
-        return fp4.row_errors(reference, *self.decoder(start, stop).args)
-
-
-class Nvfp4Tensor(Fp4Tensor):
-    """Its faults are found band by band, as one unit could not fetch every expert's scales."""
-
-    block, scale_dtypes = fp4.NVFP4_BLOCK, (E4M3,)
-    fused_with: "Nvfp4Tensor | None" = None
-    swizzled: Tensor | None = None
-
-    def __init__(
-        self, name: str, parts: Mapping[Part, Tensor], encoding: Encoding, is_inverted: bool
-    ) -> None:
-        self._read_global_scale = number_reader(parts["global_scale"])
-        self._is_inverted = is_inverted
-        super().__init__(name, parts, encoding)
-
-    def beside(self, fused_with: "Nvfp4Tensor | None", swizzled: Tensor | None) -> Self:
-        """Returns a copy that must agree with its group's first weight, and with these tiles."""
-        linked = copy(self)
-        linked.fused_with, linked.swizzled = fused_with, swizzled
-        return linked
-
-    @cached_property
-    def global_scale(self) -> float:
-        return self._read_global_scale()
-
-    def _factors(self) -> Array:
-        return fp4.nvfp4_factors(self.global_scale, self._is_inverted)
-
-    def fault(self, start: int, stop: int) -> Finding | None:
-        if self.fused_with and self.fused_with.global_scale != self.global_scale:
-            message = (
-                f"{self.name} has the global scale {self.global_scale:g} and "
-                f"{self.fused_with.name} has {self.fused_with.global_scale:g}; runtimes fuse "
-                "them, and keep only one"
-            )
-            return finding("fail", FindingCode.UNSHARED_GLOBAL_SCALE, message)
-        # These are the tiles that begin in the band.
-        first, end = (swizzle.padded_shape(row, 0)[0] for row in (start, stop))
-        if self.swizzled and first < end:
-            expected = swizzle.swizzle(self.scales.read(first, min(end, self.rows)))
-            if self.swizzled.read(first, end).tobytes() != expected.tobytes():
-                message = f"{self.swizzled.name} does not hold {self.scales.name}"
-                return finding("fail", FindingCode.WRONG_SWIZZLED_SCALES, message)
-        return None
-
-
-def linked_in_groups(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Tells each NVFP4 weight of its fused group's first, whose global scale runtimes keep."""
-    firsts: dict[tuple[str, int], Nvfp4Tensor] = {}
-    for tensor in tensors:
-        if isinstance(tensor, Nvfp4Tensor):
-            first = firsts.setdefault(fusion_key(tensor), tensor)
-            tensor = tensor if first is tensor else tensor.beside(first, None)
-        yield tensor

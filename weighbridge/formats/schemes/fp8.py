@@ -20,6 +20,7 @@ from weighbridge.checkpoint.views import View
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.kv_cache import attention_of, kv_key
+from weighbridge.formats.schemes.fp4_tensors import is_mxfp4
 from weighbridge.formats.schemes.fp8_rounding import Rounding
 from weighbridge.formats.schemes.scheme import Part, Scheme, WrongPartError, calibrated
 from weighbridge.writing.banded import EncodedPart
@@ -32,6 +33,8 @@ from weighbridge_kernels.rounding import Numbers
 
 FP8_TOLERANCE = Tolerance(min_sqnr_db=Limits(30, 28), min_row_sqnr_db=Limits(24, 18))
 BLOCK = (128, 128)
+MX_BLOCK = (1, 32)
+MXFP8_INPUTS = InputQuantization("group", scale_dtype="e8m0", group_size=MX_BLOCK[1])
 KV_ROUNDING = InputQuantization("tensor")
 
 
@@ -73,8 +76,14 @@ class Fp8(Scheme):
         """No runtime reads this entry. It tells a later check which codes are allowed."""
         return {} if self.hardware == "any" else {"hardware": self.hardware}
 
+    def copies(self, weight: Tensor) -> bool:
+        """Under a power of two, E4M3 has MXFP4's values, but for those far below the largest."""
+        return is_mxfp4(weight)
+
     def encode(self, weight: Tensor, group: Sequence[Tensor]) -> dict[Part, EncodedPart]:
         rounding = self._rounding(self.weight_backoff)
+        if all(map(self.copies, group)):
+            rounding = rounding._replace(power_of_two=True)
         if self.covers == "tensor":
             codes, scales = rounding.per_tensor(weight, group if self.is_shared else [weight])
         else:

@@ -50,6 +50,10 @@ class Scheme(Roundable, Protocol):
         """Returns whether the weight has codes and scales that `encode` copies without loss."""
         return False
 
+    def copies(self, weight: Tensor) -> bool:
+        """Returns whether `encode` takes the weight's own codes, if perhaps not without loss."""
+        return self.keeps(weight)
+
     def encode(self, weight: Tensor, group: Sequence[Tensor]) -> dict[Part, EncodedPart]:
         """Plans a weight's parts, or refuses its shape. Its fused `group` shares its file."""
 

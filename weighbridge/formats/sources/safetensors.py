@@ -3,9 +3,11 @@
 from weighbridge.checkpoint import Checkpoint
 from weighbridge.checkpoint.side_files import read_config, select_side_files, with_config_from
 from weighbridge.formats.containers.safetensors.shards import INDEX_SUFFIX, SUFFIX, read_shards
+from weighbridge.formats.layouts import comfy
 from weighbridge.formats.layouts.amx import tensors_reader
 from weighbridge.formats.layouts.detection import decode_layout
 from weighbridge.formats.layouts.swizzled import with_swizzled
+from weighbridge.formats.sources import mistral
 from weighbridge.storage.snapshot import Snapshot
 
 
@@ -20,5 +22,7 @@ def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -
     stored = Checkpoint(snapshot.uri, "safetensors", config, tensors, side_files)
     if tensors_reader.recognizes(metadata):
         return with_config_from(tensors_reader.decode(stored, metadata), config_from)
-    checkpoint = with_swizzled(decode_layout(stored, snapshot.files), snapshot)
-    return with_config_from(checkpoint, config_from)
+    if mistral.is_native(stored, snapshot.files):
+        return with_config_from(mistral.restore(stored, snapshot.files), config_from)
+    decoded = decode_layout(stored, snapshot.files, comfy.declared_in(metadata))
+    return with_config_from(with_swizzled(decoded, snapshot), config_from)

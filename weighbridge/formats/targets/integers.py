@@ -10,13 +10,15 @@ from weighbridge.contract.errors import RequestError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.targets import Int4Target, Int8Target, RoundingTarget
-from weighbridge.families.experts import expert_stack_of
-from weighbridge.families.fusion import fusion_key, layer_name
-from weighbridge.families.roles import Role, role_of
+from weighbridge.families.fusion import layer_name
 from weighbridge.formats.layouts.compressed_tensors.layout import CompressedTensors
 from weighbridge.formats.schemes.integers.repacking import integers_in
 from weighbridge.formats.schemes.integers.scheme import Integers
-from weighbridge.formats.targets.quantizing import Uniform, design_quantized, kept_tensors
+from weighbridge.formats.targets.quantizing import (
+    Uniform,
+    design_quantized,
+    selection,
+)
 from weighbridge.writing.blueprint import Blueprint
 from weighbridge_kernels.dtypes import BF16, F16, DType
 from weighbridge_kernels.integers import INT4_GROUP_SIZES
@@ -26,7 +28,7 @@ _LAYOUT = CompressedTensors()
 
 def design_int4(source: Checkpoint, target: Int4Target) -> Blueprint:
     smallest = Integers(4, min(INT4_GROUP_SIZES), is_symmetric=False)
-    kept, weights = _selection(source, target, smallest)
+    kept, weights = selection(source, target, _LAYOUT, smallest)
     keepable = list(filter(smallest.keeps, weights))
     size = target.group_size or fitting_group_size(weights, keepable)
     scheme = Integers(
@@ -44,7 +46,7 @@ def design_int8(source: Checkpoint, target: Int8Target) -> Blueprint:
     scheme = Integers(
         8, "channel", scale_dtype=scale_dtype_of(source), has_dynamic_inputs=is_dynamic
     )
-    kept, weights = _selection(source, target, scheme)
+    kept, weights = selection(source, target, _LAYOUT, scheme)
     return _design(source, target, Uniform(scheme, kept), weights)
 
 
@@ -62,29 +64,6 @@ def _design(
 def scale_dtype_of(source: Checkpoint) -> DType:
     """Runtimes cast scales to the dtype in which they run, so codes are chosen under those."""
     return F16 if model_dtype(source) == F16 else BF16
-
-
-def _selection(
-    source: Checkpoint, target: RoundingTarget, scheme: Integers
-) -> tuple[dict[str, str], list[Tensor]]:
-    """Returns the reason for each tensor that stays as it is, and the weights to be written.
-
-    In a source whose codes can be kept, layers that its maker left unquantized stay so.
-    """
-    kept = kept_tensors(source, target, _LAYOUT)
-    weights = [tensor for name, tensor in source.tensors.items() if name not in kept]
-    if not any(map(scheme.keeps, weights)):
-        return kept, weights
-
-    def fused_into(weight: Tensor) -> object:
-        return expert_stack_of(weight.name) or fusion_key(weight)
-
-    quantized = {fused_into(weight) for weight in weights if weight.encoding.quantized}
-    plain = [weight.name for weight in weights if fused_into(weight) not in quantized]
-    if target.quantize_lm_head:
-        plain = [name for name in plain if role_of(source.tensors[name]) is not Role.HEAD]
-    kept |= dict.fromkeys(plain, "a layer that the quantized source leaves unquantized")
-    return kept, [weight for weight in weights if weight.name not in kept]
 
 
 def fitting_group_size(weights: Sequence[Tensor], keepable: Sequence[Tensor]) -> int:

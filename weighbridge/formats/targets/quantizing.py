@@ -12,9 +12,11 @@ from weighbridge.contract.findings import Finding, finding
 from weighbridge.contract.job import Action
 from weighbridge.contract.targets import Fp8Target, RoundingTarget
 from weighbridge.families.catalog import family_name, family_of
-from weighbridge.families.fusion import fused_groups
+from weighbridge.families.drafts import draft_tensors
+from weighbridge.families.experts import expert_stack_of
+from weighbridge.families.fusion import fused_groups, fusion_key
 from weighbridge.families.parallelism import tensor_parallel_sizes
-from weighbridge.families.roles import Role, is_indexer_key
+from weighbridge.families.roles import Role, is_indexer_key, role_of
 from weighbridge.families.selection import select_weights
 from weighbridge.formats.containers.safetensors.writer import shard_checkpoint
 from weighbridge.formats.layouts.exclusions import exclusions_of
@@ -29,7 +31,6 @@ from weighbridge.writing.stored import (
     plain_dtype,
     plain_fate,
     plan_tensors,
-    store_plain,
 )
 from weighbridge_kernels.dtypes import DType
 
@@ -71,6 +72,29 @@ def kept_tensors(
     return kept
 
 
+def selection(
+    source: Checkpoint, target: RoundingTarget, layout: WritableLayout[S], scheme: S
+) -> tuple[dict[str, str], list[Tensor]]:
+    """Returns the reason for each tensor that stays as it is, and the weights to be written.
+
+    In a source whose codes can be copied, layers that its maker left unquantized stay so.
+    """
+    kept = kept_tensors(source, target, layout)
+    weights = [tensor for name, tensor in source.tensors.items() if name not in kept]
+    if not any(map(scheme.copies, weights)):
+        return kept, weights
+
+    def fused_into(weight: Tensor) -> object:
+        return expert_stack_of(weight.name) or fusion_key(weight)
+
+    quantized = {fused_into(weight) for weight in weights if weight.encoding.quantized}
+    plain = [weight.name for weight in weights if fused_into(weight) not in quantized]
+    if target.quantize_lm_head:
+        plain = [name for name in plain if role_of(source.tensors[name]) is not Role.HEAD]
+    kept |= dict.fromkeys(plain, "a layer that the quantized source leaves unquantized")
+    return kept, [weight for weight in weights if weight.name not in kept]
+
+
 def design_quantized(
     source: Checkpoint,
     target: RoundingTarget,
@@ -92,10 +116,14 @@ def design_quantized(
         stored_as = Quantized(scheme.name, scheme.activations)
         quantized |= dict.fromkeys((weight.name for weight in own), stored_as)
         if target.rounding != "nearest":
-            roundable |= {weight.name: scheme for weight in own if not scheme.keeps(weight)}
+            roundable |= {weight.name: scheme for weight in own if not scheme.copies(weight)}
     return Blueprint(
         files=files,
-        config={**(source.config or {}), "quantization_config": declared},
+        config={
+            **(source.config or {}),
+            **layout.settings(source),
+            "quantization_config": declared,
+        },
         fates=fates,
         small_files=layout.small_files(declared) | index,
         format=layout.method,
@@ -110,20 +138,23 @@ def store_groups(
     source: Checkpoint, layout: WritableLayout[S], assignment: Assignment[S], main_scheme: S
 ) -> tuple[list[list[PlannedTensor]], list[Fate]]:
     """Plans what is stored for each of the source's fused groups."""
-    groups, fates = [], []
+    groups, fates, drafts = [], [], draft_tensors(source)
     for group in fused_groups(source.tensors.values()):
         stored = []
         taken = [tensor for tensor in group if tensor.name not in assignment.kept]
         for tensor in group:
             if reason := assignment.kept.get(tensor.name):
-                dtype = plain_dtype(tensor, source)
-                stored += plan_tensors(_store_kept, layout, main_scheme, tensor, dtype)
+                scheme, dtype = main_scheme, plain_dtype(tensor, source)
+                stored += plan_tensors(_store_kept, layout, tensor, dtype)
                 fates.append(plain_fate(tensor, dtype, reason))
             else:
                 scheme = assignment.scheme_of(tensor)
                 stored += plan_tensors(_store_quantized, layout, scheme, tensor, taken)
                 action = Action.PACK if scheme.keeps(tensor) else Action.QUANTIZE
                 fates.append(fate(tensor, action, Role.LINEAR.value))
+            # A draft layer's cache is never measured, and vLLM has no place for its scales.
+            if tensor.name not in drafts:
+                stored += plan_tensors(_store_beside, layout, scheme, tensor)
         groups.append(stored)
     return groups, fates
 
@@ -140,17 +171,20 @@ def outline_of(source: Checkpoint, assignment: Assignment[S]) -> Outline[S]:
 
 
 @storable
-def _store_kept(
-    layout: WritableLayout[S], scheme: S, tensor: Tensor, dtype: DType
-) -> list[StoredTensor]:
-    return store_plain(tensor, dtype) + layout.store_beside(tensor, scheme)
+def _store_kept(layout: WritableLayout[S], tensor: Tensor, dtype: DType) -> list[StoredTensor]:
+    return layout.store_kept(tensor, dtype)
 
 
 @storable
 def _store_quantized(
     layout: WritableLayout[S], scheme: S, weight: Tensor, group: Sequence[Tensor]
 ) -> list[StoredTensor]:
-    return layout.store(weight, group, scheme) + layout.store_beside(weight, scheme)
+    return layout.store(weight, group, scheme)
+
+
+@storable
+def _store_beside(layout: WritableLayout[S], scheme: S, tensor: Tensor) -> list[StoredTensor]:
+    return layout.store_beside(tensor, scheme)
 
 
 def _family_notes(source: Checkpoint) -> Iterator[Finding]:

@@ -33,7 +33,7 @@ const CHECKS = {
 
 export function reportTiles(report) {
   const { source_bytes: before, output_bytes: after, tensors, generation, outputs } = report;
-  const rounded = report.with_rounded_inputs;
+  const { with_rounded_inputs: rounded, without_adapter: base } = report;
   const lowest = tensors.reduce(
     (least, tensor) => Math.min(least, tensor.sqnr_db ?? Infinity),
     Infinity,
@@ -53,6 +53,7 @@ export function reportTiles(report) {
     generation && generationTiles(generation),
     rounded &&
       tile("KL with rounded inputs", figure(rounded.kl_mean, 3), "on GPUs where they are rounded"),
+    base && tile("KL of the base model", figure(base.kl_mean, 3), "without the adapter"),
     outputs && outputTiles(outputs),
   );
 }

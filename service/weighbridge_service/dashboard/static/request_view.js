@@ -12,7 +12,8 @@ export function withoutBlanks(fields) {
 }
 
 export function requestView({ request, output, ...job }) {
-  const places = { Source: request.source, Reference: request.reference, Result: output?.uri };
+  const { source, adapter, reference } = request;
+  const places = { Source: source, Adapter: adapter, Reference: reference, Result: output?.uri };
   const times = { Created: job.created_at, Started: job.started_at, Finished: job.finished_at };
   const shown = (named, draw) =>
     Object.entries(named).map(([name, value]) => [name, value && draw(value)]);

@@ -12,7 +12,7 @@ from weighbridge.formats.layouts.compressed_tensors.compressor import (
 )
 from weighbridge.formats.layouts.parts import Names, Parts
 from weighbridge.formats.schemes.fp4 import MXFP4_INPUTS, Mxfp4, Nvfp4, nvfp4_inputs
-from weighbridge.formats.schemes.fp8 import Fp8, largest_code, static_inputs
+from weighbridge.formats.schemes.fp8 import MXFP8_INPUTS, Fp8, largest_code, static_inputs
 from weighbridge.writing.stored import StoredTensor
 from weighbridge_kernels.dtypes import E4M3, U8
 
@@ -44,6 +44,8 @@ class Fp8Compressor(Compressor[Fp8]):
         match inputs if _are_floats(inputs, 8) else None:
             case {"dynamic": True, "strategy": "token" | "tensor" as granularity}:
                 return InputQuantization(granularity, limit)
+            case {"dynamic": True, "group_size": 32, "scale_dtype": "torch.uint8"}:
+                return MXFP8_INPUTS
             case {"dynamic": True, "strategy": "group", "group_size": int(size)} if size > 0:
                 return InputQuantization("group", limit, group_size=size)
             case {"strategy": "tensor"}:

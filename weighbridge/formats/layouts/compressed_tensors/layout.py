@@ -20,7 +20,7 @@ from weighbridge.formats.layouts.compressed_tensors.groups import (
 )
 from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout
 from weighbridge.formats.layouts.parts import Parts
-from weighbridge.formats.schemes.fp4 import linked_in_groups
+from weighbridge.formats.schemes.fp4_tensors import linked_in_groups
 from weighbridge.formats.schemes.fp8 import KV_ROUNDING, Fp8
 from weighbridge.formats.schemes.scheme import Scheme
 from weighbridge.writing.stored import StoredTensor

@@ -1,0 +1,1 @@
+"""Mistral's own folders, `consolidated.safetensors` and `params.json`, in transformers' form."""

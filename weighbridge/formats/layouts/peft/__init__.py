@@ -1,0 +1,1 @@
+"""Merges a PEFT LoRA adapter into its base model, as views."""
