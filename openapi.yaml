@@ -1996,6 +1996,14 @@ components:
           title: Source
           description: '`hf://org/name[@revision][/path]`, `s3://bucket/prefix` or a path: a folder or
             one file.'
+        adapter:
+          anyOf:
+          - type: string
+            maxLength: 2048
+            minLength: 1
+          - type: 'null'
+          title: Adapter
+          description: A PEFT LoRA's folder. It is merged into `source` before anything else.
         target:
           anyOf:
           - oneOf:
@@ -2109,6 +2117,14 @@ components:
           title: Source
           description: '`hf://org/name[@revision][/path]`, `s3://bucket/prefix` or a path: a folder or
             one file.'
+        adapter:
+          anyOf:
+          - type: string
+            maxLength: 2048
+            minLength: 1
+          - type: 'null'
+          title: Adapter
+          description: A PEFT LoRA's folder. It is merged into `source` before anything else.
         target:
           anyOf:
           - oneOf:
@@ -3001,6 +3017,11 @@ components:
           - $ref: '#/components/schemas/Generation'
           - type: 'null'
           description: The figures on GPUs where the request's `runtime` rounds inputs of its own accord.
+        without_adapter:
+          anyOf:
+          - $ref: '#/components/schemas/Generation'
+          - type: 'null'
+          description: The base model's figures against the merged model, to set beside those in `generation`.
         calibration:
           anyOf:
           - $ref: '#/components/schemas/CalibrationRecord'
@@ -3028,6 +3049,7 @@ components:
       - outputs
       - runtimes
       - with_rounded_inputs
+      - without_adapter
       - calibration
       - mix
       title: Report

@@ -105,3 +105,17 @@ def _loaded(config, model_config):
 
 
 judge = server_judge(load)
+
+
+def decode_mxfp8(codes, scales):
+    from vllm.model_executor.layers.quantization.utils.mxfp8_utils import dequant_mxfp8_to_bf16
+
+    codes = torch.from_numpy(codes).view(torch.float8_e4m3fn)
+    return dequant_mxfp8_to_bf16(codes, torch.from_numpy(scales)).float().numpy()
+
+
+def encode_with_tekken(file, texts):
+    from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+    tokenizer = Tekkenizer.from_file(file)
+    return [tokenizer.encode(text, bos=True, eos=False) for text in texts]

@@ -24,9 +24,11 @@ AMX = _DATA["amx"].split()
 THOROUGH = _DATA["thorough"].split()
 
 
-def write_model(folder, name):
+def write_model(folder, name, **changes):
     """A model's name is its family's, with any further word after a plus sign."""
     family, settings = name.partition("+")[0], dict(MODELS[name])
+    for key, value in changes.items():
+        settings[key] = settings.get(key, {}) | value if key.endswith("_config") else value
     torch.manual_seed(0)
     if family.endswith("Model"):
         model = getattr(diffusers, family)(**settings).to(torch.bfloat16)

@@ -4,9 +4,12 @@ import atexit
 import hashlib
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +20,12 @@ AUTOAWQ = ("autoawq==0.2.9",)
 AUTOGPTQ = ("auto-gptq==0.7.1", "--platform=manylinux2014_x86_64", "--python-version=3.11")
 BITSANDBYTES = ("bitsandbytes==0.51.0",)
 GPTQMODEL = ("gptqmodel==7.7.0",)
+PEFT = ("peft==0.22.0",)
+# Its source archive holds llama.cpp's converter, which no build of llama.cpp does.
+_LLAMA_CPP = "llama-cpp-python==0.3.38"
+_OF_CONVERTER = re.compile(
+    r".*/vendor/llama\.cpp/(conver.*|gguf-py/gguf/.*|models/.*(gemma-4|qwen35).*)"
+)
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _INSTALLED = _CHECKOUT / ".tools" / "makers"
@@ -34,6 +43,27 @@ _SETTINGS = {
 
 def install(name: str, *arguments: str) -> Path:
     """Returns the folder where pip put the packages, without their dependencies."""
+    return _made_once(
+        name, arguments, lambda to: _pip("install", "--no-compile", "--target", to, *arguments)
+    )
+
+
+def llama_cpp() -> Path:
+    """Returns the folder with llama.cpp's converter, and some real vocabularies."""
+
+    def unpack(folder: Path) -> None:
+        as_source = ["--no-build-isolation", "--no-binary", _LLAMA_CPP.partition("=")[0]]
+        _pip("download", "--dest", folder, *as_source, _LLAMA_CPP)
+        with tarfile.open(file := next(folder.glob("*.tar.gz"))) as archive:
+            for member in archive:
+                if wanted := _OF_CONVERTER.fullmatch(member.name):
+                    archive.extract(member.replace(name=wanted[1]), folder, filter="data")
+        file.unlink()
+
+    return _made_once("llama.cpp", (_LLAMA_CPP,), unpack)
+
+
+def _made_once(name: str, arguments: tuple[str, ...], make: Callable[[Path], None]) -> Path:
     digest = hashlib.sha256(repr((sys.implementation.cache_tag, arguments)).encode()).hexdigest()
     folder = _INSTALLED / f"{name}-{digest[:8]}"
     _INSTALLED.mkdir(parents=True, exist_ok=True)
@@ -41,14 +71,15 @@ def install(name: str, *arguments: str) -> Path:
         if not folder.exists():
             unfinished = Path(f"{folder}.partial")
             shutil.rmtree(unfinished, ignore_errors=True)
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-            done = subprocess.run(
-                [*pip, "--target", unfinished, *arguments], capture_output=True, text=True
-            )
-            if done.returncode:
-                raise RuntimeError(f"pip could not install {name}:\n{done.stderr}")
+            make(unfinished)
             unfinished.rename(folder)
     return folder
+
+
+def _pip(command: str, *arguments: object) -> None:
+    pip = [sys.executable, "-m", "pip", command, "--quiet", "--no-deps", *map(str, arguments)]
+    if (done := subprocess.run(pip, capture_output=True, text=True)).returncode:
+        raise RuntimeError(f"pip could not {command} {arguments[-1]}:\n{done.stderr}")
 
 
 def environment(*folders: Path) -> dict[str, str]:

@@ -64,7 +64,7 @@ def _too_large(file: File, excess: str) -> CheckpointError:
     return CheckpointError(ErrorCode.LIMIT_EXCEEDED, f"{file.uri} {excess}; is it the right file?")
 
 
-def json_bytes(document: Mapping[str, Any]) -> bytes:
+def json_bytes(document: Mapping[str, Any] | list[Any]) -> bytes:
     content = BytesIO()  # `dumps` would hold every piece of a large index as a string of its own.
     content.writelines(map(str.encode, json.JSONEncoder(indent=2).iterencode(document)))
     content.write(b"\n")

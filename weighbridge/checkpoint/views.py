@@ -102,6 +102,22 @@ def transposed(matrix: Tensor) -> Tensor:
     return matrix.whole if isinstance(matrix, Transposed) else Transposed(matrix)
 
 
+def _renamed(name: str, matrix: Tensor) -> Tensor:
+    if isinstance(matrix, Transposed):  # So it can still be turned back for nothing.
+        return Transposed(_renamed(name, matrix.whole))
+    return RowRange(name, matrix.shape, matrix)
+
+
+def some_rows(name: str, matrix: Tensor, first: int, count: int) -> Tensor:
+    """Rows that are one part of a concatenation are taken from that, so that its codes show."""
+    start = 0
+    for part in matrix.parts if isinstance(matrix, Concatenated) else ():
+        if (start, part.rows) == (first, count):
+            return RowRange(name, part.shape, part)
+        start += part.rows
+    return RowRange(name, (count, matrix.cols), matrix, first)
+
+
 def matrices_of(tensor: Tensor) -> list[Tensor]:
     """Returns a matrix for each expert of a 3-D tensor, and any other tensor as it is."""
     if len(tensor.shape) != 3:
@@ -110,10 +126,7 @@ def matrices_of(tensor: Tensor) -> list[Tensor]:
     parts = whole.parts if isinstance(whole, Concatenated) else ()
     # A stack that was made of its matrices gives those back, so that their codes can be reached.
     if [part.shape for part in parts] == [tensor.shape[1:]] * tensor.shape[0]:
-        return [
-            RowRange(tensor.name, part.shape, part) if part.name != tensor.name else part
-            for part in parts
-        ]
+        return [part if part.name == tensor.name else _renamed(tensor.name, part) for part in parts]
     count, rows, cols = tensor.shape
     return [RowRange(tensor.name, (rows, cols), tensor, index * rows) for index in range(count)]
 

@@ -92,8 +92,8 @@ class FindingCode(StrEnum):
     TENSORS_SET_ASIDE = auto()
     """A GGUF holds tensors that are no part of the model, and they are left out. This is a note."""
     TOWER_LEFT_OUT = auto()
-    """An `mmproj` file beside a GGUF holds a vision or audio tower, and was not read. This is a
-    note."""
+    """An `mmproj` file beside a GGUF holds a tower that cannot be restored, or may be another
+    model's. This is a note."""
     MISSING_TOKENIZER = auto()
     """No tokenizer is written, as a GGUF has none, or one of a kind that cannot be rebuilt. This
     warns; set `config_from`."""

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from weighbridge.checkpoint import Checkpoint, Tensor
-from weighbridge.checkpoint.views import RowRange, matrices_of, transposed
+from weighbridge.checkpoint.views import (
+    Concatenated,
+    RowRange,
+    matrices_of,
+    some_rows,
+    stacked,
+    transposed,
+)
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.families.catalog import family_name, text_family_name, text_family_of
@@ -94,9 +101,20 @@ def unstack_experts(checkpoint: Checkpoint) -> Checkpoint:
     if not split:
         return checkpoint
     naming = _naming_of(checkpoint, next(iter(split.values()))[0].name)
-    tensors = (part for name, t in checkpoint.tensors.items() for part in split.get(name, [t]))
-    renamed = (_renamed(tensor, naming) for tensor in tensors)
-    return replace(checkpoint, tensors={tensor.name: tensor for tensor in renamed})
+    tensors, dtypes, wide = {}, {}, checkpoint.original_dtypes
+    for name, tensor in checkpoint.tensors.items():
+        for part in (_renamed(each, naming) for each in split.get(name, [tensor])):
+            tensors[part.name] = part
+            if dtype := wide.get(name if name not in split else _stored_name(part)):
+                dtypes[part.name] = dtype
+    return replace(checkpoint, tensors=tensors, original_dtypes=dtypes)
+
+
+def _stored_name(part: Tensor) -> str:
+    """Returns the name of the checkpoint's tensor that a single expert was cut from."""
+    while isinstance(part, RowRange) and expert_stack_of(part.name):
+        part = part.whole
+    return part.name
 
 
 def stacked_alike(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
@@ -126,6 +144,7 @@ def _split(
     biases = [checkpoint.tensors.get(f"{stack.name}_bias") for stack in found]
     matrices = [matrices_of(stack) for stack in found]
     layers: list[Tensor] = []
+    of_biases: dict[str, list[Tensor]] = {bias.name: [] for bias in biases if bias}
     for expert in range(found[0].shape[0]):
         for names, own, bias in zip(stacking.values(), matrices, biases, strict=True):
             matrix = transposed(own[expert]) if is_transposed else own[expert]
@@ -134,11 +153,10 @@ def _split(
             rows = matrix.rows // len(names)
             for place, name in enumerate(names):
                 layer = f"{block}experts.{expert}.{name}"
-                layers.append(
-                    RowRange(f"{layer}.weight", (rows, matrix.cols), matrix, place * rows)
-                )
-                layers += [RowRange(f"{layer}.bias", (rows,), bias, expert)] if bias else []
-    return {found[0].name: layers} | {each.name: [] for each in (*found[1:], *biases) if each}
+                layers.append(some_rows(f"{layer}.weight", matrix, place * rows, rows))
+                if bias:
+                    of_biases[bias.name].append(RowRange(f"{layer}.bias", (rows,), bias, expert))
+    return {found[0].name: layers} | {each.name: [] for each in found[1:]} | of_biases
 
 
 def _stacks_of(checkpoint: Checkpoint, stacking: Stacking, block: str) -> list[Tensor]:
@@ -231,6 +249,18 @@ def stacks_for_loading(checkpoint: Checkpoint) -> dict[str, Stack]:
         if stacking := next(fitting, None):
             stacks |= restacked(checkpoint, stacking, block, form.is_transposed)
     return stacks
+
+
+def stack_experts(checkpoint: Checkpoint) -> Checkpoint:
+    """Joins single experts where the class takes them in no other form."""
+    tensors = dict(checkpoint.tensors)
+    for name, stack in stacks_for_loading(checkpoint).items():
+        joined = [Concatenated(name, own) if own[1:] else own[0] for own in stack.experts]
+        matrices = list(map(transposed, joined)) if stack.is_transposed else joined
+        tensors[name] = stacked(name, stack.shape, matrices)
+        for part in itertools.chain(*stack.experts):
+            del tensors[part.name]
+    return replace(checkpoint, tensors=tensors)
 
 
 def _takes_only(checkpoint: Checkpoint, stacking: Stacking, block: str) -> bool:

@@ -81,7 +81,7 @@ def _gguf_contents(snapshot: Snapshot) -> _Contents:
     infos = {info.name: info for header in headers for info in header.tensors}
     family = str(_shown(headers[0].metadata.get("general.architecture", "")))
     tensors, obstacle = [], None
-    if language := language_family(family, infos):
+    if language := language_family(family, [*infos, *headers[0].metadata]):
         family = language.model_type
     elif diffusion := diffusion_family(infos):
         family = diffusion[0].class_name

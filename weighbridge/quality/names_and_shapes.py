@@ -10,7 +10,7 @@ from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.checkpoint.embedder import MODULES_NAME
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.findings import Finding, finding
-from weighbridge.families.catalog import architecture_of
+from weighbridge.families.catalog import architecture_of, family_of
 from weighbridge.families.class_facts import (
     INDEX,
     ClassFacts,
@@ -218,6 +218,8 @@ def _surplus(checkpoint: Checkpoint, facts: ClassFacts) -> list[Finding]:
     # A relative's loader may rename its head's tensors by rules that were not studied.
     is_relative = facts.name in facts.relatives
     if architecture_of(checkpoint) != facts.name or is_relative or not has_studied_kinds:
+        return []
+    if family_of(checkpoint).experts and not facts.stacks:  # It was studied without its experts.
         return []
     for name in {unnumbered(name): name for name in reversed([*checkpoint.tensors])}.values():
         is_of_layer = name != unnumbered(name) and not _MAY_BE_SURPLUS.search(name)

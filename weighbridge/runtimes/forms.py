@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from weighbridge.checkpoint import Checkpoint, Config, Tensor
 from weighbridge.checkpoint.config import model_dtype
 from weighbridge.checkpoint.embedder import MODULES_NAME
+from weighbridge.checkpoint.encoding import Encoding
 from weighbridge.contract.targets import Target
 from weighbridge.families.catalog import (
     architecture_of,
@@ -103,8 +104,15 @@ def stored_form(stored: Checkpoint, files: Collection[str]) -> Form:
     traits = dict(_traits(stored, stored.format, quantized, declared))
     if stored.format == "pytorch" and not any(name.startswith("pytorch_model") for name in files):
         traits["model.pt"] = None
+    if any(_is_mxfp8(tensor.encoding) for tensor in stored.tensors.values()):
+        traits["mxfp8"] = None
     parts = _parts(stored, stored.format, quantized, declared)
     return Form(stored, traits, False, stored.rules.launch_command, parts)
+
+
+def _is_mxfp8(encoding: Encoding) -> bool:
+    inputs = encoding.inputs
+    return bool(inputs and (inputs.scale_dtype, inputs.group_size) == ("e8m0", 32))
 
 
 def _parts(

@@ -234,7 +234,7 @@ def plan_conversion(
     if "adapter" in inputs:
         source, unadapted = merge_adapter(source, inputs["adapter"], "config_from" in inputs)
     if reference and is_language_part(source, reference):
-        reference, first_notes = language_part(reference), [_lacks_towers(source)]
+        reference, first_notes = language_part(reference, source), [_lacks_towers(source)]
     if target := request.target:
         edited = edited_for(target, source)
         blueprint = design_output(edited, target, request.runtime, high)

@@ -13,7 +13,8 @@ from weighbridge.checkpoint.refusals import inconsistent, unsupported
 from weighbridge.checkpoint.views import View
 from weighbridge.formats.layouts.layout import Layout
 from weighbridge.formats.layouts.parts import Parts
-from weighbridge.formats.schemes.fp8 import FP8_TOLERANCE, Fp8, static_inputs
+from weighbridge.formats.schemes.fp8 import Fp8, static_inputs
+from weighbridge.formats.schemes.fp8_rounding import FP8_TOLERANCE
 from weighbridge.formats.schemes.scheme import number_reader
 from weighbridge_kernels.dtypes import E4M3, F32, Array, DType
 from weighbridge_kernels.fp8 import E4M3_MAX

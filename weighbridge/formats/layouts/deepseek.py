@@ -14,7 +14,6 @@ from weighbridge.checkpoint.refusals import inconsistent, listed_modules
 from weighbridge.checkpoint.views import Reshaped, matrices_of, stacked
 from weighbridge.families.catalog import family_name
 from weighbridge.families.experts import expert_stack_of
-from weighbridge.families.roles import Role, role_of
 from weighbridge.formats.layouts.exclusions import all_but
 from weighbridge.formats.layouts.layout import Declares, Outline, WritableLayout, named_method
 from weighbridge.formats.layouts.parts import Names, Parts, store_parts
@@ -125,7 +124,7 @@ def _covered(
     if scales.shape in ((codes.rows,), (codes.rows, 1)) and codes.rows > 1:
         return "channel"
     # DeepSeek V4.1's tables are looked up by row, so their rows share no scale.
-    is_table = role_of(codes) is Role.EMBEDDING and scales.shape[:1] == (codes.rows,)
+    is_table = ".embed." in codes.name and scales.shape[:1] == (codes.rows,)
     return (1, block[1]) if block and is_table else block or "tensor"
 
 

@@ -9,13 +9,17 @@ import numpy as np
 
 from weighbridge.checkpoint import Band, Tensor
 from weighbridge.checkpoint.encoding import Encoding
-from weighbridge.checkpoint.views import RowRange
+from weighbridge.checkpoint.views import RowRange, View
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.fusion import fusion_key
+from weighbridge.formats.schemes.ggml import GgmlTensor
+from weighbridge.formats.schemes.integers.codes import pack_across
 from weighbridge.formats.schemes.scheme import Part, WrongPartError, number_reader
 from weighbridge_kernels import fp4, swizzle
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
+
+_GGML_BLOCK_BYTES = 17
 
 
 class Fp4Tensor(Tensor):
@@ -121,10 +125,30 @@ class Fp4Rows(NamedTuple):
         return codes.view(U8), scales.view(U8)
 
 
+class _GgmlCodes(View):
+    """ggml's block is a scale, and 16 bytes whose low halves come before their high halves."""
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        pairs = self.whole.read(start, stop).reshape(-1, _GGML_BLOCK_BYTES)[:, 1:]
+        codes = np.concatenate([pairs & 15, pairs >> 4], axis=1).reshape(stop - start, -1)
+        return pack_across(codes)
+
+
+class _GgmlScales(View):
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        return np.ascontiguousarray(self.whole.read(start, stop)[:, ::_GGML_BLOCK_BYTES])
+
+
 def fp4_in(weight: Tensor) -> Fp4Rows | None:
     """Returns the codes that a weight's values come from, if they are FP4."""
     if isinstance(weight, RowRange) and (rows := fp4_in(weight.whole)):
         return Fp4Rows(rows.whole, rows.first + weight.first)
+    if isinstance(weight, GgmlTensor) and weight.type.name == "MXFP4":
+        parts: dict[Part, Tensor] = {
+            "codes": _GgmlCodes(weight.blocks, (weight.rows, weight.cols // 2)),
+            "scales": _GgmlScales(weight.blocks, (weight.rows, weight.cols // fp4.MXFP4_BLOCK)),
+        }
+        weight = Fp4Tensor(weight.name, parts, weight.encoding)
     return Fp4Rows(weight, 0) if isinstance(weight, Fp4Tensor) else None
 
 

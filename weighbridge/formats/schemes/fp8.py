@@ -13,15 +13,13 @@ from weighbridge.checkpoint.encoding import (
     Activations,
     Encoding,
     InputQuantization,
-    Limits,
-    Tolerance,
 )
 from weighbridge.checkpoint.views import View
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.families.kv_cache import attention_of, kv_key
 from weighbridge.formats.schemes.fp4_tensors import is_mxfp4
-from weighbridge.formats.schemes.fp8_rounding import Rounding
+from weighbridge.formats.schemes.fp8_rounding import FP8_TOLERANCE, Rounding
 from weighbridge.formats.schemes.scheme import Part, Scheme, WrongPartError, calibrated
 from weighbridge.writing.banded import EncodedPart
 from weighbridge.writing.engine import Stream
@@ -31,7 +29,6 @@ from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
 from weighbridge_kernels.rounding import Numbers
 
-FP8_TOLERANCE = Tolerance(min_sqnr_db=Limits(30, 28), min_row_sqnr_db=Limits(24, 18))
 BLOCK = (128, 128)
 MX_BLOCK = (1, 32)
 MXFP8_INPUTS = InputQuantization("group", scale_dtype="e8m0", group_size=MX_BLOCK[1])

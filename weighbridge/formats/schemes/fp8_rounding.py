@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weighbridge.checkpoint import Band, Tensor
+from weighbridge.checkpoint.encoding import Limits, Tolerance
 from weighbridge.writing.banded import (
     EncodedPart,
     Form,
@@ -21,6 +22,8 @@ from weighbridge_kernels import floats, fp8
 from weighbridge_kernels.blocks import Block, grid_shape
 from weighbridge_kernels.dtypes import E4M3, F32, U8, Array, DType
 from weighbridge_kernels.rounding import Numbers
+
+FP8_TOLERANCE = Tolerance(min_sqnr_db=Limits(30, 28), min_row_sqnr_db=Limits(24, 18))
 
 _SAMPLE_ROWS = 128
 _MOST_GAIN_ERROR = 0.01

@@ -6,7 +6,7 @@ from functools import cache
 from weighbridge.checkpoint.encoding import Encoding, Limits, Tolerance
 from weighbridge.checkpoint.tensor import plain_encoding
 from weighbridge.formats.containers.gguf.types import GgmlType
-from weighbridge.formats.schemes.fp8 import FP8_TOLERANCE
+from weighbridge.formats.schemes.fp8_rounding import FP8_TOLERANCE
 
 # SQNR, row SQNR and gain error at which to warn: just past the worst of 49 matrices of SmolLM2,
 # quantized by ggml with and without an importance matrix. Q2_0 has TQ2_0's limits.

@@ -15,10 +15,12 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import finding
+from weighbridge.families.experts import stack_experts
 from weighbridge.formats.containers.gguf.byte_order import check_byte_order
-from weighbridge.formats.containers.gguf.header import MAGIC
-from weighbridge.formats.containers.gguf.shards import is_gguf, read_headers
-from weighbridge.formats.layouts.llama_cpp import diffusion, language
+from weighbridge.formats.containers.gguf.header import MAGIC, Header
+from weighbridge.formats.containers.gguf.shards import is_gguf, read_headers, read_projector
+from weighbridge.formats.layouts.llama_cpp import diffusion, language, pooling
+from weighbridge.formats.layouts.llama_cpp.towers.joining import with_tower
 from weighbridge.formats.schemes.ggml import stored_tensor
 from weighbridge.storage.parallel import Pool
 from weighbridge.storage.snapshot import Snapshot
@@ -55,16 +57,27 @@ def read(snapshot: Snapshot, config_from: Snapshot | None, stored_names: bool) -
         stored = replace(stored, side_files=side_files)
     prevailing = _prevailing_dtype(tensors.values())
     model = _restore(stored, headers[0].metadata, given, prevailing)
+    if not model.is_diffusers:
+        model = stack_experts(_with_projector(model, snapshot, headers[0], given))
     named = str(model.setting("dtype") or model.setting("torch_dtype"))
     dtypes = _original_dtypes(model.tensors, FLOAT_DTYPES.get(named, prevailing))
-    findings = list(model.findings)
-    if projectors := [name for name in snapshot.files if "mmproj" in name.lower()]:
-        message = (
-            f"{projectors[0]} holds a vision or audio tower. An mmproj file is not read, so this "
-            "is the language model alone."
-        )
-        findings.append(finding("info", FindingCode.TOWER_LEFT_OUT, message))
-    return replace(model, original_dtypes=dtypes, findings=findings)
+    return replace(model, original_dtypes=dtypes)
+
+
+def _with_projector(
+    model: Checkpoint, snapshot: Snapshot, header: Header, given: Config | None
+) -> Checkpoint:
+    """A tower that cannot be restored is left out, as the language model works without it."""
+    try:
+        if (projector := read_projector(snapshot, header)) is None:
+            return model
+        check_byte_order([projector])
+        return with_tower(model, header.metadata, projector, given)
+    except CheckpointError as error:
+        problem = re.sub(r"; convert .*", "", error.message)
+    message = f"The mmproj file is left out, so this is the language model alone: {problem}."
+    note = finding("info", FindingCode.TOWER_LEFT_OUT, message)
+    return replace(model, findings=[*model.findings, note])
 
 
 def _restore(
@@ -73,7 +86,10 @@ def _restore(
     if any(key.startswith("prism.hadamard.") for key in metadata):
         raise _unsupported(stored, "holds rotated weights, which only their own runtime can use")
     architecture = str(metadata.get("general.architecture", "unnamed"))[:80]
-    if family := language.language_family(architecture, stored.tensors):
+    names = {*stored.tensors, *metadata}
+    if pooling.scores_repeat_embedding(stored.tensors, metadata):
+        names.remove(pooling.SCORES)
+    if family := language.language_family(architecture, names):
         if str(metadata.get("general.type")) == "adapter":
             raise _unsupported(stored, "is an adapter, not a model")
         return language.restore(stored, family, metadata, given, dtype.name)

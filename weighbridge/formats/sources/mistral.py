@@ -9,8 +9,10 @@ from weighbridge.checkpoint.json_files import read_json_object
 from weighbridge.checkpoint.side_files import NATIVE_CONFIG
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import finding
+from weighbridge.families.experts import stack_experts
 from weighbridge.formats.layouts.detection import decode_layout
 from weighbridge.formats.layouts.mistral import config, names
+from weighbridge.formats.layouts.mistral.tekken import TEKKEN_NAME, tokenizer_files
 from weighbridge.storage.files import File
 
 
@@ -27,6 +29,8 @@ def restore(stored: Checkpoint, files: Mapping[str, File]) -> Checkpoint:
     settings = stored.config or config.config_of(params, stored.tensors[names.MARK].dtype.name)
     settings = settings | {"quantization_config": config.quantization_of(params)}
     side_files = {name: each for name, each in stored.side_files.items() if name != NATIVE_CONFIG}
+    if TEKKEN_NAME in side_files and "tokenizer.json" not in side_files:
+        side_files = tokenizer_files(side_files[TEKKEN_NAME]) | side_files
     tensors = names.renamed(stored.uri, stored.tensors, params)
     model = decode_layout(
         replace(stored, config=settings, tensors=tensors, side_files=side_files), {}
@@ -40,7 +44,7 @@ def restore(stored: Checkpoint, files: Mapping[str, File]) -> Checkpoint:
     note = finding("warn" if unread else "info", FindingCode.FROM_NATIVE_FILES, message)
     # Its own config lists modules under its own names, and no stock loader gets to see it.
     findings = [each for each in model.findings if each.code != FindingCode.CONFIG_MISMATCH]
-    return replace(
+    native = replace(
         model,
         format="mistral",
         tensors=names.with_halved_heads(stored.uri, model.tensors, params),
@@ -48,3 +52,4 @@ def restore(stored: Checkpoint, files: Mapping[str, File]) -> Checkpoint:
         undecoded=None,
         rules=FormatRules("none"),
     )
+    return stack_experts(native)

@@ -11,7 +11,7 @@ import torch
 
 import weighbridge
 from tests.formats.containers.gguf.files import Contents, Type, fixture, relabel, tiny_llama
-from tests.formats.layouts.llama_cpp.converters import to_gguf
+from tests.formats.layouts.llama_cpp.converters import stand_in
 from tests.formats.layouts.llama_cpp.outputs import (
     assert_same_tensors,
     convert,
@@ -56,7 +56,7 @@ def test_a_folder_of_quantizations_lists_them_and_companions_do_not_count(plain,
 @pytest.mark.parametrize("form", ["whole", "both", "draft layer"])
 def test_every_form_of_deepseeks_attention_gives_the_same_model(form, tmp_path):
     original = write_original("deepseek v3", tmp_path / "original")
-    contents = Contents.at(to_gguf(original, tmp_path / "split.gguf"))
+    contents = Contents.at(stand_in(original).save(tmp_path / "split.gguf"))
     if form == "draft layer":
         contents.metadata |= {"deepseek2.block_count": 3, "deepseek2.nextn_predict_layers": 1}
         contents.put("blk.2.nextn.eh_proj.weight", np.ones((4, 4)))
@@ -74,7 +74,7 @@ def test_every_form_of_deepseeks_attention_gives_the_same_model(form, tmp_path):
 
 def test_early_mixtral_files_have_a_tensor_for_each_expert(tmp_path):
     original = write_original("mixtral", tmp_path / "original")
-    contents = Contents.at(to_gguf(original, tmp_path / "stacked.gguf"))
+    contents = Contents.at(stand_in(original).save(tmp_path / "stacked.gguf"))
     for name in [name for name in contents.tensors if "_exps" in name]:
         kind, experts = contents.tensors.pop(name)
         for index, blocks in enumerate(experts):

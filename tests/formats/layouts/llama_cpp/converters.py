@@ -1,24 +1,17 @@
-"""From a transformers folder to a GGUF.
+"""From a transformers folder to a GGUF: by llama.cpp's own converter, or by a stand-in.
 
-With LLAMA_CPP set to a checkout of llama.cpp, its own converter does this. Otherwise a stand-in
-does, which takes its names from the `gguf` package and writes no tokenizer.
+The stand-in takes its names from the `gguf` package, and gives contents that a test can change.
 """
 
-import json
-import os
 import re
-import shutil
-import subprocess
-import sys
 
 import gguf
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.formats.containers.gguf.files import Contents, Type, fixture
-
-LLAMA_CPP = os.environ.get("LLAMA_CPP")
+from tests.formats.containers.gguf.files import Contents, Type
+from tests.makers.packages import call, llama_cpp
 
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3"}
 _ARCHITECTURES |= {"deepseek_v2": "deepseek2", "deepseek_v3": "deepseek2"}
@@ -40,21 +33,8 @@ _KEYS = """
 """
 
 
-def vocabulary_size(model_type):
-    """For these, llama.cpp takes only a byte-level tokenizer, and only one that it knows."""
-    return 46440 if LLAMA_CPP and re.search("deepseek|moe", model_type) else 384
-
-
-def to_gguf(folder, path):
-    if not LLAMA_CPP:
-        return stand_in(folder).save(path)
-    is_large = json.loads((folder / "config.json").read_text())["vocab_size"] > 384
-    for file in fixture("qwen3_moe/hf" if is_large else "llama/hf").glob("tokenizer*"):
-        shutil.copyfile(file, folder / file.name)
-    script = f"{LLAMA_CPP}/convert_hf_to_gguf.py"
-    subprocess.run(
-        [sys.executable, script, folder, "--outtype=bf16", "--outfile", path], check=True
-    )
+def to_gguf(folder, path, splitting, *flags):
+    call(llama_cpp(), "tests.makers.with_llama_cpp.convert", folder, path, splitting, *flags)
     return path
 
 

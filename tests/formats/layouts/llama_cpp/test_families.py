@@ -1,12 +1,16 @@
 """Families and rope settings that have no fixture: a random model, to GGUF and back."""
 
 import json
+import re
+import shutil
 
 import pytest
 import torch
 import transformers
 
-from tests.formats.layouts.llama_cpp.converters import to_gguf, vocabulary_size
+from tests.families.vocabularies import SIZE, write_vocabulary
+from tests.formats.containers.gguf.files import fixture
+from tests.formats.layouts.llama_cpp.converters import to_gguf
 from tests.formats.layouts.llama_cpp.outputs import (
     assert_same_logits,
     assert_same_tensors,
@@ -97,7 +101,10 @@ def write_original(case, folder):
     model_type, settings = CASES[case]
     settings = SIZES | ({} if model_type == "mamba" else DECODER) | settings
     config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=vocabulary_size(model_type), pad_token_id=None, **settings
+        model_type,
+        vocab_size=SIZE if re.search("deepseek|qwen", case) else 384,
+        pad_token_id=None,
+        **settings,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
@@ -110,7 +117,13 @@ def write_original(case, folder):
 @pytest.mark.parametrize("case", CASES)
 def test_a_model_comes_back_with_its_bits_and_its_logits(case, tmp_path):
     original = write_original(case, tmp_path / "original")
-    report = convert(to_gguf(original, tmp_path / "model.gguf"), tmp_path / "out")
+    # For these, the converter takes only a byte-level tokenizer, or only SentencePiece's.
+    if re.search("deepseek|qwen", case):
+        write_vocabulary(original, "qwen2")
+    else:
+        for file in fixture("llama/hf").glob("tokenizer*"):
+            shutil.copyfile(file, original / file.name)
+    report = convert(to_gguf(original, tmp_path / "model.gguf", "qwen2"), tmp_path / "out")
     assert_same_tensors(stored(tmp_path / "out"), stored(original))
     assert_same_logits(tmp_path / "out", original)
     assert not messages(report, "unused_metadata")

@@ -51,6 +51,16 @@ class Metadata:
 
         return self._scalar(key, default, accepts, f"one integer of at least {least}")
 
+    def count_of_layer(self, key: str, layer: int) -> int:
+        """The key may have one count, or one for each layer."""
+        counts = self._values.get(key)
+        if not isinstance(counts, np.ndarray):
+            return int(self.count(key))
+        self._asked.add(key)
+        if counts.dtype.kind not in "iu" or layer >= len(counts) or counts[layer] < 1:
+            raise self.invalid(key, f"has no positive integer for layer {layer}")
+        return int(counts[layer])
+
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
         def accepts(value: Any) -> bool:
             return type(value) in (int, float) and math.isfinite(value) and value >= 0

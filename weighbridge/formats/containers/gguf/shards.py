@@ -12,7 +12,8 @@ from weighbridge.storage.snapshot import Snapshot
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 # Vision projectors and importance matrices are published beside the model.
-_COMPANION = re.compile(r"(?i)(^|[/._-])mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")
+_PROJECTOR = re.compile(r"(?i)(^|[/._-])mmproj")
+_COMPANION = re.compile(_PROJECTOR.pattern + r"|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")
 _MAX_LISTED = 40
 
 
@@ -41,10 +42,14 @@ def _all_shards(name: str) -> list[str]:
     return [f"{shard['stem']}-{n:05}-of-{shard['count']}{shard['suffix']}" for n in numbers]
 
 
-def _choose(snapshot: Snapshot) -> str:
+def _models_in(snapshot: Snapshot) -> list[str]:
     first_shard = r"\g<stem>-00001-of-\g<count>\g<suffix>"
     found = sorted({_SHARD.sub(first_shard, name) for name in snapshot.files if is_gguf(name)})
-    models = [name for name in found if not _COMPANION.search(name)] or found
+    return [name for name in found if not _COMPANION.search(name)] or found
+
+
+def _choose(snapshot: Snapshot) -> str:
+    models = _models_in(snapshot)
     if len(models) > 1:
         more = f", and {len(models) - _MAX_LISTED} more" if len(models) > _MAX_LISTED else ""
         raise CheckpointError(
@@ -53,6 +58,30 @@ def _choose(snapshot: Snapshot) -> str:
             f"{', '.join(models[:_MAX_LISTED])}{more}",
         )
     return models[0]
+
+
+def read_projector(snapshot: Snapshot, model: Header) -> Header | None:
+    """Returns the header of the model's `mmproj` file, the most exact one if there are several."""
+    names = [name for name in snapshot.files if is_gguf(name) and _PROJECTOR.search(name)]
+    if not (names := [name for name in names if snapshot.files[name] is not model.file]):
+        return None
+    with Pool(model.file.remote) as pool:
+        headers = list(pool.map(read_header, [snapshot.files[n] for n in names[:_MAX_LISTED]]))
+    # A folder may hold several models, whose towers have the same shapes.
+    own = [each for each in headers if _model_name(each) == _model_name(model)]
+    if not own and len(_models_in(snapshot)) == len(set(map(_model_name, headers))) == 1:
+        own = headers
+    if not own:
+        raise CheckpointError(
+            ErrorCode.AMBIGUOUS_SOURCE,
+            f"{names[0]} does not have the `general.name` of {model.file.name}; if they belong "
+            "together, put the two into a folder of their own",
+        )
+    return max(own, key=lambda each: (each.file.size, "bf16" in each.file.name.lower()))
+
+
+def _model_name(header: Header) -> str:
+    return str(header.metadata.get("general.name", "")).lower()
 
 
 def _check_split(headers: list[Header]) -> None:

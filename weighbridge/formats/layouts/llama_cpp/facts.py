@@ -41,6 +41,9 @@ class Facts:
     """These tensors belong in the config. Whoever uses one removes it."""
 
     sparse_layers: list[int] = field(default_factory=list)
+    layers_with: dict[str, list[int]] = field(default_factory=dict)
+    """These layers have each of the family's `parts`."""
+
     findings: list[Finding] = field(default_factory=list)
     unsettled: list[str] = field(default_factory=list)
     """Each of these clauses says why no config can be written."""
@@ -62,8 +65,6 @@ def require_same_model(uri: str, derived: Config, given: Config) -> None:
     ]
     if derived.get("tie_word_embeddings") and given.get("tie_word_embeddings") is False:
         conflicts.append("has a separate output head, which the file lacks")
-    if "text_config" in given:
-        conflicts.append("describes a multimodal model, and the file holds its language model only")
     if conflicts:
         raise RequestError(
             ErrorCode.INVALID_REQUEST,

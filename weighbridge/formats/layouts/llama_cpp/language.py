@@ -10,11 +10,27 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
+from weighbridge.families.language_part import language_config
 from weighbridge.formats.containers.gguf.metadata import Metadata
-from weighbridge.formats.layouts.llama_cpp import rope, unfusing
+from weighbridge.formats.layouts.llama_cpp import pooling, rope, unfusing
 from weighbridge.formats.layouts.llama_cpp.facts import Facts, inferred, require_same_model
-from weighbridge.formats.layouts.llama_cpp.families import deepseek, gemma, gpt2, llama, mamba, qwen
-from weighbridge.formats.layouts.llama_cpp.families.decoder import LanguageFamily
+from weighbridge.formats.layouts.llama_cpp.families import (
+    bert,
+    deepseek,
+    gemma,
+    glm,
+    gpt2,
+    llama,
+    mamba,
+    qwen,
+    qwen3_5,
+)
+from weighbridge.formats.layouts.llama_cpp.families.decoder import ROUTER_BIAS, LanguageFamily
+from weighbridge.formats.layouts.llama_cpp.families.gemma4 import GEMMA4
+from weighbridge.formats.layouts.llama_cpp.families.gpt_oss import GPT_OSS
+from weighbridge.formats.layouts.llama_cpp.families.hunyuan import HY_V3
+from weighbridge.formats.layouts.llama_cpp.families.minimax import MINIMAX_M2
+from weighbridge.formats.layouts.llama_cpp.families.nemotron import NEMOTRON_H
 from weighbridge.formats.layouts.llama_cpp.families.phi3 import PHI3
 from weighbridge.formats.layouts.llama_cpp.rules import Renamer
 from weighbridge.formats.layouts.llama_cpp.tokenizer_files import TokenizerMetadata
@@ -23,32 +39,55 @@ FAMILIES = {
     "llama": llama.LLAMA,
     "granite": llama.GRANITE,
     "smollm3": llama.SMOLLM3,
+    "mistral3": llama.MISTRAL,
+    "mistral4": deepseek.MISTRAL4,
     "qwen2": qwen.QWEN2,
     "qwen2moe": qwen.QWEN2_MOE,
+    "qwen2vl": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3moe": qwen.QWEN3_MOE,
+    "qwen3vl": qwen.QWEN3,
+    "qwen3vlmoe": qwen.QWEN3_MOE,
+    "qwen35": qwen3_5.QWEN3_5,
+    "qwen35moe": qwen3_5.QWEN3_5_MOE,
     "gemma": gemma.GEMMA,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
+    "gemma4": GEMMA4,
     "phi3": PHI3,
     "gpt2": gpt2.GPT2,
+    "gpt-oss": GPT_OSS,
     "deepseek2": deepseek.DEEPSEEK_V2,
+    "deepseek32": deepseek.DEEPSEEK_V32,
+    "glm4": glm.GLM4,
+    "glm4moe": glm.GLM4_MOE,
+    "glm-dsa": deepseek.GLM_DSA,
+    "minimax-m2": MINIMAX_M2,
+    "hy_v3": HY_V3,
+    "nemotron_h": NEMOTRON_H,
+    "nemotron_h_moe": NEMOTRON_H,
     "mamba": mamba.MAMBA,
+    "bert": bert.BERT,
 }
 _ROUTER = "ffn_gate_inp.weight"
-# Families that share an architecture's name, by a tensor that only they have.
+# Families that share an architecture's name, by a tensor or a key that only they have.
 _VARIANTS = {
     "llama": (_ROUTER, llama.MIXTRAL),
-    "deepseek2": (deepseek.ROUTER_BIAS, deepseek.DEEPSEEK_V3),
+    "mistral3": ("attention.temperature_scale", llama.MINISTRAL3),
+    "deepseek2": (ROUTER_BIAS, deepseek.DEEPSEEK_V3),
+    "qwen3": (pooling.SCORES, qwen.QWEN3_CLASSIFIER),
+    "bert": (pooling.SCORES, bert.BERT_CLASSIFIER),
 }
 # Shapes give these, or they change nothing unless the family asks for them.
 _REDUNDANT_KEYS = """
     expert_used_count rope.scaling.original_context_length tensor_data_layout use_parallel_residual
-    vocab_size feed_forward_length expert_feed_forward_length expert_shared_feed_forward_length
+    context_length vocab_size feed_forward_length expert_feed_forward_length
+    expert_shared_feed_forward_length
 """
 
 
 def language_family(architecture: str, names: Collection[str]) -> LanguageFamily | None:
+    """`names` are those of the file's tensors and of its keys."""
     if architecture in _VARIANTS:
         mark, variant = _VARIANTS[architecture]
         if any(name.endswith(mark) for name in names):
@@ -71,13 +110,19 @@ def restore(
         "architectures": [family.class_name],
         "model_type": family.model_type,
         "vocab_size": facts.sizes["vocab"],
-        "tie_word_embeddings": not facts.flags["untied"],
+        **({"tie_word_embeddings": not facts.flags["untied"]} if "untied" in facts.flags else {}),
         **family.config(facts),
     }
+    of_embedder = pooling.embedder_files(facts)
     renamer.unclaimed |= facts.tables
     tensors = renamer.finish()
     tokenizer = TokenizerMetadata(stored.uri, values, facts.sizes["vocab"])
-    if given is not None:
+    # A RoBERTa's config does not fit what llama.cpp made of it, so only its tokenizer is taken.
+    if given is not None and (family.model_type != "bert" or given.get("model_type") == "bert"):
+        if isinstance(given.get("text_config"), dict):
+            given = language_config(given, family.model_type) | {
+                "architectures": [family.class_name]
+            }
         require_same_model(stored.uri, config, given)
         config = given
     else:
@@ -89,7 +134,7 @@ def restore(
             why = "quantized weights do not show the original's"
             findings.append(inferred("dtype", dtype, why))
     rebuilt = {} if has_tokenizer(stored.side_files) else tokenizer.files()
-    files = {**rebuilt, **stored.side_files}
+    files = {**rebuilt, **of_embedder, **stored.side_files}
     findings += tokenizer.findings
     return replace(stored, tensors=tensors, config=config, side_files=files, findings=findings)
 
@@ -126,28 +171,40 @@ def _rename(
         "hidden": metadata.count("embedding_length"),
         "experts": metadata.count("expert_count", 0, least=0),
     }
-    unfusing.fold_scales(renamer)
+    unfusing.fold_scales(renamer, family.claims)
     input_scales = [name for name in stored if name.endswith(".input_scale")]
     findings = _set_aside(renamer, input_scales, "scale a layer's input, not its weight")
     tables = {name: stored.pop(name) for name in rope.TABLES if name in stored}
     renamer.apply(family.outside)
-    sparse_layers = []
+    if pooling.SCORES in stored and "labels" not in renamer.sizes and family.model_type == "qwen3":
+        metadata.ignore("classifier.output_labels")
+        findings += _set_aside(renamer, [pooling.SCORES], "repeat rows of the embedding")
+    sparse_layers: list[int] = []
+    layers_with: dict[str, list[int]] = {mark: [] for mark in family.parts}
     for layer in range(layers):
         prefix = f"blk.{layer}."
-        if not any(rule.stored == "attn_qkv" for rule in family.layer):
+        if not family.claims("attn_qkv"):
             unfusing.split_qkv(renamer, prefix)
         unfusing.split_gate_and_up(renamer, prefix)
         unfusing.stack_experts(renamer, prefix)
         unfusing.join_keys_and_values(renamer, prefix)
+        if family.prepare:
+            family.prepare(renamer, metadata, layer)
         feed_forward = family.dense
         if family.sparse and (prefix + _ROUTER in stored or not family.dense):
             feed_forward = family.sparse
             sparse_layers.append(layer)
-        renamer.apply([*family.layer, *feed_forward], prefix, f"{family.layers_name}.{layer}.")
+        rules = [*family.layer, *feed_forward]
+        for mark in (mark for mark in family.parts if prefix + mark in stored):
+            rules += family.parts[mark]
+            layers_with[mark].append(layer)
+        renamer.apply(rules, prefix, f"{family.layers_name}.{layer}.")
     drafts = tuple(f"blk.{n}." for n in range(layers, min(blocks, layers + len(stored))))
     draft_tensors = [name for name in stored if name.startswith(drafts)]
     findings += _set_aside(renamer, draft_tensors, "serve only speculative decoding")
-    return Facts(metadata, renamer.sizes, renamer.flags, tables, sparse_layers), findings
+    return Facts(
+        metadata, renamer.sizes, renamer.flags, tables, sparse_layers, layers_with
+    ), findings
 
 
 def _set_aside(renamer: Renamer, names: list[str], purpose: str) -> list[Finding]:

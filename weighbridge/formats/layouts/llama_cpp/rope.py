@@ -46,6 +46,29 @@ def rope_config(facts: Facts, rotated: int, usual_theta: float = 10000.0) -> Con
     return {"rope_theta": float(theta), "rope_scaling": scaling}
 
 
+def as_rope_parameters(config: Config, **more: object) -> Config:
+    """Returns the config with its rotary settings in one place, as newer families want them."""
+    rest = {key: value for key, value in config.items() if not key.startswith(("rope_t", "rope_s"))}
+    scaling = config["rope_scaling"] or {"rope_type": "default"}
+    return rest | {"rope_parameters": {**scaling, "rope_theta": config["rope_theta"], **more}}
+
+
+def with_scaled_queries(facts: Facts, config: Config, **more: object) -> Config:
+    """Mistral's newer models scale their queries up with the position."""
+    beta = facts.metadata.number("attention.temperature_scale", None)
+    more["llama_4_scaling_beta"] = (
+        facts.infer("llama_4_scaling_beta", 0.1) if beta is None else beta
+    )
+    facts.metadata.ignore("attention.temperature_length")
+    more["original_max_position_embeddings"] = original_context(facts)
+    return as_rope_parameters(config, **more)
+
+
+def sections_of(facts: Facts) -> list[int]:
+    """Returns how many of a head's pairs turn with time, with height and with width."""
+    return [int(size) for size in facts.metadata.numbers("rope.dimension_sections", 4)[:3]]
+
+
 def original_context(facts: Facts) -> int:
     context = facts.metadata.count("context_length")
     length: int = facts.metadata.count("rope.scaling.original_context_length", context)
@@ -77,7 +100,9 @@ def _yarn(facts: Facts, factor: float) -> Config:
     if not metadata.flag("rope.scaling.yarn_truncate", True):
         scaling["truncate"] = False
     if multiplier := metadata.number("rope.scaling.yarn_log_multiplier", None):
-        scaling["mscale_all_dim"] = mscale = round(10 * multiplier, 6)
+        # For DeepSeek and its kin, the converter stores a tenth of it.
+        is_tenth = facts.metadata.prefix != "mistral3."
+        scaling["mscale_all_dim"] = mscale = round(multiplier * (10 if is_tenth else 1), 6)
         scaling["mscale"] = facts.infer(
             "rope_scaling.mscale", mscale, "it equals mscale_all_dim in DeepSeek's models"
         )

@@ -38,6 +38,13 @@ def _cased_words(digits: str, ending: str = "") -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 
 
+_O200K = _cased_words(_DIGITS, f"{_ENDINGS}?")
+# Kimi's is the same, but that Chinese characters stand apart, and a slash is no line's end.
+_KIMI = r"[\p{Han}]+|" + _O200K.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace(r"\n/", r"\n")
+# Qwen 3.5 keeps combining marks with their letters.
+_QWEN35 = _words(_DIGIT).replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+
+
 _CASED_LETTERS = (
     "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af"
     "\u0370-\u0373\u0376\u0377\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1"
@@ -75,14 +82,17 @@ _BY_NAMES = {
     # transformers 5 ignores the first pattern under this class, as it does for the original.
     "smollm": Splitting([_DIGIT, _GPT2], tokenizer_class="GPT2Tokenizer"),
     "llama-bpe llama3 llama-v3": Splitting([_words(_DIGITS)], whole_words=True, adds_bos=True),
-    "smaug-bpe": Splitting([_words(_DIGITS)], whole_words=True),
+    "smaug-bpe glm4 glm5": Splitting([_words(_DIGITS)], whole_words=True),
     "dbrx": Splitting([_words(_DIGITS)]),
     "qwen2 deepseek-r1-qwen": Splitting([_words(_DIGIT)], composes=True),
-    "tekken": Splitting([_cased_words(_DIGIT)], whole_words=True, adds_bos=True),
-    "gpt-4o": Splitting([_cased_words(_DIGITS, f"{_ENDINGS}?")]),
+    "qwen35": Splitting([_QWEN35], composes=True),
+    "tekken pixtral": Splitting([_cased_words(_DIGIT)], whole_words=True, adds_bos=True),
+    "gpt-4o": Splitting([_O200K]),
+    "minimax-m2": Splitting([_O200K], composes=True),
+    "kimi-k2": Splitting([_KIMI], whole_words=True),
     "deepseek-llm": Splitting(_DEEPSEEK),
     "deepseek-coder": Splitting([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, _DIGIT]),
-    "deepseek-v3": Splitting(_DEEPSEEK_V3),
+    "deepseek-v3 hunyuan-dense": Splitting(_DEEPSEEK_V3),
 }
 SPLITTINGS = {name: way for names, way in _BY_NAMES.items() for name in names.split()}
 """The keys are the values of `tokenizer.ggml.pre`."""

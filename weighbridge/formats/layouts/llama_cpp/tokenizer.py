@@ -1,6 +1,5 @@
-"""Makes `tokenizer.json` from a GGUF's vocabulary: byte-level BPE, or SentencePiece's BPE."""
+"""Makes `tokenizer.json` from a GGUF's vocabulary: two kinds of BPE, or WordPiece."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -9,8 +8,8 @@ from weighbridge.formats.containers.gguf.metadata import Metadata
 from weighbridge.formats.layouts.llama_cpp.splitting import Splitting
 
 _SPACE = "\u2581"
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # llama.cpp's token types
-_ADDED = (_UNKNOWN, _CONTROL, _USER_DEFINED)
+NORMAL, _UNKNOWN, CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # llama.cpp's token types
+_ADDED = (_UNKNOWN, CONTROL, _USER_DEFINED)
 _BYTE_LEVEL = {
     "type": "ByteLevel",
     "add_prefix_space": False,
@@ -30,7 +29,7 @@ class Vocabulary:
     def read(cls, keys: Metadata) -> "Vocabulary":
         """Reads the tokens, less the filler that pads them to the embedding's rows."""
         tokens = keys.texts("tokens")
-        types = keys.numbers("token_type", len(tokens), [_NORMAL] * len(tokens))
+        types = keys.numbers("token_type", len(tokens), [NORMAL] * len(tokens))
         size = len(tokens)
         while size and types[size - 1] == _UNUSED and tokens[size - 1].startswith("[PAD"):
             size -= 1
@@ -44,13 +43,8 @@ class Vocabulary:
         return ids
 
 
-def byte_level(keys: Metadata, vocabulary: Vocabulary, splitting: Splitting) -> JsonObject:
+def byte_level(vocabulary: Vocabulary, merges: list[str], splitting: Splitting) -> JsonObject:
     ids = vocabulary.ids()
-    merges = keys.texts("merges")
-    for merge in merges:
-        left, _, right = merge.partition(" ")
-        if " " in right or left not in ids or right not in ids or left + right not in ids:
-            raise keys.invalid("merges", f"holds {merge[:80]!r}, which joins no two tokens")
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in splitting.patterns
@@ -69,13 +63,43 @@ def byte_level(keys: Metadata, vocabulary: Vocabulary, splitting: Splitting) -> 
     }
 
 
-def sentencepiece(keys: Metadata, vocabulary: Vocabulary, adds_space: bool) -> JsonObject:
-    if not adds_space:
+def word_pieces(vocabulary: Vocabulary, lowers: bool, strips_accents: bool) -> JsonObject:
+    """llama.cpp marks the pieces that begin a word, where BERT marks those that go on with one."""
+    tokens = [
+        token if kind == CONTROL else token[1:] if token.startswith(_SPACE) else f"##{token}"
+        for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+    ]
+    ids = (vocabulary := Vocabulary(tokens, vocabulary.types)).ids()
+    return {
+        "added_tokens": _added_tokens(vocabulary, ids, normalized=False),
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": True,
+            "strip_accents": strips_accents,
+            "lowercase": lowers,
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {
+            "type": "WordPiece",
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+            "vocab": ids,
+        },
+    }
+
+
+def sentencepiece(
+    keys: Metadata, vocabulary: Vocabulary, adds_space: bool, has_merges: bool = False
+) -> JsonObject:
+    """Without merges of its own, a vocabulary's scores give them."""
+    if not adds_space and not has_merges:
         # The converter spells out the spaces of user-defined tokens, such as Gemma's indents.
         tokens = [token.replace(" ", _SPACE) for token in vocabulary.tokens]
         vocabulary = Vocabulary(tokens, vocabulary.types)
     ids = vocabulary.ids()
-    scores = keys.numbers("scores", len(keys.texts("tokens")))
     unknown = (token for token in ids if vocabulary.types[ids[token]] == _UNKNOWN)
     normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     decoders: list[JsonObject] = [
@@ -87,7 +111,9 @@ def sentencepiece(keys: Metadata, vocabulary: Vocabulary, adds_space: bool) -> J
         normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
-        "added_tokens": _added_tokens(vocabulary, ids, normalized=not adds_space),
+        "added_tokens": _added_tokens(
+            vocabulary, ids, normalized=not adds_space and not has_merges
+        ),
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": None,
         "decoder": {"type": "Sequence", "decoders": decoders},
@@ -97,16 +123,28 @@ def sentencepiece(keys: Metadata, vocabulary: Vocabulary, adds_space: bool) -> J
             "fuse_unk": True,
             "byte_fallback": True,
             "vocab": ids,
-            "merges": _merges_by_score(vocabulary, ids, scores),
+            "merges": stored_merges(keys, ids)
+            if has_merges
+            else _merges_by_score(keys, vocabulary, ids),
         },
     }
 
 
+def stored_merges(keys: Metadata, ids: dict[str, int]) -> list[str]:
+    merges: list[str] = keys.texts("merges")
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if " " in right or left not in ids or right not in ids or left + right not in ids:
+            raise keys.invalid("merges", f"holds {merge[:80]!r}, which joins no two tokens")
+    return merges
+
+
 def _merges_by_score(
-    vocabulary: Vocabulary, ids: dict[str, int], scores: Sequence[float]
+    keys: Metadata, vocabulary: Vocabulary, ids: dict[str, int]
 ) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the piece of the highest score."""
-    pieces = {token for token, index in ids.items() if vocabulary.types[index] == _NORMAL}
+    scores = keys.numbers("scores", len(keys.texts("tokens")))
+    pieces = {token for token, index in ids.items() if vocabulary.types[index] == NORMAL}
     lengths = {len(piece) for piece in pieces}
     return [
         (piece[:cut], piece[cut:])
@@ -135,8 +173,10 @@ def _added_tokens(
     ]
 
 
-def post_processor(ids: dict[str, int], first: str | None, last: str | None) -> JsonObject:
-    """Returns the post-processor that puts these tokens around each text."""
+def post_processor(
+    ids: dict[str, int], first: str | None, last: str | None, begins_once: bool = False
+) -> JsonObject:
+    """Returns the post-processor that puts these tokens around each text of a pair."""
 
     def framed(text: str, type_id: int) -> list[JsonObject]:
         before, after = (
@@ -148,7 +188,7 @@ def post_processor(ids: dict[str, int], first: str | None, last: str | None) -> 
     return {
         "type": "TemplateProcessing",
         "single": framed("A", 0),
-        "pair": framed("A", 0) + framed("B", 1),
+        "pair": framed("A", 0) + framed("B", 1)[bool(first and begins_once) :],
         "special_tokens": {
             token: {"id": token, "ids": [ids[token]], "tokens": [token]}
             for token in (first, last)

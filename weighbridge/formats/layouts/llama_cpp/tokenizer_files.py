@@ -17,7 +17,9 @@ from weighbridge.storage.files import MemoryFile
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp knows these by their text, so files need not mark them.
-_ENDS_OF_TURNS = ("<end_of_turn>", "<|eot_id|>", "<|im_end|>", "<|end|>")
+_ENDS_OF_TURNS = ("<end_of_turn>", "<|eot_id|>", "<|im_end|>", "<|end|>", "<turn|>")
+# In gpt-oss, "<|end|>" ends only a part of the answer.
+_ENDS_OF_GPT_OSS = ("<|return|>", "<|call|>")
 
 
 class _NoTokenizer(Exception):
@@ -68,6 +70,11 @@ class TokenizerMetadata:
             if self._architecture == "phi3" and "<|assistant|>" in pipeline["model"]["vocab"]:
                 self._strip_after_markers(pipeline)
             return pipeline, Splitting([], adds_bos=True)
+        if model == "gemma4":
+            pipeline = tokenizer.sentencepiece(self._keys, vocabulary, False, has_merges=True)
+            return pipeline, Splitting([], adds_bos=True)
+        if model == "bert":
+            return self._word_pieces(vocabulary), Splitting([], adds_bos=True)
         if model != "gpt2":
             raise _NoTokenizer(f"those of the kind {model[:80]!r} cannot be rebuilt")
         name = self._keys.text("pre", "gpt-2" if self._architecture == "gpt2" else "default")
@@ -75,7 +82,19 @@ class TokenizerMetadata:
             raise _NoTokenizer(f"the way in which {name[:80]!r} splits text is unknown")
         why = "the file stores only this name, not the patterns that split text into words"
         self.findings.append(inferred("The pre-tokenizer", name, why))
-        return tokenizer.byte_level(self._keys, vocabulary, SPLITTINGS[name]), SPLITTINGS[name]
+        merges = tokenizer.stored_merges(self._keys, vocabulary.ids())
+        return tokenizer.byte_level(vocabulary, merges, SPLITTINGS[name]), SPLITTINGS[name]
+
+    def _word_pieces(self, vocabulary: Vocabulary) -> JsonObject:
+        lowers = self._keys.flag("normalizer.lowercase", None)
+        if lowers is None:
+            lowers = not any(len(token) == 2 and token[1].isupper() for token in vocabulary.tokens)
+            self.findings.append(inferred("Lower case", lowers, "the vocabulary's letters show it"))
+        strips = self._keys.flag("normalizer.strip_accents", lowers)
+        pipeline = tokenizer.word_pieces(vocabulary, lowers, strips)
+        if not {"[UNK]", "[CLS]", "[SEP]"} <= pipeline["model"]["vocab"].keys():
+            raise _NoTokenizer("its word pieces lack BERT's special tokens")
+        return pipeline
 
     def _strip_after_markers(self, pipeline: JsonObject) -> None:
         why = "it is not stored, and Phi-3's chat markers swallow the white space that follows"
@@ -93,15 +112,16 @@ class TokenizerMetadata:
         special = {role: tokens.get(self._id(key)) for role, key in _ROLES.items()}
         first = special["bos"] if self._flag("add_bos_token", splitting.adds_bos) else None
         last = special["eos"] if self._keys.flag("add_eos_token", False) else None
-        post_processor = tokenizer.post_processor(ids, first, last)
+        if is_bert := pipeline["model"]["type"] == "WordPiece":
+            first, last = "[CLS]", "[SEP]"
+        post_processor = tokenizer.post_processor(ids, first, last, is_bert)
         pipeline = {"version": "1.0", "post_processor": post_processor, **pipeline}
         templates = self._chat_templates()
         settings: JsonObject = {
             "tokenizer_class": splitting.tokenizer_class,
             "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "add_bos_token": bool(first),
-            "add_eos_token": bool(last),
+            "model_input_names": ["input_ids", *["token_type_ids"] * is_bert, "attention_mask"],
+            **({} if is_bert else {"add_bos_token": bool(first), "add_eos_token": bool(last)}),
             **{f"{role}_token": token for role, token in special.items()},
         }
         if list(templates) == ["default"]:
@@ -122,7 +142,7 @@ class TokenizerMetadata:
 
     def _stops(self, ids: Mapping[str, int], template: str) -> Config:
         stops = [self._id(role) for role in ("eos", "eot", "eom")]
-        for token in _ENDS_OF_TURNS:
+        for token in _ENDS_OF_GPT_OSS if self._architecture == "gpt-oss" else _ENDS_OF_TURNS:
             if token in template and token in ids and ids[token] not in stops:
                 why = "the chat template ends turns with it"
                 self.findings.append(inferred("Another end token", token, why))

@@ -1,6 +1,6 @@
 """Undoes what converters do to a tensor. Families name these functions in their rules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from weighbridge.checkpoint.tensor import plain_encoding
 from weighbridge.checkpoint.views import Concatenated, PickedRows, RowRange, Transposed, View
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
-from weighbridge.formats.schemes.ggml import move_rows
+from weighbridge.formats.schemes.ggml import GgmlTensor, move_rows, reshape
 from weighbridge.storage.storable import storable
 from weighbridge_kernels import floats
 from weighbridge_kernels.dtypes import BF16, F32, Array, DType
@@ -36,6 +36,15 @@ def _range(rows: Tensor, first: int, count: int) -> Tensor:
     return RowRange(rows.name, (count, rows.cols), rows, first)
 
 
+def reorder_rows(tensor: Tensor, runs: Sequence[tuple[int, int]]) -> Tensor:
+    """Each run has its first stored row, and its length."""
+
+    def reordered(rows: Tensor) -> Tensor:
+        return Concatenated(rows.name, [_range(rows, *run) for run in runs])
+
+    return move_rows(tensor, tensor.shape, reordered)
+
+
 def unpermute(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
     """llama.cpp interleaves the two halves of each head, which rotary embeddings pair up."""
     head = sizes["head"]
@@ -51,11 +60,43 @@ def unpermute(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
 def swap_halves(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
     """Turns [shift; scale] into diffusers' [scale; shift]."""
     half = tensor.shape[0] // 2
+    return reorder_rows(tensor, [(half, half), (0, half)])
 
-    def swapped(rows: Tensor) -> Tensor:
-        return Concatenated(rows.name, [_range(rows, half, half), _range(rows, 0, half)])
 
-    return move_rows(tensor, tensor.shape, swapped)
+def flatten(tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
+    return reshape(tensor, (tensor.rows * tensor.cols,))
+
+
+class PickedColumns(View):
+    """This view has the columns that `picked` lists, in its order."""
+
+    def __init__(self, whole: Tensor, picked: Array) -> None:
+        super().__init__(whole, (*whole.shape[:-1], len(picked)))
+        self.picked = picked
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        return self.whole.read(start, stop, dtype).take(self.picked, axis=1)
+
+
+class Alternating(View):
+    """This view has a row of `whole`, then one of `other`, and so on."""
+
+    def __init__(self, whole: Tensor, other: Tensor) -> None:
+        dtype = whole.dtype if whole.dtype == other.dtype else F32
+        super().__init__(whole, (2 * whole.rows, whole.cols), dtype)
+        self.other = other
+
+    def _read(self, start: int, stop: int, dtype: DType) -> Array:
+        halves = [each.read(start // 2, -(-stop // 2), dtype) for each in (self.whole, self.other)]
+        return np.stack(halves, axis=1).reshape(-1, self.cols)[start % 2 :][: stop - start]
+
+
+def alternate(first: Tensor, second: Tensor, shape: tuple[int, ...], run: int) -> Tensor:
+    """Returns `run` values of the first, then as many of the second, and so on."""
+    one, other = (reshape(t, (t.rows * t.cols // run, run)) for t in (first, second))
+    if isinstance(one, GgmlTensor) and isinstance(other, GgmlTensor) and one.type == other.type:
+        return GgmlTensor(first.name, shape, one.type, Alternating(one.blocks, other.blocks))
+    return reshape(Alternating(one, other), shape)
 
 
 class _Mapped(View):

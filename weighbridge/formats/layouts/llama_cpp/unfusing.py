@@ -1,5 +1,7 @@
 """Brings the forms that one layer may be stored in to the one that the rules describe."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from weighbridge.checkpoint import Tensor
@@ -10,12 +12,13 @@ from weighbridge.formats.schemes.ggml import GgmlTensor, ScaledWeight, move_rows
 from weighbridge_kernels.dtypes import F32, Array, DType
 
 
-def fold_scales(renamer: Renamer) -> None:
-    """Multiplies each `X.scale` into `X.weight`."""
+def fold_scales(renamer: Renamer, is_claimed: Callable[[str], bool]) -> None:
+    """Multiplies each `X.scale` into `X.weight`, unless the family has a place for it."""
     stored = renamer.unclaimed
     for name in [name for name in stored if name.endswith(".scale")]:
         weight = stored.get(name.removesuffix("scale") + "weight")
-        if isinstance(weight, GgmlTensor) and weight.is_float:
+        is_own = is_claimed(name.split(".", 2)[-1])
+        if isinstance(weight, GgmlTensor) and weight.is_float and not is_own:
             scales = stored.pop(name)
             experts = weight.shape[0] if len(weight.shape) == 3 else 1
             if not scales.is_float or scales.rows * scales.cols not in (1, experts):

@@ -112,7 +112,9 @@ class Params(_Part):
         extras = (item for part in parts if part for item in (part.model_extra or {}).items())
         unread = [key for key, value in extras if value and key not in _WITHOUT_EFFECT.split()]
         # transformers would scale only the rotated part of latent attention's heads.
-        return unread + ["apply_scale"] * bool(self.kv_lora_rank and self.yarn and self.yarn.apply_scale)
+        return unread + ["apply_scale"] * bool(
+            self.kv_lora_rank and self.yarn and self.yarn.apply_scale
+        )
 
 
 def parse_params(uri: str, written: Config) -> Params:

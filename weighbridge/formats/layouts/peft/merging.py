@@ -26,6 +26,7 @@ from weighbridge.formats.layouts.peft.settings import (
 from weighbridge.formats.layouts.peft.views import Added, WithRows
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|(?<![^.])(_orig_mod|modules_to_save|default)\.")
+_ORIGINAL = re.compile(r"(?<=\.)(base_layer|token_adapter|original_module)\.")
 _OWN_PART = re.compile(
     r"(?P<module>.+?)(?P<depth>(\.base_layer)*)\.(?P<part>lora_[AB]\.weight|lora_B\.bias"
     r"|lora_embedding_[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)"
@@ -63,6 +64,7 @@ class _Merger:
 
     def merge(self, tensors: Mapping[str, Tensor]) -> Merge:
         modules: dict[str, dict[int, Parts]] = defaultdict(lambda: defaultdict(dict))
+        copies: dict[str, Tensor] = {}
         for tensor in tensors.values():
             name = _WRAPPERS.sub("", tensor.name)
             if 0 in tensor.shape:
@@ -70,11 +72,15 @@ class _Merger:
                 raise unusable(self.uri, problem)
             if own := _OWN_PART.fullmatch(name):
                 modules[own["module"]][own["depth"].count(".")][own["part"]] = tensor
+            elif _is_copy(name, self.settings.modules_to_save):
+                copies[name] = tensor
             else:
                 self._replace(name, tensor)
         for head, table in self.ties.items():
-            if table in self.changed and table not in self.apart:
+            if table in self.changed:
                 self.changed.setdefault(head, _named(head, self.changed[table]))
+        # PEFT trains a copy of each module to save, which is tied to nothing.
+        self.apart |= {self._replace(name, tensor) for name, tensor in copies.items()}
         # Where several parameters of a module have a LoRA, the first lies innermost.
         targets = {
             name: parts
@@ -100,10 +106,9 @@ class _Merger:
     def _unused(self, tensor: Tensor) -> CheckpointError:
         return self._misfit(f"the model has no place for {tensor.name}")
 
-    def _replace(self, name: str, tensor: Tensor) -> None:
-        """Takes a tensor that the adapter holds whole."""
-        parameter = name.replace(".base_layer.", ".").replace(".token_adapter.", ".")
-        if (stored := self.places.stored(parameter)) is None:
+    def _replace(self, name: str, tensor: Tensor) -> str:
+        """Takes a tensor that the adapter holds whole, and returns its stored name."""
+        if (stored := self.places.stored(_ORIGINAL.sub("", name))) is None:
             raise self._unused(tensor)
         old = self.base.tensors[stored]
         is_by_token = old.shape[:1] == (self.base.setting("vocab_size"),)
@@ -112,8 +117,7 @@ class _Merger:
         ):
             raise self._misfit(f"{tensor.name} is {list(tensor.shape)}, not {list(old.shape)}")
         self.changed[stored] = _named(stored, tensor)
-        if ends_in_any(parameter.rpartition(".")[0], self.settings.modules_to_save):
-            self.apart.add(stored)
+        return stored
 
     def _targets(self, module: str, nested: list[Parts]) -> Iterable[tuple[str, Parts]]:
         """Names what each LoRA of a module changes, as the config's patterns know it."""
@@ -271,6 +275,11 @@ class _Merger:
                     "save it with `save_embedding_layers=True`",
                 )
         return {"vocab_size": size}
+
+
+def _is_copy(name: str, modules_to_save: list[str] | None) -> bool:
+    is_inside = any(f".{module}." in f".{name}" for module in modules_to_save or ())
+    return is_inside and not _ORIGINAL.search(name)
 
 
 def _named(name: str, tensor: Tensor) -> Tensor:

@@ -1,16 +1,18 @@
 """Defines a family of language models, and the rules and settings that most of them share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from weighbridge.checkpoint import Config
 from weighbridge.families.experts import EXPERT_NAMES, ExpertNames
 from weighbridge.formats.containers.gguf.metadata import Metadata
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
 from weighbridge.formats.layouts.llama_cpp.rope import rope_config
-from weighbridge.formats.layouts.llama_cpp.rules import Rule
+from weighbridge.formats.layouts.llama_cpp.rules import Renamer, Rule
 from weighbridge.formats.layouts.llama_cpp.transforms import Transform
 
+ROUTER_BIAS = "exp_probs_b.bias"
+SOFTMAX, SIGMOID = 1, 2
 HEAD = Rule("output", "lm_head", "vocab hidden", when="untied")
 
 
@@ -86,9 +88,20 @@ class LanguageFamily:
     sparse: Sequence[Rule] = ()
     """These rules take the place of `dense` in the layers that have a router."""
 
+    parts: Mapping[str, Sequence[Rule]] = field(default_factory=dict)
+    """Each of these groups of rules applies in the layers that have the tensor which names it."""
+
+    prepare: Callable[[Renamer, Metadata, int], None] | None = None
+    """Sets a layer's own sizes, or joins its tensors, before the rules are applied to it."""
+
     outside: Sequence[Rule] = tuple(ends())
     layers_name: str = "model.layers"
     sizes: Callable[[Metadata], dict[str, int]] = attention_sizes
+
+    def claims(self, stored: str) -> bool:
+        """Returns whether any rule for a layer has this stored name."""
+        groups = (self.layer, self.dense, self.sparse, *self.parts.values())
+        return any(rule.stored == stored for rules in groups for rule in rules)
 
 
 def base_config(facts: Facts) -> Config:
@@ -122,3 +135,53 @@ def routing_config(facts: Facts, count_key: str) -> Config:
     if used > facts.sizes["experts"]:
         raise facts.metadata.invalid("expert_used_count", "is more than there are experts")
     return {count_key: facts.sizes["experts"], "num_experts_per_tok": used}
+
+
+def partial_rope_config(facts: Facts) -> Config:
+    """Returns the rotary settings of a family that may rotate only a part of each head."""
+    head = facts.sizes["head"]
+    rotated = facts.metadata.count("rope.dimension_count", head)
+    return {
+        "head_dim": head,
+        "partial_rotary_factor": rotated / head,
+        **rope_config(facts, rotated),
+    }
+
+
+def sigmoid_routing(facts: Facts, count_key: str) -> Config:
+    if facts.metadata.count("expert_gating_func", SIGMOID) != SIGMOID:
+        facts.unsettled.append("its routers score experts otherwise than the family's do")
+    return routing_config(facts, count_key)
+
+
+def grouped_routing(facts: Facts) -> Config:
+    """Returns how the routers of DeepSeek V3's kind choose and weigh experts."""
+    metadata = facts.metadata
+    metadata.ignore("leading_dense_block_count", "expert_shared_count")
+    return {
+        **sigmoid_routing(facts, "n_routed_experts"),
+        "moe_intermediate_size": facts.sizes["expert_ffn"],
+        "routed_scaling_factor": metadata.number("expert_weights_scale", 0) or 1.0,
+        "norm_topk_prob": metadata.flag("expert_weights_norm", False),
+        "n_group": metadata.count("expert_group_count", 0, least=0) or facts.infer("n_group", 1),
+        "topk_group": metadata.count("expert_group_used_count", 0, least=0)
+        or facts.infer("topk_group", 1),
+    }
+
+
+def leading_dense_layers(facts: Facts) -> int:
+    first = facts.sparse_layers[0]
+    if facts.sparse_layers != list(range(first, facts.sizes["layers"])):
+        facts.unsettled.append("dense layers follow layers with experts")
+    return first
+
+
+def router_bias(name: str, stored: str = ROUTER_BIAS) -> Rule:
+    return Rule(stored, name, "experts", bare=True)
+
+
+def labels_config(facts: Facts) -> Config:
+    count = facts.sizes["labels"]
+    names = facts.metadata.texts("classifier.output_labels", [])
+    names = names if len(names) == count else [f"LABEL_{number}" for number in range(count)]
+    return {"id2label": {str(number): name for number, name in enumerate(names)}}

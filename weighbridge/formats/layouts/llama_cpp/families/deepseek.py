@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3 share an architecture name. Only V3's routers have a bias."""
+"""DeepSeek V2 and V3, Kimi, and the others with latent attention. V3's routers have a bias."""
 
 from dataclasses import replace
 
@@ -6,12 +6,16 @@ from weighbridge.checkpoint import Config
 from weighbridge.formats.containers.gguf.metadata import Metadata
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
 from weighbridge.formats.layouts.llama_cpp.families import decoder
-from weighbridge.formats.layouts.llama_cpp.families.decoder import NORMS, LanguageFamily, mlp
-from weighbridge.formats.layouts.llama_cpp.rope import rope_config
+from weighbridge.formats.layouts.llama_cpp.families.decoder import (
+    NORMS,
+    SIGMOID,
+    SOFTMAX,
+    LanguageFamily,
+    mlp,
+)
+from weighbridge.formats.layouts.llama_cpp.rope import rope_config, with_scaled_queries
 from weighbridge.formats.layouts.llama_cpp.rules import Rule
 
-ROUTER_BIAS = "exp_probs_b.bias"
-_SOFTMAX, _SIGMOID = 1, 2
 # Older files lack the groups. These are V2's and V3's, by their number of experts.
 _PUBLISHED_GROUPS = {160: (8, 3), 256: (8, 4)}
 
@@ -37,8 +41,6 @@ def _routing(facts: Facts, gating: int) -> Config:
     config = decoder.routing_config(facts, "n_routed_experts")
     if metadata.count("expert_gating_func", gating) != gating:
         facts.unsettled.append("its routers score experts as neither V2 nor V3 does")
-    if facts.sparse_layers != list(range(facts.sparse_layers[0], sizes["layers"])):
-        facts.unsettled.append("dense layers follow layers with experts")
     groups, used = _PUBLISHED_GROUPS.get(sizes["experts"], (1, 1))
     groups = metadata.count("expert_group_count", 0, least=0) or facts.infer("n_group", groups)
     used = metadata.count("expert_group_used_count", 0, least=0) or facts.infer("topk_group", used)
@@ -46,13 +48,13 @@ def _routing(facts: Facts, gating: int) -> Config:
     return config | {
         "moe_intermediate_size": sizes["expert_ffn"],
         "n_shared_experts": sizes["shared"],
-        "first_k_dense_replace": facts.sparse_layers[0],
+        "first_k_dense_replace": decoder.leading_dense_layers(facts),
         "routed_scaling_factor": metadata.number("expert_weights_scale", 0) or 1.0,
         "norm_topk_prob": metadata.flag("expert_weights_norm", False),
-        "scoring_func": "sigmoid" if gating == _SIGMOID else "softmax",
+        "scoring_func": "sigmoid" if gating == SIGMOID else "softmax",
         "n_group": groups,
         "topk_group": used,
-        **facts.usual(topk_method="noaux_tc" if gating == _SIGMOID else greedy),
+        **facts.usual(topk_method="noaux_tc" if gating == SIGMOID else greedy),
     }
 
 
@@ -74,7 +76,7 @@ def _config(facts: Facts, gating: int) -> Config:
 
 
 def _v3_config(facts: Facts) -> Config:
-    config = _config(facts, _SIGMOID) | facts.usual(rope_interleave=True)
+    config = _config(facts, SIGMOID) | facts.usual(rope_interleave=True)
     return config | {"num_nextn_predict_layers": 0}
 
 
@@ -84,7 +86,7 @@ _BIAS = "attention_bias"
 DEEPSEEK_V2 = LanguageFamily(
     "deepseek_v2",
     "DeepseekV2ForCausalLM",
-    lambda facts: _config(facts, _SOFTMAX),
+    lambda facts: _config(facts, SOFTMAX),
     layer=[
         *NORMS,
         Rule("attn_q_a", "self_attn.q_a_proj", "q_rank hidden", bias=_BIAS, when="q_lora"),
@@ -107,6 +109,62 @@ DEEPSEEK_V3 = replace(
     config=_v3_config,
     sparse=[
         *DEEPSEEK_V2.sparse,
-        Rule(ROUTER_BIAS, "mlp.gate.e_score_correction_bias", "experts", bare=True),
+        decoder.router_bias("mlp.gate.e_score_correction_bias"),
     ],
+)
+
+_INDEXER = "indexer.attn_k.weight"
+
+
+def _indexed_config(facts: Facts) -> Config:
+    facts.metadata.ignore("attention.indexer.head_count", "attention.indexer.key_length")
+    facts.metadata.ignore("attention.layer_norm_epsilon")  # That of the indexer's norm is fixed.
+    if not facts.layers_with[_INDEXER]:
+        raise facts.metadata.invalid("attention.indexer.top_k", "has no indexer to go with it")
+    return _v3_config(facts) | {
+        "index_n_heads": facts.sizes["index_heads"],
+        "index_head_dim": facts.sizes["index_head"],
+        "index_topk": facts.metadata.count("attention.indexer.top_k"),
+        "moe_layer_freq": 1,
+    }
+
+
+def _glm_config(facts: Facts) -> Config:
+    layers = range(facts.sizes["layers"])
+    stored = facts.metadata.numbers("attention.indexer.types", None, None)
+    has_own = stored or [layer in facts.layers_with[_INDEXER] for layer in layers]
+    kinds = ["full" if flag else "shared" for flag in has_own[: len(layers)]]
+    return (
+        _indexed_config(facts)
+        | facts.usual(indexer_rope_interleave=True)
+        | {"indexer_types": kinds}
+    )
+
+
+def _mistral4_config(facts: Facts) -> Config:
+    config = _config(facts, SOFTMAX) | facts.usual(rope_interleave=True)
+    del config["scoring_func"], config["topk_method"]
+    rotated = facts.sizes["rope"] / (facts.sizes["rope"] + facts.sizes["nope"])
+    return with_scaled_queries(facts, config, partial_rotary_factor=rotated)
+
+
+DEEPSEEK_V32 = replace(
+    DEEPSEEK_V3,
+    model_type="deepseek_v32",
+    class_name="DeepseekV32ForCausalLM",
+    config=_indexed_config,
+    parts={
+        _INDEXER: [
+            Rule("indexer.attn_k", "self_attn.indexer.wk", "index_head hidden"),
+            Rule("indexer.k_norm", "self_attn.indexer.k_norm", "index_head", bias=True),
+            Rule("indexer.proj", "self_attn.indexer.weights_proj", "index_heads hidden"),
+            Rule("indexer.attn_q_b", "self_attn.indexer.wq_b", "index_heads*index_head q_rank"),
+        ]
+    },
+)
+GLM_DSA = replace(
+    DEEPSEEK_V32, model_type="glm_moe_dsa", class_name="GlmMoeDsaForCausalLM", config=_glm_config
+)
+MISTRAL4 = replace(
+    DEEPSEEK_V2, model_type="mistral4", class_name="Mistral4ForCausalLM", config=_mistral4_config
 )

@@ -5,6 +5,7 @@ from weighbridge.families.experts import EXPERT_NAMES
 from weighbridge.formats.layouts.llama_cpp.facts import Facts
 from weighbridge.formats.layouts.llama_cpp.families import decoder
 from weighbridge.formats.layouts.llama_cpp.families.decoder import NORMS, LanguageFamily
+from weighbridge.formats.layouts.llama_cpp.rope import with_scaled_queries
 from weighbridge.formats.layouts.llama_cpp.transforms import unpermute
 
 _LAYER = [*NORMS, *decoder.attention(unpermute)]
@@ -46,6 +47,16 @@ def _smollm3(facts: Facts) -> Config:
     return decoder.llama_config(facts) | {"no_rope_layers": [int(bool(flag)) for flag in rotates]}
 
 
+def _ministral3(facts: Facts) -> Config:
+    return with_scaled_queries(facts, _mistral(facts))
+
+
+def _mistral(facts: Facts) -> Config:
+    return decoder.llama_config(facts) | facts.usual(sliding_window=None)
+
+
+MISTRAL = LanguageFamily("mistral", "MistralForCausalLM", _mistral, _LAYER, _MLP)
+MINISTRAL3 = LanguageFamily("ministral3", "Ministral3ForCausalLM", _ministral3, _LAYER, _MLP)
 LLAMA = LanguageFamily("llama", "LlamaForCausalLM", _llama, _LAYER, _MLP)
 GRANITE = LanguageFamily("granite", "GraniteForCausalLM", _granite, _LAYER, _MLP)
 SMOLLM3 = LanguageFamily("smollm3", "SmolLM3ForCausalLM", _smollm3, _LAYER, _MLP)

@@ -1,5 +1,6 @@
 """Qwen 2 and 3, dense or with experts, store their heads as transformers has them."""
 
+from dataclasses import replace
 from functools import partial
 
 from weighbridge.checkpoint import Config
@@ -13,6 +14,8 @@ _QWEN3_LAYER = [*NORMS, *decoder.attention(), *decoder.head_norms()]
 
 
 def _dense(facts: Facts) -> Config:
+    # On text alone, a vision model's three kinds of position are all the same.
+    facts.metadata.ignore("rope.dimension_sections", "n_deepstack_layers")
     return decoder.llama_config(facts) | facts.usual(use_sliding_window=False)
 
 
@@ -47,4 +50,16 @@ QWEN3_MOE = LanguageFamily(
     partial(_sparse, normalizes=True),
     _QWEN3_LAYER,
     sparse=decoder.experts(),
+)
+
+
+def _classifier(facts: Facts) -> Config:
+    return _dense(facts) | decoder.labels_config(facts)
+
+
+QWEN3_CLASSIFIER = replace(
+    QWEN3,
+    class_name="Qwen3ForSequenceClassification",
+    config=_classifier,
+    outside=[*decoder.ends()[:2], Rule("cls.output", "score", "labels hidden")],
 )

@@ -1,0 +1,1 @@
+"""Restores the vision towers that llama.cpp keeps in `mmproj` files."""
