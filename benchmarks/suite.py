@@ -19,6 +19,7 @@ BENCHMARKS = (
     "large_model",
     "jobs",
     "int_jobs",
+    "adapter_job",
     "scaling",
     "tiny_job",
     "s3_job",

@@ -23,7 +23,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Linear layers that stay as they are, told by the classes that hold them.
 LEFT_CLASSES = re.compile(r"Router|Gating$|MoEGate|Head$|Predictions$|PredLayer|Projector|Merger")
-LEFT_NAMES = re.compile(r".*\.(shared_expert_gate|weights_proj|modality_router|router|gate)(\..*)?")
+LEFT_NAMES = re.compile(
+    r".*\.(shared_expert_gate|weights_proj|modality_router|router|gate|input_mix_weight_(up|down)"
+    r"|block_inject_weight|(compressor|compressor\.indexer)\.(kv|gate)_proj)(\..*)?"
+)
 
 
 def towers_of(model):

@@ -15,7 +15,7 @@ from tests.quality.editing import edit_json
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.report import RejectedError
 from weighbridge.families.catalog import FAMILIES
-from weighbridge.families.class_facts import _read_facts
+from weighbridge.families.class_facts import facts_of_family
 from weighbridge.runtimes.table import table
 
 DEEPSEEK = {"format": "fp8", "layout": "deepseek"}
@@ -28,7 +28,7 @@ def answers(document):
 
 def test_rules_name_only_what_exists():
     of_other_tools = {"gguf", "gguf-blocks", "gptq", "awq", "bitsandbytes", "mixed", "no-config"}
-    of_other_tools |= {"no-family", "own-code", "untried-mix"}
+    of_other_tools |= {"mistral", "no-family", "own-code", "untried-mix"}
     traits = {
         *" ".join(json.loads(RECORD.read_text())["forms"]).split(),
         *of_other_tools,
@@ -38,7 +38,7 @@ def test_rules_name_only_what_exists():
         assert set(rule.runtimes.split()) <= table().runtimes.keys()
         assert set(rule.when.replace("!", "").replace("|", " ").split()) <= traits, rule
         for family in rule.families.removeprefix("!").split():
-            assert family in FAMILIES or _read_facts(family), family
+            assert family in FAMILIES or facts_of_family(family), family
         assert rule.finding is None or FindingCode(rule.finding)
         assert rule.finding or rule.status != "misreads"
 

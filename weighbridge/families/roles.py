@@ -30,6 +30,7 @@ _LANGUAGE_MODEL = re.compile(r"(\w+\.)*?(language_model|text_model)\.")
 # several residual streams.
 _UNSCALED = re.compile(
     r"(.*\.)?(eh_proj|mtp\.fc|weights_proj|compressor\.(wkv|wgate)"
+    r"|compressor\.(indexer\.)?(kv|gate)_proj"
     r"|input_mix_weight_(up|down)|block_inject_weight|\w+_res_proj)\.weight"
 )
 _CONV1D = (".attn.c_attn.weight", ".attn.c_proj.weight", ".mlp.c_fc.weight", ".mlp.c_proj.weight")

@@ -34,7 +34,7 @@ class _Experts(_Part):
     num_shared_experts: int = 0
     expert_hidden_dim: Size | None = None
     first_k_dense_replace: int = 0
-    routed_scale: float = 1
+    routed_scale: float = 1.0
     num_expert_groups: Size = 1
     num_expert_groups_per_tok: Size = 1
     route_every_n: Literal[1] = 1
@@ -43,8 +43,8 @@ class _Experts(_Part):
 class _Yarn(_Part):
     factor: float
     original_max_position_embeddings: Size
-    beta: float = 32
-    alpha: float = 1
+    beta: float = 32.0
+    alpha: float = 1.0
     apply_scale: bool = True
 
 
