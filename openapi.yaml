@@ -92,6 +92,7 @@ paths:
       tags:
       - jobs
       summary: List Jobs
+      description: Lists jobs, the newest first.
       operationId: list_jobs
       security:
       - token: []
@@ -110,7 +111,9 @@ paths:
             - cancelled
             type: string
           - type: 'null'
+          description: Only jobs with this status.
           title: Status
+        description: Only jobs with this status.
       - name: label
         in: query
         required: false
@@ -131,8 +134,10 @@ paths:
           type: integer
           maximum: 200
           minimum: 1
+          description: The most jobs on a page.
           default: 50
           title: Limit
+        description: The most jobs on a page.
       - name: cursor
         in: query
         required: false
@@ -180,7 +185,7 @@ paths:
       tags:
       - jobs
       summary: Plan Job
-      description: Says what a job would write, from its source's headers. Nothing is stored.
+      description: Says what a job would write, or what would stop it at its start. Nothing is stored.
       operationId: plan_job
       requestBody:
         content:
@@ -250,6 +255,8 @@ paths:
       tags:
       - jobs
       summary: Get Job
+      description: The job. With `wait`, it comes once it has ended, the time is up, or the API shuts
+        down.
       operationId: get_job
       security:
       - token: []
@@ -259,7 +266,9 @@ paths:
         required: true
         schema:
           type: string
+          description: The job's `id`.
           title: Id
+        description: The job's `id`.
       - name: wait
         in: query
         required: false
@@ -323,7 +332,9 @@ paths:
         required: true
         schema:
           type: string
+          description: The job's `id`.
           title: Id
+        description: The job's `id`.
       - name: after
         in: query
         required: false
@@ -342,8 +353,10 @@ paths:
           type: integer
           maximum: 1000
           minimum: 1
+          description: The most events on a page.
           default: 1000
           title: Limit
+        description: The most events on a page.
       responses:
         '200':
           description: Successful Response
@@ -397,7 +410,9 @@ paths:
         required: true
         schema:
           type: string
+          description: The job's `id`.
           title: Id
+        description: The job's `id`.
       responses:
         '200':
           description: Successful Response
@@ -456,7 +471,9 @@ paths:
         required: true
         schema:
           type: string
+          description: The job's `id`.
           title: Id
+        description: The job's `id`.
       - name: Idempotency-Key
         in: header
         required: false
@@ -518,12 +535,78 @@ paths:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
+  /jobs/{id}/downloads:
+    get:
+      tags:
+      - outputs
+      summary: List Downloads
+      description: A link to each published file, presigned by S3 where the file is there.
+      operationId: list_downloads
+      security:
+      - token: []
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+          description: The job's `id`.
+          title: Id
+        description: The job's `id`.
+      - name: expires_in
+        in: query
+        required: false
+        schema:
+          type: integer
+          maximum: 604800
+          minimum: 1
+          description: How many seconds the links last.
+          default: 3600
+          title: Expires In
+        description: How many seconds the links last.
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Downloads'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '404':
+          description: Not Found
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '422':
+          description: Unprocessable Content
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: Service Unavailable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
   /jobs/{id}/report:
     get:
       tags:
       - outputs
       summary: Get Report
-      description: What weighing found. Jobs that succeeded or were rejected have a report.
+      description: What the checks found. Jobs that succeeded or were rejected have a report.
       operationId: get_report
       security:
       - token: []
@@ -533,7 +616,9 @@ paths:
         required: true
         schema:
           type: string
+          description: The job's `id`.
           title: Id
+        description: The job's `id`.
       responses:
         '200':
           description: Successful Response
@@ -583,13 +668,13 @@ paths:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
-  /jobs/{id}/downloads:
+  /jobs/{id}/report.md:
     get:
       tags:
       - outputs
-      summary: List Downloads
-      description: A link to each published file, presigned by S3 where the file is there.
-      operationId: list_downloads
+      summary: Get Markdown Report
+      description: The report as Markdown, short enough for a comment on a pull request.
+      operationId: get_markdown_report
       security:
       - token: []
       parameters:
@@ -598,25 +683,16 @@ paths:
         required: true
         schema:
           type: string
+          description: The job's `id`.
           title: Id
-      - name: expires_in
-        in: query
-        required: false
-        schema:
-          type: integer
-          maximum: 604800
-          minimum: 1
-          description: Seconds.
-          default: 3600
-          title: Expires In
-        description: Seconds.
+        description: The job's `id`.
       responses:
         '200':
           description: Successful Response
           content:
-            application/json:
+            text/markdown:
               schema:
-                $ref: '#/components/schemas/Downloads'
+                type: string
         '401':
           description: Unauthorized
           content:
@@ -631,6 +707,156 @@ paths:
                 $ref: '#/components/schemas/Problem'
         '404':
           description: Not Found
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '409':
+          description: Conflict
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '410':
+          description: Gone
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '422':
+          description: Unprocessable Content
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: Service Unavailable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+  /jobs/{id}/report.html:
+    get:
+      tags:
+      - outputs
+      summary: Get Html Report
+      description: The report as one page that loads nothing else.
+      operationId: get_html_report
+      security:
+      - token: []
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+          description: The job's `id`.
+          title: Id
+        description: The job's `id`.
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            text/html:
+              schema:
+                type: string
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '404':
+          description: Not Found
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '409':
+          description: Conflict
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '410':
+          description: Gone
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '422':
+          description: Unprocessable Content
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: Service Unavailable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+  /comparison:
+    get:
+      tags:
+      - outputs
+      summary: Compare Jobs
+      description: Sets the results of several jobs side by side, and says which are best for their size.
+      operationId: compare_jobs
+      security:
+      - token: []
+      parameters:
+      - name: job
+        in: query
+        required: true
+        schema:
+          type: array
+          items:
+            type: string
+          minItems: 2
+          maxItems: 50
+          description: A job's `id`, once for each job.
+          title: Job
+        description: A job's `id`, once for each job.
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Comparison'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '404':
+          description: Not Found
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '409':
+          description: Conflict
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '410':
+          description: Gone
           content:
             application/problem+json:
               schema:
@@ -662,13 +888,35 @@ paths:
         required: true
         schema:
           type: string
+          description: The job's `id`.
           title: Id
+        description: The job's `id`.
       - name: name
         in: path
         required: true
         schema:
           type: string
+          description: The file's `name` in the job's `output`.
           title: Name
+        description: The file's `name` in the job's `output`.
+      - name: range
+        in: header
+        required: false
+        schema:
+          type: string
+          description: One range of bytes, such as `bytes=1024-`.
+          default: ''
+          title: Range
+        description: One range of bytes, such as `bytes=1024-`.
+      - name: if-range
+        in: header
+        required: false
+        schema:
+          type: string
+          description: The `ETag` for which `Range` holds.
+          default: ''
+          title: If-Range
+        description: The `ETag` for which `Range` holds.
       responses:
         '200':
           description: Successful Response
@@ -677,6 +925,83 @@ paths:
               schema:
                 type: string
                 format: binary
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '206':
+          description: Partial Content
+          content:
+            application/octet-stream:
+              schema:
+                type: string
+                format: binary
+        '404':
+          description: Not Found
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '410':
+          description: Gone
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '416':
+          description: Range Not Satisfiable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '422':
+          description: Unprocessable Content
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: Service Unavailable
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+    head:
+      tags:
+      - outputs
+      summary: Head File
+      description: The file's headers, such as its size and its `ETag`, without its bytes.
+      operationId: head_file
+      security:
+      - token: []
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+          description: The job's `id`.
+          title: Id
+        description: The job's `id`.
+      - name: name
+        in: path
+        required: true
+        schema:
+          type: string
+          description: The file's `name` in the job's `output`.
+          title: Name
+        description: The file's `name` in the job's `output`.
+      responses:
+        '200':
+          description: Successful Response
         '401':
           description: Unauthorized
           content:
@@ -781,6 +1106,34 @@ paths:
                 $ref: '#/components/schemas/Problem'
       security:
       - token: []
+  /access:
+    get:
+      tags:
+      - operations
+      summary: Get Access
+      description: What the caller may do here.
+      operationId: get_access
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Access'
+        '401':
+          description: Unauthorized
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: Forbidden
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+      security:
+      - token: []
   /healthz:
     get:
       tags:
@@ -817,6 +1170,23 @@ paths:
                 $ref: '#/components/schemas/Problem'
 components:
   schemas:
+    Access:
+      properties:
+        may_write:
+          type: boolean
+          title: May Write
+          description: Whether the caller may plan, submit, cancel and retry jobs.
+        example_source:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Example Source
+          description: A small public model to try. Null where this service may not read it from the Hub.
+      type: object
+      required:
+      - may_write
+      - example_source
+      title: Access
     AmxTarget-Input:
       properties:
         max_shard_size:
@@ -850,6 +1220,7 @@ components:
           type: string
           const: amx
           title: Format
+          description: The format to write.
         layout:
           type: string
           enum:
@@ -911,6 +1282,7 @@ components:
           type: string
           const: amx
           title: Format
+          description: The format to write.
         layout:
           type: string
           enum:
@@ -975,9 +1347,11 @@ components:
           - weighted
           - compensated
           title: Rounding
+          description: How the codes and scales were chosen.
         tokens:
           type: integer
           title: Tokens
+          description: How many tokens of the text were used.
         sampled:
           type: boolean
           title: Sampled
@@ -1013,6 +1387,7 @@ components:
           - loading
           - model
           title: Name
+          description: What was checked.
         status:
           type: string
           enum:
@@ -1021,6 +1396,7 @@ components:
           - fail
           - not_run
           title: Status
+          description: '`not_run` means that the verdict says nothing of it.'
         reason:
           type: string
           title: Reason
@@ -1031,14 +1407,227 @@ components:
       - status
       - reason
       title: Check
+    ComparedResult:
+      properties:
+        number:
+          type: integer
+          title: Number
+          description: The result's place in the comparison, from 1.
+        name:
+          type: string
+          title: Name
+          description: The folder, the file or the job's id, as it was given.
+        title:
+          type: string
+          title: Title
+          description: Its format, and its model where the models differ, for people.
+        output_bytes:
+          type: integer
+          title: Output Bytes
+          description: The size of its weights. For a job that only validated, it is that of the checkpoint.
+        bits_per_weight:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Bits Per Weight
+          description: The size over the number of weights that were checked. Null if none was.
+        verdict:
+          anyOf:
+          - type: string
+            enum:
+            - pass
+            - warn
+            - fail
+          - type: 'null'
+          title: Verdict
+          description: Null at level `none`.
+        level:
+          type: string
+          title: Level
+          description: The level of validation that ran.
+        checks_not_run:
+          items:
+            type: string
+          type: array
+          title: Checks Not Run
+          description: The checks of which the verdict says nothing.
+        kl_mean:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Kl Mean
+          description: Mean KL divergence from the reference, in nats per token. Null where it was not
+            measured.
+        kl_standard_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Kl Standard Error
+          description: The standard error of `kl_mean`.
+        top1_agreement:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Top1 Agreement
+          description: The share of tokens for which it and the reference predict the same.
+        top1_standard_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Top1 Standard Error
+          description: The standard error of `top1_agreement`.
+        perplexity:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Perplexity
+          description: Its perplexity on the text.
+        perplexity_standard_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Perplexity Standard Error
+          description: The standard error of `perplexity`, given the reference's.
+        cosine_mean:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Cosine Mean
+          description: For a model that predicts no tokens, the cosine between its outputs and the reference's.
+        runtimes:
+          additionalProperties:
+            type: string
+            enum:
+            - loads
+            - refuses
+            - misreads
+            - unknown
+          type: object
+          title: Runtimes
+          description: Each runtime's status. Empty for a report of the first release.
+        options:
+          anyOf:
+          - additionalProperties: true
+            type: object
+          - type: 'null'
+          title: Options
+          description: Its values of the options in which the requests differ. Null if its request is
+            not known.
+        standing:
+          type: string
+          enum:
+          - best
+          - beaten
+          - failed
+          - unmeasured
+          - not_comparable
+          title: Standing
+          description: '`best` means that no result of its size or less is closer to the reference.'
+          default: unmeasured
+        reason:
+          type: string
+          title: Reason
+          description: The standing in a sentence.
+          default: ''
+        beaten_by:
+          items:
+            type: integer
+          type: array
+          title: Beaten By
+          description: The `number` of each result that is no larger, and closer by more than their errors.
+          default: []
+        ties:
+          $ref: '#/components/schemas/Ties'
+          description: The comparable results whose figures are within their errors of this one's.
+          default:
+            kl_mean: []
+            top1_agreement: []
+            perplexity: []
+        request_to_compare:
+          anyOf:
+          - additionalProperties: true
+            type: object
+          - type: 'null'
+          title: Request To Compare
+          description: A job that would measure a result that is `not_comparable` as the others were.
+        drift:
+          items:
+            $ref: '#/components/schemas/LayerDrift'
+          type: array
+          title: Drift
+          description: The error of each layer's output.
+          default: []
+        noise:
+          items:
+            $ref: '#/components/schemas/LayerNoise'
+          type: array
+          title: Noise
+          description: The error of each layer's weights.
+          default: []
+        samples:
+          items:
+            $ref: '#/components/schemas/Sample'
+          type: array
+          title: Samples
+          description: Its continuations of the prompts.
+          default: []
+      type: object
+      required:
+      - number
+      - name
+      - title
+      - output_bytes
+      - bits_per_weight
+      - verdict
+      - level
+      - checks_not_run
+      - kl_mean
+      - kl_standard_error
+      - top1_agreement
+      - top1_standard_error
+      - perplexity
+      - perplexity_standard_error
+      - cosine_mean
+      - runtimes
+      - options
+      - standing
+      - reason
+      - beaten_by
+      - ties
+      - request_to_compare
+      - drift
+      - noise
+      - samples
+      title: ComparedResult
+    Comparison:
+      properties:
+        results:
+          items:
+            $ref: '#/components/schemas/ComparedResult'
+          type: array
+          title: Results
+          description: The results, in the order in which they were given.
+        summary:
+          items:
+            type: string
+          type: array
+          title: Summary
+          description: The choice in a few sentences, from the smallest of the best results to the closest.
+      type: object
+      required:
+      - results
+      - summary
+      title: Comparison
     CurvePoint:
       properties:
         output_bytes:
           type: integer
           title: Output Bytes
+          description: The size of the mix's weight files.
         kl_mean:
           type: number
           title: Kl Mean
+          description: Its mean KL, in nats per token.
       type: object
       required:
       - output_bytes
@@ -1049,12 +1638,15 @@ components:
         name:
           type: string
           title: Name
+          description: The file's path in the result.
         size:
           type: integer
           title: Size
+          description: Its size in bytes.
         sha256:
           type: string
           title: Sha256
+          description: Its SHA-256, in hexadecimal.
         url:
           type: string
           title: Url
@@ -1063,6 +1655,7 @@ components:
           type: string
           format: date-time
           title: Expires At
+          description: When the link stops working.
       type: object
       required:
       - name
@@ -1078,6 +1671,7 @@ components:
             $ref: '#/components/schemas/Download'
           type: array
           title: Files
+          description: One for each published file.
       type: object
       required:
       - files
@@ -1092,6 +1686,7 @@ components:
           type: string
           format: date-time
           title: At
+          description: When it happened.
         type:
           type: string
           enum:
@@ -1106,14 +1701,17 @@ components:
           - webhook_delivered
           - webhook_failed
           title: Type
+          description: What happened, for programs.
         message:
           type: string
           title: Message
+          description: What happened, for people.
         stage:
           anyOf:
           - type: string
           - type: 'null'
           title: Stage
+          description: The unit's stage, if the event is about a unit.
         unit:
           anyOf:
           - type: integer
@@ -1125,11 +1723,13 @@ components:
           - type: integer
           - type: 'null'
           title: Attempt
+          description: Counts the attempts at the unit, from 1.
         worker:
           anyOf:
           - type: string
           - type: 'null'
           title: Worker
+          description: The `id` of the worker that had the unit.
         code:
           anyOf:
           - type: string
@@ -1165,9 +1765,11 @@ components:
         code:
           type: string
           title: Code
+          description: Stable, for programs.
         message:
           type: string
           title: Message
+          description: The cause and the cure, for people.
       type: object
       required:
       - code
@@ -1182,17 +1784,21 @@ components:
           - warn
           - fail
           title: Severity
+          description: The gravest severity among the findings decides the verdict.
         code:
           type: string
           title: Code
+          description: Stable, for programs.
         tensor:
           anyOf:
           - type: string
           - type: 'null'
           title: Tensor
+          description: The tensor that it is about, if it is about one.
         message:
           type: string
           title: Message
+          description: What was found, for people.
         cause:
           anyOf:
           - type: string
@@ -1214,11 +1820,13 @@ components:
             $ref: '#/components/schemas/Worker'
           type: array
           title: Workers
+          description: The live workers.
         queues:
           items:
             $ref: '#/components/schemas/Queue'
           type: array
           title: Queues
+          description: The queues, with the work that waits in each.
       type: object
       required:
       - workers
@@ -1267,6 +1875,7 @@ components:
           type: string
           const: fp8
           title: Format
+          description: The format to write.
         layout:
           type: string
           enum:
@@ -1275,6 +1884,7 @@ components:
           - deepseek
           - modelopt
           title: Layout
+          description: The names and config to write. vLLM, SGLang and transformers load the default.
           default: compressed-tensors
         granularity:
           anyOf:
@@ -1376,6 +1986,7 @@ components:
           type: string
           const: fp8
           title: Format
+          description: The format to write.
         layout:
           type: string
           enum:
@@ -1384,6 +1995,7 @@ components:
           - deepseek
           - modelopt
           title: Layout
+          description: The names and config to write. vLLM, SGLang and transformers load the default.
           default: compressed-tensors
         granularity:
           anyOf:
@@ -1458,21 +2070,25 @@ components:
           - warn
           - fail
           title: Verdict
+          description: What this gate alone says.
         value:
           anyOf:
           - type: number
           - type: 'null'
           title: Value
+          description: The measured figure. Null where it is not finite, as for exact weights.
         warn_at:
           anyOf:
           - type: number
           - type: 'null'
           title: Warn At
+          description: The limit past which it warns, if it has one.
         fail_at:
           anyOf:
           - type: number
           - type: 'null'
           title: Fail At
+          description: The limit past which it fails, if it has one.
         tensor:
           anyOf:
           - type: string
@@ -1495,29 +2111,34 @@ components:
           - type: number
           - type: 'null'
           title: Min Sqnr Db
+          description: The least signal-to-noise ratio of any tensor, in dB.
         min_row_sqnr_db:
           anyOf:
           - type: number
           - type: 'null'
           title: Min Row Sqnr Db
+          description: The least signal-to-noise ratio of any row of a tensor, in dB.
         max_gain_error:
           anyOf:
           - type: number
             minimum: 0.0
           - type: 'null'
           title: Max Gain Error
+          description: How far a tensor may be too large or small as a whole; 0.03 is 3%.
         max_kl_mean:
           anyOf:
           - type: number
             minimum: 0.0
           - type: 'null'
           title: Max Kl Mean
+          description: The most KL divergence from the reference's predictions, in nats per token.
         max_perplexity_ratio:
           anyOf:
           - type: number
             exclusiveMinimum: 0.0
           - type: 'null'
           title: Max Perplexity Ratio
+          description: The most that the perplexity may be, as a multiple of the reference's.
         min_top1_agreement:
           anyOf:
           - type: number
@@ -1525,6 +2146,7 @@ components:
             minimum: 0.0
           - type: 'null'
           title: Min Top1 Agreement
+          description: The least share of tokens for which both models predict the same.
         min_cosine:
           anyOf:
           - type: number
@@ -1543,6 +2165,7 @@ components:
         tokens:
           type: integer
           title: Tokens
+          description: How many tokens were scored.
         streamed:
           type: boolean
           title: Streamed
@@ -1558,6 +2181,7 @@ components:
           - type: number
           - type: 'null'
           title: Kl Standard Error
+          description: The standard error of `kl_mean`.
         kl_percentiles:
           additionalProperties:
             anyOf:
@@ -1572,41 +2196,49 @@ components:
           - type: number
           - type: 'null'
           title: Reference Perplexity
+          description: The reference's perplexity on the text.
         candidate_perplexity:
           anyOf:
           - type: number
           - type: 'null'
           title: Candidate Perplexity
+          description: The checked model's perplexity on the text.
         perplexity_ratio:
           anyOf:
           - type: number
           - type: 'null'
           title: Perplexity Ratio
+          description: The checked model's perplexity over the reference's.
         perplexity_ratio_standard_error:
           anyOf:
           - type: number
           - type: 'null'
           title: Perplexity Ratio Standard Error
+          description: The standard error of `perplexity_ratio`.
         top1_agreement:
           anyOf:
           - type: number
           - type: 'null'
           title: Top1 Agreement
+          description: The share of tokens for which both models predict the same.
         top1_standard_error:
           anyOf:
           - type: number
           - type: 'null'
           title: Top1 Standard Error
+          description: The standard error of `top1_agreement`.
         drift:
           items:
             $ref: '#/components/schemas/LayerDrift'
           type: array
           title: Drift
+          description: How far each layer's output is from the reference's.
         samples:
           items:
             $ref: '#/components/schemas/Sample'
           type: array
           title: Samples
+          description: Both models' greedy continuations of the prompts. No gate rests on them.
       type: object
       required:
       - tokens
@@ -1630,6 +2262,7 @@ components:
           type: string
           const: ok
           title: Status
+          description: Always `ok`. A fault is answered with a problem.
           default: ok
       type: object
       required:
@@ -1678,6 +2311,7 @@ components:
           type: string
           const: int4
           title: Format
+          description: The format to write.
         group_size:
           anyOf:
           - type: integer
@@ -1746,6 +2380,7 @@ components:
           type: string
           const: int4
           title: Format
+          description: The format to write.
         group_size:
           anyOf:
           - type: integer
@@ -1817,6 +2452,7 @@ components:
           type: string
           const: int8
           title: Format
+          description: The format to write.
         activations:
           type: string
           enum:
@@ -1871,6 +2507,7 @@ components:
           type: string
           const: int8
           title: Format
+          description: The format to write.
         activations:
           type: string
           enum:
@@ -1890,10 +2527,12 @@ components:
         schema_version:
           type: integer
           title: Schema Version
+          description: The version of this document's format.
           default: 1
         id:
           type: string
           title: Id
+          description: The job's name in every route.
         status:
           type: string
           enum:
@@ -1904,6 +2543,7 @@ components:
           - failed
           - cancelled
           title: Status
+          description: Only `succeeded` publishes. `rejected` means that the job ran, and a check failed.
         verdict:
           anyOf:
           - type: string
@@ -1913,15 +2553,19 @@ components:
             - fail
           - type: 'null'
           title: Verdict
+          description: Null until the checks have ended, and at level `none`.
         request:
           $ref: '#/components/schemas/JobRequest-Output'
+          description: What was asked, with absolute paths.
         retry_of:
           anyOf:
           - type: string
           - type: 'null'
           title: Retry Of
+          description: The `id` of the job that this one tries again.
         progress:
           $ref: '#/components/schemas/Progress'
+          description: How far the job has come.
         waiting_for:
           anyOf:
           - $ref: '#/components/schemas/Waiting'
@@ -1936,22 +2580,26 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Failure'
           - type: 'null'
+          description: Why the job failed or was rejected.
         created_at:
           type: string
           format: date-time
           title: Created At
+          description: When the job was accepted.
         started_at:
           anyOf:
           - type: string
             format: date-time
           - type: 'null'
           title: Started At
+          description: When a worker first took it.
         finished_at:
           anyOf:
           - type: string
             format: date-time
           - type: 'null'
           title: Finished At
+          description: When it ended. Null until then.
       type: object
       required:
       - schema_version
@@ -2069,6 +2717,7 @@ components:
           description: A folder whose `config.json` and tokenizer stand in for the source's.
         validation:
           $ref: '#/components/schemas/Validation'
+          description: How the result is checked.
           default:
             level: auto
             tokens: 2048
@@ -2079,6 +2728,7 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Calibration'
           - type: 'null'
+          description: The text for `rounding`, for a mix's budget, and for static scales.
         device:
           type: string
           enum:
@@ -2086,7 +2736,7 @@ components:
           - cpu
           - gpu
           title: Device
-          description: '`auto` runs models on a GPU if there is one. `gpu` also converts and weighs there.'
+          description: '`auto` runs models on a GPU if there is one. `gpu` also converts and checks there.'
           default: auto
         labels:
           additionalProperties:
@@ -2097,17 +2747,19 @@ components:
           type: object
           maxProperties: 64
           title: Labels
+          description: Names and values of your own, by which jobs can be listed.
           default: {}
         webhook:
           anyOf:
           - $ref: '#/components/schemas/Webhook'
           - type: 'null'
+          description: Where the service reports the job's end.
       additionalProperties: false
       type: object
       required:
       - source
       title: JobRequest
-      description: A checkpoint to convert, weigh and publish, or only to weigh.
+      description: A checkpoint to convert, check and publish, or only to check.
     JobRequest-Output:
       properties:
         source:
@@ -2190,6 +2842,7 @@ components:
           description: A folder whose `config.json` and tokenizer stand in for the source's.
         validation:
           $ref: '#/components/schemas/Validation'
+          description: How the result is checked.
           default:
             level: auto
             tokens: 2048
@@ -2200,6 +2853,7 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Calibration'
           - type: 'null'
+          description: The text for `rounding`, for a mix's budget, and for static scales.
         device:
           type: string
           enum:
@@ -2207,7 +2861,7 @@ components:
           - cpu
           - gpu
           title: Device
-          description: '`auto` runs models on a GPU if there is one. `gpu` also converts and weighs there.'
+          description: '`auto` runs models on a GPU if there is one. `gpu` also converts and checks there.'
           default: auto
         labels:
           additionalProperties:
@@ -2218,22 +2872,25 @@ components:
           type: object
           maxProperties: 64
           title: Labels
+          description: Names and values of your own, by which jobs can be listed.
           default: {}
         webhook:
           anyOf:
           - $ref: '#/components/schemas/Webhook'
           - type: 'null'
+          description: Where the service reports the job's end.
       additionalProperties: false
       type: object
       required:
       - source
       title: JobRequest
-      description: A checkpoint to convert, weigh and publish, or only to weigh.
+      description: A checkpoint to convert, check and publish, or only to check.
     LayerDrift:
       properties:
         layer:
           type: integer
           title: Layer
+          description: Counts the model's blocks, from 0.
         relative_error:
           anyOf:
           - type: number
@@ -2246,19 +2903,37 @@ components:
       - layer
       - relative_error
       title: LayerDrift
+    LayerNoise:
+      properties:
+        layer:
+          type: integer
+          title: Layer
+          description: The first number in the tensors' names.
+        sqnr_db:
+          type: number
+          title: Sqnr Db
+          description: The lowest SQNR among the layer's tensors.
+      type: object
+      required:
+      - layer
+      - sqnr_db
+      title: LayerNoise
     Mix:
       properties:
         low:
           type: string
           title: Low
+          description: The format of the layers that have 4 bits.
         high:
           type: string
           title: High
+          description: The format of the layers that have 8 bits.
         groups:
           items:
             $ref: '#/components/schemas/MixedGroup'
           type: array
           title: Groups
+          description: The groups of layers, each of which has one format.
         curve:
           items:
             $ref: '#/components/schemas/CurvePoint'
@@ -2289,6 +2964,7 @@ components:
         high:
           type: boolean
           title: High
+          description: Whether the group has 8 bits.
         extra_bytes:
           type: integer
           title: Extra Bytes
@@ -2349,6 +3025,7 @@ components:
           type: string
           const: mixed
           title: Format
+          description: The format to write.
         low:
           type: string
           enum:
@@ -2441,6 +3118,7 @@ components:
           type: string
           const: mixed
           title: Format
+          description: The format to write.
         low:
           type: string
           enum:
@@ -2533,6 +3211,7 @@ components:
           type: string
           const: mxfp4
           title: Format
+          description: The format to write.
       additionalProperties: false
       type: object
       required:
@@ -2579,6 +3258,7 @@ components:
           type: string
           const: mxfp4
           title: Format
+          description: The format to write.
       additionalProperties: false
       type: object
       required:
@@ -2628,12 +3308,14 @@ components:
           type: string
           const: nvfp4
           title: Format
+          description: The format to write.
         layout:
           type: string
           enum:
           - compressed-tensors
           - modelopt
           title: Layout
+          description: The names and config to write. TensorRT-LLM needs `modelopt`.
           default: compressed-tensors
         scale_search:
           type: boolean
@@ -2700,12 +3382,14 @@ components:
           type: string
           const: nvfp4
           title: Format
+          description: The format to write.
         layout:
           type: string
           enum:
           - compressed-tensors
           - modelopt
           title: Layout
+          description: The names and config to write. TensorRT-LLM needs `modelopt`.
           default: compressed-tensors
         scale_search:
           type: boolean
@@ -2737,11 +3421,13 @@ components:
         uri:
           type: string
           title: Uri
+          description: The folder or S3 prefix that holds the result.
         files:
           items:
             $ref: '#/components/schemas/OutputFile'
           type: array
           title: Files
+          description: Every published file.
       type: object
       required:
       - uri
@@ -2752,12 +3438,15 @@ components:
         name:
           type: string
           title: Name
+          description: The file's path in the result.
         size:
           type: integer
           title: Size
+          description: Its size in bytes.
         sha256:
           type: string
           title: Sha256
+          description: Its SHA-256, in hexadecimal.
       type: object
       required:
       - name
@@ -2779,6 +3468,7 @@ components:
           - type: number
           - type: 'null'
           title: Cosine Mean
+          description: The cosine between the two models' outputs, as a mean over the inputs.
         cosine_min:
           anyOf:
           - type: number
@@ -2803,9 +3493,11 @@ components:
         source_format:
           type: string
           title: Source Format
+          description: How the source's weights are stored.
         source_bytes:
           type: integer
           title: Source Bytes
+          description: The size of the source's weights.
         output_bytes:
           anyOf:
           - type: integer
@@ -2835,16 +3527,19 @@ components:
             type: string
           type: array
           title: Side Files
+          description: The source's other files that will be copied, such as its tokenizer.
         tensors:
           items:
             $ref: '#/components/schemas/TensorFate'
           type: array
           title: Tensors
+          description: What the job will do to each tensor.
         findings:
           items:
             $ref: '#/components/schemas/Finding'
           type: array
           title: Findings
+          description: What is known to be amiss, or worth knowing, before the job runs.
         runtimes:
           items:
             $ref: '#/components/schemas/Runtime'
@@ -2879,9 +3574,11 @@ components:
         name:
           type: string
           title: Name
+          description: The file's path in the result.
         size:
           type: integer
           title: Size
+          description: Its size in bytes.
       type: object
       required:
       - name
@@ -2892,9 +3589,11 @@ components:
         stage:
           type: string
           title: Stage
+          description: The stage that the job has reached.
         done_bytes:
           type: integer
           title: Done Bytes
+          description: How much of `total_bytes` is done.
         total_bytes:
           type: integer
           title: Total Bytes
@@ -2910,6 +3609,7 @@ components:
         name:
           type: string
           title: Name
+          description: '`cpu` or `gpu`.'
         waiting:
           type: integer
           title: Waiting
@@ -2917,6 +3617,7 @@ components:
         running:
           type: integer
           title: Running
+          description: Units that a worker holds.
         slots:
           type: integer
           title: Slots
@@ -2933,6 +3634,7 @@ components:
         schema_version:
           type: integer
           title: Schema Version
+          description: The version of this document's format.
           default: 1
         verdict:
           anyOf:
@@ -2967,6 +3669,7 @@ components:
         source_bytes:
           type: integer
           title: Source Bytes
+          description: The size of the source's weights.
         output_bytes:
           anyOf:
           - type: integer
@@ -2984,6 +3687,7 @@ components:
             $ref: '#/components/schemas/GateResult'
           type: array
           title: Gates
+          description: Each figure that was held to a limit.
         worst_tensors:
           items:
             type: string
@@ -2995,6 +3699,7 @@ components:
             $ref: '#/components/schemas/TensorQuality'
           type: array
           title: Tensors
+          description: Each tensor that was compared with the reference's.
         generation:
           anyOf:
           - $ref: '#/components/schemas/Generation'
@@ -3004,6 +3709,7 @@ components:
           anyOf:
           - $ref: '#/components/schemas/Outputs'
           - type: 'null'
+          description: The figures of a model that predicts no tokens, if it was run.
         runtimes:
           items:
             $ref: '#/components/schemas/Runtime'
@@ -3032,6 +3738,11 @@ components:
           - $ref: '#/components/schemas/Mix'
           - type: 'null'
           description: Which layers of a `mixed` target got 8 bits, and what other sizes would give.
+        request:
+          anyOf:
+          - $ref: '#/components/schemas/JobRequest-Output'
+          - type: 'null'
+          description: The request as it ran, without its labels and webhook. Null in an older report.
       type: object
       required:
       - schema_version
@@ -3052,12 +3763,14 @@ components:
       - without_adapter
       - calibration
       - mix
+      - request
       title: Report
     RoundedLayer:
       properties:
         name:
           type: string
           title: Name
+          description: The name of the layer's weight.
         tokens:
           type: integer
           title: Tokens
@@ -3080,16 +3793,20 @@ components:
         job_id:
           type: string
           title: Job Id
+          description: The `id` of the unit's job.
         stage:
           type: string
           title: Stage
+          description: The unit's stage.
         unit:
           type: integer
           title: Unit
+          description: Counts from 0 within the stage.
         started_at:
           type: string
           format: date-time
           title: Started At
+          description: When the worker took the unit.
       type: object
       required:
       - job_id
@@ -3126,6 +3843,7 @@ components:
         message:
           type: string
           title: Message
+          description: Why it does not load and what would, or what to know where it does.
         snippet:
           anyOf:
           - type: string
@@ -3146,14 +3864,17 @@ components:
         prompt:
           type: string
           title: Prompt
+          description: The text that both models continued.
         reference:
           anyOf:
           - type: string
           - type: 'null'
           title: Reference
+          description: The reference's continuation. Null without a reference.
         candidate:
           type: string
           title: Candidate
+          description: The checked model's continuation.
         first_divergence:
           anyOf:
           - type: integer
@@ -3172,11 +3893,13 @@ components:
         name:
           type: string
           title: Name
+          description: The tensor's name in the source.
         shape:
           items:
             type: integer
           type: array
           title: Shape
+          description: Its size along each axis.
         action:
           type: string
           title: Action
@@ -3184,6 +3907,7 @@ components:
         reason:
           type: string
           title: Reason
+          description: Why it gets this action.
       type: object
       required:
       - name
@@ -3196,14 +3920,17 @@ components:
         name:
           type: string
           title: Name
+          description: The tensor's name.
         shape:
           items:
             type: integer
           type: array
           title: Shape
+          description: Its size along each axis.
         encoding:
           type: string
           title: Encoding
+          description: The number format in which it is stored.
         exact:
           type: boolean
           title: Exact
@@ -3213,6 +3940,7 @@ components:
           - type: number
           - type: 'null'
           title: Sqnr Db
+          description: The ratio of the reference's energy to that of the error, in dB.
         row_sqnr_db:
           anyOf:
           - type: number
@@ -3224,6 +3952,7 @@ components:
           - type: number
           - type: 'null'
           title: Gain
+          description: How large the tensor is as a whole beside the reference's. It should be 1.
       type: object
       required:
       - name
@@ -3234,6 +3963,33 @@ components:
       - row_sqnr_db
       - gain
       title: TensorQuality
+    Ties:
+      properties:
+        kl_mean:
+          items:
+            type: integer
+          type: array
+          title: Kl Mean
+          description: The `number` of each result whose KL ties with this one's.
+        top1_agreement:
+          items:
+            type: integer
+          type: array
+          title: Top1 Agreement
+          description: The same for top-1 agreement.
+        perplexity:
+          items:
+            type: integer
+          type: array
+          title: Perplexity
+          description: The same for perplexity.
+      type: object
+      required:
+      - kl_mean
+      - top1_agreement
+      - perplexity
+      title: Ties
+      description: Two figures tie if they differ by no more than the sum of their standard errors.
     TorchTarget-Input:
       properties:
         max_shard_size:
@@ -3251,6 +4007,7 @@ components:
           type: string
           const: torch
           title: Format
+          description: The format to write.
         dtype:
           type: string
           enum:
@@ -3302,6 +4059,7 @@ components:
           type: string
           const: torch
           title: Format
+          description: The format to write.
         dtype:
           type: string
           enum:
@@ -3383,6 +4141,7 @@ components:
           maximum: 1024.0
           minimum: 1.0
           title: Max New Tokens
+          description: How many tokens each prompt is continued by.
           default: 24
         enforce:
           type: boolean
@@ -3391,11 +4150,12 @@ components:
           default: true
         gates:
           $ref: '#/components/schemas/Gates'
+          description: Limits at which the job fails. Those left out follow the format.
           default: {}
       additionalProperties: false
       type: object
       title: Validation
-      description: How the stored result is weighed.
+      description: How the stored result is checked.
     Waiting:
       properties:
         code:
@@ -3405,12 +4165,15 @@ components:
           - free_worker
           - next_attempt
           title: Code
+          description: No worker serves the queue, its workers are busy, or a unit waits out a fault.
         queue:
           type: string
           title: Queue
+          description: The queue in which the job waits.
         message:
           type: string
           title: Message
+          description: The cause, for people.
       type: object
       required:
       - code
@@ -3424,6 +4187,7 @@ components:
           maxLength: 2048
           pattern: ^https?://[^/?#@\\\s]+(/[!-~]*)?$
           title: Url
+          description: The receiver, which must lie within the service's `WEIGHBRIDGE_ALLOW`.
       additionalProperties: false
       type: object
       required:
@@ -3435,11 +4199,13 @@ components:
         id:
           type: string
           title: Id
+          description: The worker's name.
         queues:
           items:
             type: string
           type: array
           title: Queues
+          description: The queues that it serves.
         slots:
           type: integer
           title: Slots
@@ -3447,15 +4213,18 @@ components:
         version:
           type: string
           title: Version
+          description: Its release of Weighbridge.
         seen_at:
           type: string
           format: date-time
           title: Seen At
+          description: When it last reported that it is alive.
         running:
           items:
             $ref: '#/components/schemas/RunningUnit'
           type: array
           title: Running
+          description: The units that it holds.
           default: []
       type: object
       required:
@@ -3466,16 +4235,34 @@ components:
       - seen_at
       - running
       title: Worker
+    FieldProblem:
+      properties:
+        field:
+          description: The field's path in the request, such as `target.skip.0`, or a parameter's name.
+          title: Field
+          type: string
+        message:
+          description: What is wrong with it, and the cure.
+          title: Message
+          type: string
+      required:
+      - field
+      - message
+      title: FieldProblem
+      type: object
     Problem:
       properties:
         type:
           default: about:blank
+          description: Always `about:blank`. Match on `code`.
           title: Type
           type: string
         title:
+          description: The name of the HTTP status.
           title: Title
           type: string
         status:
+          description: The HTTP status.
           title: Status
           type: integer
         detail:
@@ -3486,6 +4273,13 @@ components:
           description: Stable, for programs.
           title: Code
           type: string
+        errors:
+          default: []
+          description: The fields to change. It is left out where no field is at fault.
+          items:
+            $ref: '#/components/schemas/FieldProblem'
+          title: Errors
+          type: array
       required:
       - type
       - title
@@ -3497,5 +4291,5 @@ components:
   securitySchemes:
     token:
       type: http
-      description: Needed once WEIGHBRIDGE_API_TOKENS is set. A read-only token may only GET.
+      description: Needed once WEIGHBRIDGE_API_TOKENS is set. A read-only token may only read.
       scheme: bearer

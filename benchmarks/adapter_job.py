@@ -1,6 +1,5 @@
 """A LoRA of rank 16 on every linear layer, merged and converted by whole processes as in `jobs`."""
 
-
 import json
 import shutil
 from collections.abc import Iterator

@@ -4,18 +4,16 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError
 from weighbridge.contract.file_names import REPORT_NAME
 from weighbridge.contract.report import Report
-from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.files import File
 from weighbridge.storage.locations import open_folder
 
 
-def report_file(job: JobContext) -> File:
-    file = open_folder(job.workspace).file(REPORT_NAME)
+def report_file(workspace: str) -> File:
+    file = open_folder(workspace).file(REPORT_NAME)
     if file is None:
         raise StorageError(ErrorCode.FILE_GONE, "the report has been removed from the store")
     return file
 
 
-def read_report(file: File) -> str:
-    """Returns the report as JSON. An earlier release's report gains the fields added since."""
-    return Report.model_validate_json(file.read_all()).model_dump_json()
+def read_report(file: File) -> Report:
+    return Report.model_validate_json(file.read_all())

@@ -1,51 +1,14 @@
 """`weighbridge.Client`, against a real service and through a proxy that misbehaves."""
 
 import json
-import threading
-from contextlib import contextmanager
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import httpx
 import pytest
 
 import weighbridge.client
-from tests.service.markup import TOKEN
-from weighbridge import Client, WeighbridgeError
-
-
-@contextmanager
-def through_proxy(url, *faults):
-    """Each call reaches the service. Each fault in turn spoils a reply: a status, or a function."""
-    faults = list(faults)
-
-    class Proxy(BaseHTTPRequestHandler):
-        def relay(self):
-            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            headers = dict(self.headers)
-            reply = httpx.request(
-                self.command, url + self.path, content=sent, headers=headers, trust_env=False
-            )
-            fault = faults.pop(0) if faults else None
-            if isinstance(fault, int):
-                return self.send_error(fault)
-            self.send_response(reply.status_code)
-            content = fault(reply.content) if fault else reply.content
-            self.send_header("Content-Length", max(len(reply.content), len(content)))
-            self.end_headers()
-            return self.wfile.write(content)
-
-        do_GET = do_POST = relay
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            with Client(f"http://127.0.0.1:{server.server_port}", TOKEN) as client:
-                yield client
-        finally:
-            server.shutdown()
-    assert faults == []
+from tests.client.proxy import through_proxy
+from weighbridge import WeighbridgeError
 
 
 def cut_short(content):

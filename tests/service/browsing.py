@@ -1,14 +1,25 @@
 """What the browser tests ask of any page."""
 
+import re
+
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from tests.service.markup import MARKUP, TOKEN
 
 
-def sign_in(page, fragment="#/"):
-    page.add_init_script(f"sessionStorage.setItem('weighbridge-token', '{TOKEN}')")
-    page.goto(f"/{fragment}")
+def sign_in(page, fragment="#/", url="", token=TOKEN):
+    page.add_init_script(f"sessionStorage.setItem('weighbridge-token', '{token}')")
+    page.goto(f"{url}/{fragment}")
+
+
+def field(page, name):
+    return page.get_by_label(name, exact=True)
+
+
+def shown_job(page):
+    page.wait_for_url(re.compile("#/jobs/"))
+    return re.search(r"#/jobs/(\w+)", page.url)[1]
 
 
 def button(page, name):

@@ -1,6 +1,8 @@
 import os
 import re
+import shlex
 import shutil
+import sys
 from contextlib import suppress
 
 import psutil
@@ -12,6 +14,7 @@ from tests.models import llama_config, llama_tensors, write_checkpoint, write_ll
 from tests.service.driving import freeze_unit_processes
 from tests.service.markup import MARKUP, TENSOR, TOKEN
 from weighbridge import Client
+from weighbridge_service import cli
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
@@ -117,3 +120,21 @@ def page(browser, url):
         page.on("pageerror", lambda error: errors.append(str(error)))
         yield page
     assert errors == []
+
+
+@pytest.fixture
+def run(url, tmp_path, monkeypatch, capsys):
+    """Runs a command line in this process, and returns its status, output and error output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WEIGHBRIDGE_URL", url)
+    monkeypatch.setenv("WEIGHBRIDGE_TOKEN", TOKEN)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["weighbridge", *shlex.split(line)])
+        try:
+            status = cli.main()
+        except SystemExit as ending:
+            status = ending.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -41,7 +41,7 @@ def problem(reply):
     """The status and the code, once the reply has proved to be a problem document."""
     assert reply.headers["content-type"] == "application/problem+json", reply.text
     document = reply.json()
-    assert set(document) == {"type", "title", "status", "detail", "code"}
+    assert set(document) - {"errors"} == {"type", "title", "status", "detail", "code"}
     assert document["status"] == reply.status_code
     return reply.status_code, document["code"]
 

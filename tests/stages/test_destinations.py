@@ -337,3 +337,16 @@ def test_a_name_that_is_not_utf8_is_refused_at_planning(llama, tmp_path, name):
     ):
         assert (error.code, r"caf\xe9" in error.message) == ("invalid_request", True)
     assert weighbridge.validate(llama, validation={"level": "weights"}).verdict == "pass"
+
+
+def test_a_plan_finds_what_would_stop_the_job_at_its_start(llama, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    weighbridge.plan(llama, "fp8", destination=tmp_path / "new/out")
+    assert not (tmp_path / "new").exists()
+    for place in (llama, tmp_path / "file", tmp_path / "file/inner"):
+        with pytest.raises(weighbridge.WeighbridgeError) as planned:
+            weighbridge.plan(llama, "fp8", destination=place)
+        with pytest.raises(weighbridge.WeighbridgeError) as converted:
+            weighbridge.convert(llama, "fp8", place)
+        assert planned.value.message == converted.value.message
+        assert [fault.field for fault in planned.value.faults] == ["destination"]

@@ -126,7 +126,7 @@ class Client:
         *,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> list[Path]:
-        """Fetches the published files that `folder` lacks, and checks each one's SHA-256."""
+        """Fetches what `folder` lacks of the published files, and checks each one's SHA-256."""
         job = self.job(job_id)
         if job.output is None:
             cause = f"is {job.status}" if job.request.target else "only validates"

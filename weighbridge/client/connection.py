@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -69,10 +68,17 @@ class Connection:
             raise self._unexpected("with a document that this version cannot read") from None
 
     def stream(
-        self, read: Callable[[httpx2.Response], _Result], method: str, route: str, **options: Any
+        self,
+        read: Callable[[httpx2.Response], _Result],
+        method: str,
+        route: str,
+        fresh_options: Callable[[], dict[str, Any]] = dict,
+        **options: Any,
     ) -> _Result:
-        """Makes a call that is safe to repeat. `read` starts afresh at each attempt."""
-        return retry(partial(self._attempt, read, method, route, options), self._max_wait)
+        """Makes a call that is safe to repeat. Each attempt calls `fresh_options`, then `read`."""
+        return retry(
+            lambda: self._attempt(read, method, route, options | fresh_options()), self._max_wait
+        )
 
     def _attempt(
         self, read: Callable[[httpx2.Response], _Result], method: str, route: str, options: Any

@@ -3,8 +3,9 @@
 import hashlib
 import os
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import httpx2
 
@@ -13,8 +14,6 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError
 from weighbridge.contract.job import Output, OutputFile
 from weighbridge.storage.local import rename_unless_taken
-
-_CHUNK_BYTES = 1 << 20
 
 
 def download_output(
@@ -30,12 +29,11 @@ def download_output(
         missing = [pair for pair in zip(files, paths, strict=True) if not _is_downloaded(*pair)]
         done, total = 0, sum(file.size for file, _ in missing)
 
-        def receive(file: OutputFile, path: Path, before: int, reply: httpx2.Response) -> None:
-            _save(reply, file, path, lambda size: on_progress(before + size, total))
+        def advance(size: int) -> None:
+            on_progress(done + size, total)
 
         for file, path in missing:
-            route = job_route(job_id, "files", file.name)
-            connection.stream(partial(receive, file, path, done), "GET", route)
+            _Download(file, path, advance).finish(connection, job_route(job_id, "files", file.name))
             done += file.size
     except OSError as error:
         message = f"cannot write {error.filename or folder}: {error.strerror}"
@@ -61,21 +59,44 @@ def _is_downloaded(file: OutputFile, path: Path) -> bool:
     raise StorageError(ErrorCode.DESTINATION_NOT_EMPTY, message)
 
 
-def _save(
-    reply: httpx2.Response, file: OutputFile, path: Path, on_size: Callable[[int], None]
-) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished, digest = path.with_name(f".{path.name}.part"), hashlib.sha256()
-    try:
-        with unfinished.open("wb") as stored:
-            for chunk in reply.iter_bytes(_CHUNK_BYTES):
-                digest.update(chunk)
+class _Download:
+    """The bytes gather in a hidden file beside their place, where a later attempt finds them."""
+
+    def __init__(self, file: OutputFile, path: Path, on_size: Callable[[int], None]) -> None:
+        self._file, self._path, self._on_size = file, path, on_size
+        # With the hash in its name, it is never taken for the start of another job's file.
+        self._part = path.with_name(f".{file.sha256[:16]}.part")
+        self._start = 0
+
+    def finish(self, connection: Connection, route: str) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        while not connection.stream(self._receive, "GET", route, self._ask_for_the_rest):
+            self._part.unlink(missing_ok=True)
+            if not self._start:  # Otherwise the kept bytes may have been at fault.
+                problem = "is not what the job published; it has changed in the store"
+                raise StorageError(ErrorCode.DAMAGED_IN_STORAGE, f"{self._file.name} {problem}")
+        with suppress(FileNotFoundError):  # Another download of the same file has moved it.
+            if rename_unless_taken(self._part, self._path):
+                return
+        self._part.unlink(missing_ok=True)
+        if not _is_downloaded(self._file, self._path):
+            self.finish(connection, route)
+
+    def _ask_for_the_rest(self) -> dict[str, Any]:
+        kept = self._part.stat().st_size if self._part.exists() else 0
+        self._start = max(min(kept, self._file.size - 1), 0)  # No range may be empty.
+        return {"headers": {"Range": f"bytes={self._start}-"} if self._start else {}}
+
+    def _receive(self, reply: httpx2.Response) -> bool:
+        """Returns whether the whole file is there, with the right hash."""
+        if reply.status_code != httpx2.codes.PARTIAL_CONTENT:  # An older service knows no ranges.
+            self._start = 0
+        self._part.touch()
+        with self._part.open("r+b") as stored:
+            stored.seek(self._start)
+            for chunk in reply.iter_bytes():
                 stored.write(chunk)
-                on_size(stored.tell())
-        if digest.hexdigest() != file.sha256:
-            message = f"{file.name} is not what the job published; it has changed in the store"
-            raise StorageError(ErrorCode.DAMAGED_IN_STORAGE, message)
-        if not rename_unless_taken(unfinished, path):
-            _is_downloaded(file, path)  # It raises, unless another download brought the same file.
-    finally:
-        unfinished.unlink(missing_ok=True)
+                self._on_size(stored.tell())
+            stored.truncate()
+            stored.seek(0)
+            return hashlib.file_digest(stored, "sha256").hexdigest() == self._file.sha256

@@ -1,8 +1,23 @@
 """Every failure that has a cause a user can act on, each with a stable code."""
 
-from typing import Any, Self, cast
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self, cast
 
 from weighbridge.contract.error_codes import ErrorCode
+
+_OPENING_FIELD = re.compile(
+    r"((?:source|adapter|target|runtime|reference|destination|config_from|validation|calibration"
+    r"|device|webhook)[\w.]*): (.*)",
+    re.DOTALL,
+)
+
+
+class FieldFault(NamedTuple):
+    field: str
+    """This is a path in the request, such as `target.skip.0`."""
+    message: str
 
 
 class WeighbridgeError(Exception):
@@ -14,6 +29,9 @@ class WeighbridgeError(Exception):
         super().__init__(str(code), message)
         self.code = str(code)
         self.message = message
+        # An error about one field of the request opens with that field's path.
+        opening = _OPENING_FIELD.fullmatch(message)
+        self.faults = [FieldFault(*opening.groups())] if opening else []
 
     @classmethod
     def relayed(cls, code: str, message: str, *details: Any) -> Self:
@@ -67,3 +85,13 @@ class RunError(WeighbridgeError):
             "happens again, or set `validation.level` to `weights`",
         )
         self.args = (cause,)
+
+
+@contextmanager
+def about_field(field: str, kind: type[WeighbridgeError] = WeighbridgeError) -> Iterator[None]:
+    """Gives this field to any error of the block that names none."""
+    try:
+        yield
+    except kind as error:
+        error.faults = error.faults or [FieldFault(field, error.message)]
+        raise

@@ -2,3 +2,4 @@
 
 REPORT_NAME = "weighbridge-report.json"
 MANIFEST_NAME = "weighbridge-manifest.json"
+CARD_NAME = "README.md"

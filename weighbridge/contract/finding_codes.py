@@ -26,7 +26,7 @@ class FindingCode(StrEnum):
     the result. This is a note."""
     RUNTIME_ROUNDS_INPUTS = auto()
     """On some GPUs a runtime rounds inputs to 4 bits, although the config does not ask for it. This
-    is a note. If the request names that runtime, the model is weighed so too: past a default gate
+    is a note. If the request names that runtime, the model is run so too: past a default gate
     this warns, and past one of the request's it fails."""
     VLLM_REFUSES = auto()
     """vLLM has a class for this model, but will not load it with these options. This warns."""

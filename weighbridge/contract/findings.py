@@ -11,9 +11,17 @@ Severity = Literal["info", "warn", "fail"]
 
 class Finding(Document):
     severity: Severity
+    """The gravest severity among the findings decides the verdict."""
+
     code: str
+    """Stable, for programs."""
+
     tensor: str | None = None
+    """The tensor that it is about, if it is about one."""
+
     message: str
+    """What was found, for people."""
+
     cause: str | None = None
     """What the numbers suggest went wrong with the tensor, such as `scale_inverted`."""
 

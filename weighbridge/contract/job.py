@@ -70,41 +70,75 @@ class Action(StrEnum):
 
 class Progress(Document):
     stage: str
+    """The stage that the job has reached."""
+
     done_bytes: int
+    """How much of `total_bytes` is done."""
+
     total_bytes: int
     """The work of all stages together, in source bytes. Zero until the job is planned."""
 
 
 class OutputFile(Document):
     name: str
+    """The file's path in the result."""
+
     size: int
+    """Its size in bytes."""
+
     sha256: str
+    """Its SHA-256, in hexadecimal."""
 
 
 class Output(Document):
     uri: str
+    """The folder or S3 prefix that holds the result."""
+
     files: list[OutputFile]
+    """Every published file."""
 
 
 class Failure(Document):
     code: str
+    """Stable, for programs."""
+
     message: str
+    """The cause and the cure, for people."""
 
 
 class Waiting(Document):
     code: Literal["no_worker", "free_worker", "next_attempt"]
+    """No worker serves the queue, its workers are busy, or a unit waits out a fault."""
+
     queue: str
+    """The queue in which the job waits."""
+
     message: str
+    """The cause, for people."""
 
 
 class Job(Document):
     schema_version: SchemaVersion = SCHEMA_VERSION
+    """The version of this document's format."""
+
     id: str
+    """The job's name in every route."""
+
     status: Status
+    """Only `succeeded` publishes. `rejected` means that the job ran, and a check failed."""
+
     verdict: Verdict | None = None
+    """Null until the checks have ended, and at level `none`."""
+
     request: JobRequest
+    """What was asked, with absolute paths."""
+
     retry_of: str | None = None
+    """The `id` of the job that this one tries again."""
+
     progress: Progress
+    """How far the job has come."""
+
     waiting_for: Waiting | None = None
     """Why no worker is on the job just now, or why some of its units rest."""
 
@@ -112,9 +146,16 @@ class Job(Document):
     """What was published. Only a job with a target that succeeded has it."""
 
     error: Failure | None = None
+    """Why the job failed or was rejected."""
+
     created_at: datetime
+    """When the job was accepted."""
+
     started_at: datetime | None = None
+    """When a worker first took it."""
+
     finished_at: datetime | None = None
+    """When it ended. Null until then."""
 
 
 EventType = Literal[
@@ -136,14 +177,26 @@ class Event(Document):
     """Counts from 1 within the job."""
 
     at: datetime
+    """When it happened."""
+
     type: EventType
+    """What happened, for programs."""
+
     message: str
+    """What happened, for people."""
+
     stage: str | None = None
+    """The unit's stage, if the event is about a unit."""
+
     unit: int | None = None
     """Counts from 0 within the stage."""
 
     attempt: int | None = None
+    """Counts the attempts at the unit, from 1."""
+
     worker: str | None = None
+    """The `id` of the worker that had the unit."""
+
     code: str | None = None
     """Of the error, if there was one."""
 
@@ -153,53 +206,85 @@ class Download(OutputFile):
     """Needs no token. It is a path on the service's host, unless it leads to S3."""
 
     expires_at: datetime
+    """When the link stops working."""
 
 
 class RunningUnit(Document):
     job_id: str
+    """The `id` of the unit's job."""
+
     stage: str
+    """The unit's stage."""
+
     unit: int
+    """Counts from 0 within the stage."""
+
     started_at: datetime
+    """When the worker took the unit."""
 
 
 class Worker(Document):
     id: str
+    """The worker's name."""
+
     queues: list[str]
+    """The queues that it serves."""
+
     slots: int
     """How many units it runs at once."""
 
     version: str
+    """Its release of Weighbridge."""
+
     seen_at: datetime
+    """When it last reported that it is alive."""
+
     running: list[RunningUnit] = []  # noqa: RUF012 - pydantic copies defaults
+    """The units that it holds."""
 
 
 class Queue(Document):
     name: str
+    """`cpu` or `gpu`."""
+
     waiting: int
     """Units that could start now, over all jobs."""
 
     running: int
+    """Units that a worker holds."""
+
     slots: int
     """Of the live workers that serve it."""
 
 
 class Fleet(Document):
     workers: list[Worker]
+    """The live workers."""
+
     queues: list[Queue]
+    """The queues, with the work that waits in each."""
 
 
 class TensorFate(Document):
     name: str
+    """The tensor's name in the source."""
+
     shape: tuple[int, ...]
+    """Its size along each axis."""
+
     action: str
     """One of `quantize`, `copy`, `cast`, `decode`, `pack` and `drop`."""
 
     reason: str
+    """Why it gets this action."""
 
 
 class PlannedFile(Document):
     name: str
+    """The file's path in the result."""
+
     size: int
+    """Its size in bytes."""
 
 
 class Plan(Document):
@@ -207,7 +292,11 @@ class Plan(Document):
     """The source, pinned where its storage has versions."""
 
     source_format: str
+    """How the source's weights are stored."""
+
     source_bytes: int
+    """The size of the source's weights."""
+
     output_bytes: int | None
     """Null for a job that only validates."""
 
@@ -221,8 +310,14 @@ class Plan(Document):
     """The weight files."""
 
     side_files: list[str]
+    """The source's other files that will be copied, such as its tokenizer."""
+
     tensors: list[TensorFate]
+    """What the job will do to each tensor."""
+
     findings: list[Finding]
+    """What is known to be amiss, or worth knowing, before the job runs."""
+
     runtimes: list[Runtime] = []  # noqa: RUF012 - pydantic copies defaults
     """Whether each runtime will load the result, and how."""
 

@@ -40,3 +40,11 @@ class Options(BaseModel):
                 )
                 raise ValueError(f"unknown field {name!r}; {cure}")
         return fields
+
+
+class ConflictError(ValueError):
+    """A field does not go with the others. `field` is the one to change, from its section on."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field

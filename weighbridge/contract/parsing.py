@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from weighbridge.contract.error_codes import ErrorCode
-from weighbridge.contract.errors import RequestError
+from weighbridge.contract.errors import FieldFault, RequestError
+from weighbridge.contract.options import ConflictError
 from weighbridge.contract.request import JobRequest
 
 MAX_JOB_FILE_BYTES = 1 << 20
@@ -24,14 +25,20 @@ def parse_request(fields: Any) -> JobRequest:
     try:
         return JobRequest.model_validate(fields)
     except ValidationError as error:
-        problems = []
+        problems, faults = [], []
         for problem in error.errors(include_url=False):
             path = [str(part) for part in problem["loc"]]
             if path[:1] == ["target"]:
                 del path[1:2]  # pydantic puts the format's name here
             message = problem["msg"].removeprefix("Value error, ")
             problems.append(f"{'.'.join(path)}: {message}" if path else message)
-        raise RequestError(ErrorCode.INVALID_REQUEST, "; ".join(problems)) from None
+            if isinstance(cause := problem.get("ctx", {}).get("error"), ConflictError):
+                path.append(cause.field)
+            if field := ".".join(path):
+                faults.append(FieldFault(field, message.removeprefix(f"{field}: ")))
+        refusal = RequestError(ErrorCode.INVALID_REQUEST, "; ".join(problems))
+        refusal.faults = faults
+        raise refusal from None
 
 
 def request_from_arguments(source: Location, target: Any, fields: Mapping[str, Any]) -> JobRequest:
@@ -69,6 +76,11 @@ def _load(content: bytes, is_json: bool) -> Any:
     except ValueError as error:
         if is_json:
             raise ValueError(f"not valid JSON: {error}") from None
+    return load_yaml(content)
+
+
+def load_yaml(content: bytes) -> Any:
+    """Raises `ValueError` for anything but YAML of a bounded size and depth."""
     import yaml
 
     try:

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from weighbridge.contract.options import Options
+from weighbridge.contract.options import ConflictError, Options
 from weighbridge.contract.runtimes import RuntimeName
 from weighbridge.contract.targets import MixedTarget, Rounding, RoundingTarget, Target
 
@@ -44,17 +44,29 @@ class Gates(Options):
     """Limits at which a job fails. Those left out follow the format."""
 
     min_sqnr_db: float | None = None
+    """The least signal-to-noise ratio of any tensor, in dB."""
+
     min_row_sqnr_db: float | None = None
+    """The least signal-to-noise ratio of any row of a tensor, in dB."""
+
     max_gain_error: Annotated[float, Field(ge=0)] | None = None
+    """How far a tensor may be too large or small as a whole; 0.03 is 3%."""
+
     max_kl_mean: Annotated[float, Field(ge=0)] | None = None
+    """The most KL divergence from the reference's predictions, in nats per token."""
+
     max_perplexity_ratio: Annotated[float, Field(gt=0)] | None = None
+    """The most that the perplexity may be, as a multiple of the reference's."""
+
     min_top1_agreement: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The least share of tokens for which both models predict the same."""
+
     min_cosine: Annotated[float, Field(ge=-1, le=1)] | None = _added_later()
     """For a model that predicts no tokens, and for what a model makes of an image or a sound."""
 
 
 class Validation(Options):
-    """How the stored result is weighed."""
+    """How the stored result is checked."""
 
     level: Literal["auto", "generation", "weights", "none"] = "auto"
     """`auto` is `generation` where the model can run, else `weights`."""
@@ -74,16 +86,20 @@ class Validation(Options):
     """For both models to continue, and people to read. Default: four, unless streaming."""
 
     max_new_tokens: Annotated[int, Field(ge=1, le=1024)] = 24
+    """How many tokens each prompt is continued by."""
+
     enforce: bool = True
     """Whether a failed gate keeps the result from being published."""
 
     gates: Gates = Gates()
+    """Limits at which the job fails. Those left out follow the format."""
 
 
 class Webhook(Options):
     """Where the service reports the job's end, signed as Standard Webhooks describes."""
 
     url: Annotated[str, Field(max_length=2048, pattern=r"^https?://[^/?#@\\\s]+(/[!-~]*)?$")]
+    """The receiver, which must lie within the service's `WEIGHBRIDGE_ALLOW`."""
 
 
 class Calibration(Options):
@@ -98,7 +114,7 @@ class Calibration(Options):
 
 
 class JobRequest(Options):
-    """A checkpoint to convert, weigh and publish, or only to weigh."""
+    """A checkpoint to convert, check and publish, or only to check."""
 
     source: Location
     """`hf://org/name[@revision][/path]`, `s3://bucket/prefix` or a path: a folder or one file."""
@@ -122,44 +138,64 @@ class JobRequest(Options):
     """A folder whose `config.json` and tokenizer stand in for the source's."""
 
     validation: Validation = Validation()
+    """How the result is checked."""
+
     calibration: Calibration | None = None
+    """The text for `rounding`, for a mix's budget, and for static scales."""
+
     device: Literal["auto", "cpu", "gpu"] = "auto"
-    """`auto` runs models on a GPU if there is one. `gpu` also converts and weighs there."""
+    """`auto` runs models on a GPU if there is one. `gpu` also converts and checks there."""
 
     labels: Annotated[dict[LabelText, LabelText], Field(max_length=64)] = {}  # noqa: RUF012
+    """Names and values of your own, by which jobs can be listed."""
+
     webhook: Webhook | None = None
+    """Where the service reports the job's end."""
 
     @model_validator(mode="after")
     def _check_destination(self) -> Self:
         if self.destination and self.destination.startswith("hf://"):
-            raise ValueError("destination: the Hub is read-only here; use s3:// or a path")
+            raise ConflictError(
+                "destination", "destination: the Hub is read-only here; use s3:// or a path"
+            )
         if self.target is None and self.destination:
-            raise ValueError("a job with a `destination` needs a `target`")
+            raise ConflictError("destination", "a job with a `destination` needs a `target`")
         if self.target is None and self.validation.level == "none":
-            raise ValueError("a job with no `target` only validates, so its level cannot be `none`")
+            raise ConflictError(
+                "validation.level",
+                "a job with no `target` only validates, so its level cannot be `none`",
+            )
         return self
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         if self.config_from and self.keeps_stored_names:
-            raise ValueError("config_from: no config describes a GGUF's `stored` names; drop one")
+            raise ConflictError(
+                "config_from", "config_from: no config describes a GGUF's `stored` names; drop one"
+            )
         if self.adapter and self.keeps_stored_names:
-            raise ValueError("adapter: it knows none of a GGUF's `stored` names; drop one")
+            raise ConflictError(
+                "adapter", "adapter: it knows none of a GGUF's `stored` names; drop one"
+            )
         return self
 
     @model_validator(mode="after")
     def _check_calibration(self) -> Self:
         if self.calibration and not (self.needs_calibration or self.needs_rounding):
-            raise ValueError(
+            raise ConflictError(
+                "calibration",
                 "calibration: only `rounding`, the budget of `mixed`, `activations: static` and "
-                "`kv_cache` use it"
+                "`kv_cache` use it",
             )
         return self
 
     @model_validator(mode="after")
     def _check_max_kl(self) -> Self:
         if self.max_kl and self.validation.level in ("weights", "none"):
-            raise ValueError("validation.level: `max_kl` needs the model run; leave the level out")
+            raise ConflictError(
+                "validation.level",
+                "validation.level: `max_kl` needs the model run; leave the level out",
+            )
         return self
 
     # With no return type, the schema of a dumped request stays that of its fields.

@@ -22,5 +22,7 @@ class Runtime(Document):
     """`tested` if its own loader was run on a tiny model of this class with these options."""
 
     message: str
+    """Why it does not load and what would, or what to know where it does."""
+
     snippet: str | None = None
     """The Python or the shell command that loads the result. Null unless it loads."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, ByteSize, Field, model_validator
 
-from weighbridge.contract.options import Options
+from weighbridge.contract.options import ConflictError, Options
 
 
 def _check_pattern(pattern: str) -> str:
@@ -58,7 +58,9 @@ class RoundingTarget(QuantizingTarget):
     @model_validator(mode="after")
     def _check_rounding(self) -> Self:
         if self.rounding == "weighted" and not getattr(self, "scale_search", True):
-            raise ValueError("`rounding: weighted` is a search for scales; drop `scale_search`")
+            raise ConflictError(
+                "scale_search", "`rounding: weighted` is a search for scales; drop `scale_search`"
+            )
         return self
 
 
@@ -66,9 +68,13 @@ class Fp8Target(RoundingTarget):
     """FP8 E4M3 weights with their scales."""
 
     format: Literal["fp8"]
+    """The format to write."""
+
     layout: Literal["compressed-tensors", "scale-weight", "deepseek", "modelopt"] = (
         "compressed-tensors"
     )
+    """The names and config to write. vLLM, SGLang and transformers load the default."""
+
     granularity: Literal["channel", "tensor", "block"] | None = None
     """What one scale covers; a block is 128 x 128. The default follows the layout."""
 
@@ -118,18 +124,28 @@ class Fp8Target(RoundingTarget):
     def _check_layout(self) -> Self:
         fixed = self.default_granularity
         if self.layout != "compressed-tensors" and self.granularity not in (None, fixed):
-            raise ValueError(
-                f"layout {self.layout!r} has one scale per {fixed}; drop `granularity`"
+            raise ConflictError(
+                "granularity",
+                f"layout {self.layout!r} has one scale per {fixed}; drop `granularity`",
             )
         only = {"deepseek": "dynamic", "modelopt": "static"}.get(self.layout, self.activations)
         if self.activations != only:
-            raise ValueError(f"layout {self.layout!r} has {only} inputs; drop `activations`")
+            raise ConflictError(
+                "activations", f"layout {self.layout!r} has {only} inputs; drop `activations`"
+            )
         if self.activations == "static" and self.granularity == "block":
-            raise ValueError("no runtime takes blocks with static inputs; drop one of the two")
+            raise ConflictError(
+                "activations", "no runtime takes blocks with static inputs; drop one of the two"
+            )
         if self.input_backoff and self.activations != "static":
-            raise ValueError("`input_backoff` is for `activations: static`; set that, or drop it")
+            raise ConflictError(
+                "input_backoff",
+                "`input_backoff` is for `activations: static`; set that, or drop it",
+            )
         if self.kv_cache and self.layout not in ("compressed-tensors", "modelopt"):
-            raise ValueError(f"layout {self.layout!r} has no KV-cache scales; drop `kv_cache`")
+            raise ConflictError(
+                "kv_cache", f"layout {self.layout!r} has no KV-cache scales; drop `kv_cache`"
+            )
         return self
 
 
@@ -137,7 +153,11 @@ class Nvfp4Target(RoundingTarget):
     """4-bit weights with an FP8 scale for every 16."""
 
     format: Literal["nvfp4"]
+    """The format to write."""
+
     layout: Literal["compressed-tensors", "modelopt"] = "compressed-tensors"
+    """The names and config to write. TensorRT-LLM needs `modelopt`."""
+
     scale_search: bool = True
     """Gives each block the best of nine scales. Without it, the bytes are ModelOpt's."""
 
@@ -156,12 +176,15 @@ class Mxfp4Target(RoundingTarget):
     """4-bit weights with a power of two for every 32."""
 
     format: Literal["mxfp4"]
+    """The format to write."""
 
 
 class Int4Target(RoundingTarget):
     """4-bit integer weights with a scale for each group (W4A16)."""
 
     format: Literal["int4"]
+    """The format to write."""
+
     group_size: Literal[32, 64, 128] | None = None
     """Default: the largest that fits every layer, and that keeps a 4-bit source's codes."""
 
@@ -176,6 +199,8 @@ class Int8Target(RoundingTarget):
     """8-bit integer weights with a scale for each channel."""
 
     format: Literal["int8"]
+    """The format to write."""
+
     activations: Literal["dynamic", "none"] = "dynamic"
     """`dynamic` has the runtime quantize inputs too (W8A8), and `none` does not (W8A16)."""
 
@@ -184,6 +209,8 @@ class MixedTarget(RoundingTarget):
     """4 bits for the layers that bear them best, and 8 bits for the rest."""
 
     format: Literal["mixed"]
+    """The format to write."""
+
     low: Literal["nvfp4", "int4"] = "nvfp4"
     """The format of the layers that get 4 bits."""
 
@@ -203,9 +230,11 @@ class MixedTarget(RoundingTarget):
     def _check_mix(self) -> Self:
         partner = "fp8" if self.low == "nvfp4" else "int8"
         if self.high not in (None, partner):
-            raise ValueError(f"`low: {self.low}` goes with `high: {partner}`; change one of them")
+            raise ConflictError(
+                "high", f"`low: {self.low}` goes with `high: {partner}`; change one of them"
+            )
         if self.max_size and self.max_kl:
-            raise ValueError("give one of `max_size` and `max_kl`, and drop the other")
+            raise ConflictError("max_kl", "give one of `max_size` and `max_kl`, and drop the other")
         return self
 
 
@@ -213,6 +242,8 @@ class TorchTarget(_Target):
     """Plain floating-point weights."""
 
     format: Literal["torch"]
+    """The format to write."""
+
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """`auto` keeps each plain tensor's dtype, and decodes quantized ones to the model's."""
 
@@ -232,7 +263,9 @@ class TorchTarget(_Target):
     @model_validator(mode="after")
     def _check_container(self) -> Self:
         if self.container == "pt" and self.max_shard_size:
-            raise ValueError("container 'pt' is one file; drop `max_shard_size`")
+            raise ConflictError(
+                "max_shard_size", "container 'pt' is one file; drop `max_shard_size`"
+            )
         return self
 
 
@@ -240,6 +273,8 @@ class AmxTarget(QuantizingTarget):
     """Weights packed for SGLang's Intel AMX kernels."""
 
     format: Literal["amx"]
+    """The format to write."""
+
     layout: Literal["sglang", "tensors"] = "sglang"
     """`sglang` is rank files for its `sharded_state` loader; `tensors` keeps any model's names."""
 
@@ -252,11 +287,15 @@ class AmxTarget(QuantizingTarget):
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         if self.layout == "tensors" and self.tp != 1:
-            raise ValueError("layout 'tensors' is not split into ranks; drop `tp`")
+            raise ConflictError("tp", "layout 'tensors' is not split into ranks; drop `tp`")
         if self.layout == "sglang" and self.quantize_lm_head:
-            raise ValueError("SGLang never quantizes the head; drop `quantize_lm_head`")
+            raise ConflictError(
+                "quantize_lm_head", "SGLang never quantizes the head; drop `quantize_lm_head`"
+            )
         if self.quantize == "none" and (self.skip or self.quantize_lm_head):
-            raise ValueError("`skip` and `quantize_lm_head` say what to quantize; set `quantize`")
+            raise ConflictError(
+                "quantize", "`skip` and `quantize_lm_head` say what to quantize; set `quantize`"
+            )
         return self
 
 

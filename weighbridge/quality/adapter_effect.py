@@ -36,7 +36,7 @@ def weigh_without_adapter(
     is_lost = ours >= theirs and ours > 0
     if is_lost and request.validation.text_uri:
         message += " Rounding moves it more than the fine-tune did; use a finer format."
-    elif is_lost:
+    elif ours > theirs / 2 and not request.validation.text_uri:
         message += " The fine-tune shows little on our text; set `validation.text_uri` to its task."
     warns = is_lost and request.validation.text_uri
     note = finding("warn" if warns else "info", FindingCode.ADAPTER_EFFECT, message)

@@ -9,8 +9,8 @@ from weighbridge.checkpoint import CONFIG_NAME, Checkpoint
 from weighbridge.checkpoint.side_files import has_tokenizer
 from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
-from weighbridge.contract.errors import CheckpointError, RequestError
-from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
+from weighbridge.contract.errors import CheckpointError, RequestError, about_field
+from weighbridge.contract.file_names import CARD_NAME, MANIFEST_NAME, REPORT_NAME
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding, finding_of_error
 from weighbridge.contract.job import Action, Plan, PlannedFile, StageName, TensorFate
@@ -30,6 +30,9 @@ from weighbridge.runtimes.choosing import assess_plan, choose_options
 from weighbridge.runtimes.findings import runtime_findings, unfit_for
 from weighbridge.runtimes.forms import planned_form, stored_form
 from weighbridge.runtimes.table import Assessment, assess_all
+from weighbridge.stages.destination import Destination
+from weighbridge.stages.model_card import with_card_renamed
+from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.files import File
 from weighbridge.storage.locations import is_local, require_text
 from weighbridge.storage.parallel import map_in_threads
@@ -127,7 +130,7 @@ class Conversion:
         if self.request.target is None:
             return {}
         ours = {*self.blueprint.small_files, *(file.name for file in self.blueprint.files)}
-        return {name: file for name, file in self.source.side_files.items() if name not in ours}
+        return with_card_renamed({n: f for n, f in self.source.side_files.items() if n not in ours})
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -143,7 +146,8 @@ class Conversion:
         blueprint, source = self.blueprint, self.source
         weights = [file.name for file in blueprint.files]
         last_file = MANIFEST_NAME if blueprint.config is None else CONFIG_NAME
-        small = [*self.side_files, *blueprint.small_files, REPORT_NAME, MANIFEST_NAME, last_file]
+        ours = [CARD_NAME, REPORT_NAME, MANIFEST_NAME]
+        small = [*self.side_files, *blueprint.small_files, *ours, last_file]
         units_by_size = min(_MAX_CHECK_UNITS, 1 + source.stored_bytes // CHECK_UNIT_BYTES)
         return Summary(
             level=self.level,
@@ -197,18 +201,27 @@ class Conversion:
 
 
 def plan_request(request: JobRequest, allow: Sequence[str] | None = None) -> Plan:
-    return pin_and_plan(request, allow).to_plan()
+    """Returns the plan, or raises what the job would meet at its start."""
+    plan = pin_and_plan(request, allow).to_plan()
+    if request.destination:
+        job = JobContext(
+            id="plan", request=request, destination=request.destination, workspace="", allow=allow
+        )
+        with about_field("destination"):
+            Destination(job).require_claimable()
+    return plan
 
 
 def pin_and_plan(
     request: JobRequest, allow: Sequence[str] | None, workspace: str | None = None
 ) -> Conversion:
-    inputs = {
-        field: take_snapshot(field, location, allow, workspace)
-        for field, location in request.locations().items()
-        if field != "destination"
-    }
-    conversion = plan_conversion(request, inputs)
+    inputs = {}
+    for field, location in request.locations().items():
+        if field != "destination":
+            with about_field(field):
+                inputs[field] = take_snapshot(field, location, allow, workspace)
+    with about_field("source", CheckpointError), about_field("target", RequestError):
+        conversion = plan_conversion(request, inputs)
     if request.target:
         _require_copyable(inputs["source"], conversion.side_files)
     return conversion
@@ -220,9 +233,11 @@ def plan_conversion(
     """`high` has the groups to which a mix gives 8 bits, once those have been measured."""
     reference, as_stored = None, request.keeps_stored_names
     if "reference" in inputs:
-        reference = read_checkpoint(inputs["reference"], None, as_stored)
+        with about_field("reference"):
+            reference = read_checkpoint(inputs["reference"], None, as_stored)
     try:
-        source = read_checkpoint(inputs["source"], inputs.get("config_from"), as_stored)
+        with about_field("source"):
+            source = read_checkpoint(inputs["source"], inputs.get("config_from"), as_stored)
     except CheckpointError as error:
         if request.target or error.code != ErrorCode.INCONSISTENT_CHECKPOINT:
             raise
@@ -232,7 +247,8 @@ def plan_conversion(
         return Conversion(request, inputs, unread, None, _NO_OUTPUT, "weights", findings)
     blueprint, first_notes, unadapted = _NO_OUTPUT, [], None
     if "adapter" in inputs:
-        source, unadapted = merge_adapter(source, inputs["adapter"], "config_from" in inputs)
+        with about_field("adapter"):
+            source, unadapted = merge_adapter(source, inputs["adapter"], "config_from" in inputs)
     if reference and is_language_part(source, reference):
         reference, first_notes = language_part(reference, source), [_lacks_towers(source)]
     if target := request.target:

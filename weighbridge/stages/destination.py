@@ -48,14 +48,20 @@ class Destination:
         self._test_file = f"{PRIVATE_FOLDER}/{job.id}.trial"
         self.folder: Folder = open_folder(job.destination, self._writer)
 
-    def claim(self, files: list[str], last_file: str, uploads: list[str]) -> None:
-        """Takes the destination, proves that it can be written, and clears an ended job's files."""
-        job = self._job
-        require_plain_destination(job.destination)
-        refuse_nesting(job)
+    def require_claimable(self) -> tuple[NumberedClaim | None, list[str]]:
+        """Only reads. Returns the claim of an ended job, and the files that it left."""
+        require_plain_destination(self._job.destination)
+        self.folder.require_writable()
+        refuse_nesting(self._job)
         earlier = current_claim(self.folder)
         leftovers = self._leftovers(earlier)
         self._require_empty(but=leftovers)
+        return earlier, leftovers
+
+    def claim(self, files: list[str], last_file: str, uploads: list[str]) -> None:
+        """Takes the destination, proves that it can be written, and clears an ended job's files."""
+        job = self._job
+        earlier, leftovers = self.require_claimable()
         self._check_permissions(moves=any(map(is_private, uploads)))
         claim = Claim(
             job_id=job.id,

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from weighbridge.checkpoint import CONFIG_NAME
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError
-from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
+from weighbridge.contract.file_names import CARD_NAME, MANIFEST_NAME, REPORT_NAME
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.job import Failure, OutputFile, StageName
 from weighbridge.contract.report import Report, Verdict
@@ -18,6 +18,7 @@ from weighbridge.formats.registry import adapter_files
 from weighbridge.stages import workspace
 from weighbridge.stages.destination import Destination
 from weighbridge.stages.manifest import Manifest, PinnedFile, PinnedSource
+from weighbridge.stages.model_card import model_card
 from weighbridge.stages.protocol import JobContext, OnProgress, Outcome, Results, UnitResult
 from weighbridge.stages.published import output_file, published_outcome, success
 from weighbridge.stages.state import JobState
@@ -100,6 +101,9 @@ def _write_all(
     summary, destination = state.summary, Destination(state.job)
     folder, small_files = destination.folder, state.small_files(results)
     config = small_files.pop(CONFIG_NAME, None)
+    small_files[CARD_NAME] = model_card(
+        state.request, state.inputs, state.side_files, report, state.snippets()
+    )
     written = workspace.load_all(state.job, results[StageName.CONVERT])
     files = [
         OutputFile(name=file.name, size=file.size, sha256=result["sha256"])

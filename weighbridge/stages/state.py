@@ -65,6 +65,7 @@ class JobState:
             "findings": conversion.findings,
             "details": blueprint.details,
             "runtimes": conversion.runtimes(job.destination),
+            "snippets": {r.name: r.snippet for r in conversion.runtimes(None) if r.snippet},
         }
         if job.request.runtime:
             sections["target"] = conversion.request.target
@@ -154,6 +155,10 @@ class JobState:
 
     def runtimes(self) -> Sequence[Runtime]:
         return cast(Sequence[Runtime], self._section("runtimes"))
+
+    def snippets(self) -> Mapping[str, str]:
+        """Returns how each runtime loads the result, in words that hold on any machine."""
+        return cast(Mapping[str, str], self._section("snippets"))
 
     def rounded_inputs(self) -> Sequence[str]:
         return cast(Sequence[str], self._section("rounded inputs")) if self.request.runtime else ()

@@ -86,6 +86,7 @@ def make_report(state: JobState, results: Results) -> Report:
         without_adapter=generated.without_adapter,
         calibration=calibration,
         mix=mix and scaled_to(mix, generated.generation),
+        request=request.model_copy(update={"webhook": None, "labels": {}}),
     )
 
 

@@ -203,6 +203,9 @@ class Folder(ReadableFolder):
     def probe(self) -> None:
         """Raises unless the folder can be listed and written."""
 
+    def require_writable(self) -> None:
+        """Raises if it is plain, without a write, that none could succeed."""
+
     def check_permissions(self, name: str, moves: bool) -> None:
         """Tries under `name` whatever a job does that a plain write does not prove possible."""
 

@@ -141,6 +141,14 @@ class LocalFolder(Folder):
         self.uri, self.writer = path, writer
         self._root = Path(path)
 
+    def require_writable(self) -> None:
+        nearest = next(path for path in (self._root, *self._root.parents) if os.path.lexists(path))
+        with _storage_errors("write", self._root):
+            if not nearest.is_dir():
+                raise NotADirectoryError(errno.ENOTDIR, f"{nearest} is no folder; choose another")
+            if not os.access(nearest, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
     def list(self, subfolder: str = "") -> Listing:
         listing = Listing([], [])
         path = self._root / subfolder

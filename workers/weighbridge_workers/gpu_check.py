@@ -3,10 +3,13 @@
 import logging
 import subprocess
 import sys
+from pathlib import Path
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
+from weighbridge.contract.request import JobRequest
 from weighbridge_workers.records import CPU_QUEUE, GPU_QUEUE
+from weighbridge_workers.roster import GPU_DEVICE_FILE
 
 # torch warns of a driver that is too old, and then finds no GPU. The program prints such warnings.
 _PROGRAM = """
@@ -16,8 +19,16 @@ from weighbridge.runner.devices import choose_device
 choose_device("gpu")
 """
 _TIMEOUT_SECONDS = 240
+_WSL_DEVICE_FILE = Path("/dev/dxg")
 
 _log = logging.getLogger(__name__)
+
+
+def require_gpu_driver(request: JobRequest) -> None:
+    """Refuses `device: gpu` where no GPU can be, without the seconds that asking torch takes."""
+    if request.device == "gpu" and not (GPU_DEVICE_FILE.exists() or _WSL_DEVICE_FILE.exists()):
+        message = "device: this machine has no NVIDIA driver; use `auto` or `cpu`"
+        raise RequestError(ErrorCode.NO_GPU, message)
 
 
 def servable_queues(queues: list[str]) -> list[str]:

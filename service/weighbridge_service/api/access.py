@@ -7,22 +7,46 @@ from collections.abc import Sequence
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from fastapi import Depends, Request
+from fastapi import APIRouter, Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
+from weighbridge.storage.allow import contains
 from weighbridge_service.api.inputs import TheBackend
 from weighbridge_service.settings import ServiceSettings
 
+EXAMPLE_SOURCE = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 _PRIVATE_SUFFIXES = (".localhost", ".svc", ".cluster.local")
 
 _bearer = HTTPBearer(
     scheme_name="token",
-    description="Needed once WEIGHBRIDGE_API_TOKENS is set. A read-only token may only GET.",
+    description="Needed once WEIGHBRIDGE_API_TOKENS is set. A read-only token may only read.",
     auto_error=False,
 )
 _Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+
+router = APIRouter(tags=["operations"])
+
+
+class Access(Document):
+    may_write: bool
+    """Whether the caller may plan, submit, cancel and retry jobs."""
+
+    example_source: str | None
+    """A small public model to try. Null where this service may not read it from the Hub."""
+
+
+@router.get("/access")
+async def get_access(backend: TheBackend, credentials: _Credentials) -> Access:
+    """What the caller may do here."""
+    settings, token = backend.settings, credentials.credentials if credentials else ""
+    is_allowed = any(contains(root, EXAMPLE_SOURCE) for root in settings.allow)
+    return Access(
+        may_write=not settings.has_tokens or _is_among(token, settings.tokens),
+        example_source=EXAMPLE_SOURCE if is_allowed else None,
+    )
 
 
 async def require_access(request: Request, backend: TheBackend, credentials: _Credentials) -> None:
@@ -39,7 +63,7 @@ async def require_access(request: Request, backend: TheBackend, credentials: _Cr
         raise RequestError(
             ErrorCode.UNAUTHORIZED, "the token is not known; ask the operator for one"
         )
-    if request.method != "GET":
+    if request.method not in ("GET", "HEAD"):
         raise RequestError(
             ErrorCode.READ_ONLY_TOKEN, "this token may only read; use a read-write one"
         )

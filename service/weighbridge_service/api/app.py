@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from fastapi import Depends, FastAPI
 
-from weighbridge_service.api import health, jobs, operations, outputs
+from weighbridge_service.api import access, health, jobs, operations, outputs, reports
 from weighbridge_service.api.access import require_access, require_access_or_link
 from weighbridge_service.api.inputs import BodyLimit
 from weighbridge_service.api.interruptions import ShutdownReplies
@@ -30,8 +30,10 @@ class _Api(FastAPI):
         for router, guard in (
             (jobs.router, require_access),
             (outputs.router, require_access),
+            (reports.router, require_access),
             (outputs.file_router, require_access_or_link),
             (operations.router, require_access),
+            (access.router, require_access),
         ):
             self.include_router(
                 router, dependencies=[Depends(guard)], responses=problem_responses(401, 403)
@@ -45,8 +47,9 @@ class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         # FastAPI collects only the models that are served as plain JSON.
-        problem = Problem.model_json_schema(mode="serialization")
-        document["components"]["schemas"]["Problem"] = problem
+        template = "#/components/schemas/{model}"
+        problem = Problem.model_json_schema(mode="serialization", ref_template=template)
+        document["components"]["schemas"] |= {**problem.pop("$defs"), "Problem": problem}
         return document
 
 

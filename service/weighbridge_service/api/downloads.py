@@ -1,6 +1,7 @@
 """Streams a stored file, and holds next to none of it for a client that has stopped reading."""
 
 import asyncio
+import re
 import threading
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
@@ -20,16 +21,27 @@ _large_reads = threading.BoundedSemaphore(16)
 _readers = anyio.CapacityLimiter(24)
 
 
-async def stream_file(file: File) -> AsyncIterator[bytes]:
-    """Yields the file in pieces. A remote one is read in large ones while the client keeps up."""
-    sent, keeps_up = 0, False
-    while sent < file.size:
+def asked_range(header: str, size: int) -> tuple[int, int] | None:
+    """Returns a `Range` as a start and a stop. Any but one valid range means the whole file."""
+    found = re.fullmatch(r"(?i)bytes=([0-9]{0,30})-([0-9]{0,30})", header.strip())
+    first, last = found.groups() if found else ("", "")
+    if not first:
+        return (max(size - int(last), 0), size) if last else None
+    if last and int(last) < int(first):
+        return None
+    return int(first), min(int(last) + 1, size) if last else size
+
+
+async def stream_file(file: File, start: int, end: int) -> AsyncIterator[bytes]:
+    """Yields the bytes in pieces. Remote ones are read in large ones while the client keeps up."""
+    sent, keeps_up = start, False
+    while sent < end:
         with ExitStack() as holding:
             size = _SMALL_READ_BYTES
             if file.remote and keeps_up and _large_reads.acquire(blocking=False):
                 holding.callback(_large_reads.release)
                 size = _LARGE_READ_BYTES
-            stop = min(sent + size, file.size)
+            stop = min(sent + size, end)
             held = bytearray(
                 await anyio.to_thread.run_sync(file.read, sent, stop, limiter=_readers)
             )

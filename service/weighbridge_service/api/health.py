@@ -15,6 +15,7 @@ router = APIRouter(tags=["health"])
 
 class Health(Document):
     status: Literal["ok"] = "ok"
+    """Always `ok`. A fault is answered with a problem."""
 
 
 @router.get("/healthz")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import Body, Depends, Header, Request
+from fastapi import Body, Depends, Header, Path, Request
 from pydantic import BeforeValidator
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -50,6 +50,7 @@ def _parse(body: Any) -> JobRequest:
 
 
 TheBackend = Annotated[Backend, Depends(_backend)]
+JobId = Annotated[str, Path(description="The job's `id`.")]
 RequestBody = Annotated[JobRequest, BeforeValidator(_parse), Body()]
 IdempotencyKey = Annotated[
     str | None,

@@ -1,11 +1,10 @@
-"""These routes serve an ended job's report and its published files."""
+"""These routes serve a job's published files."""
 
 import time
 from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
+from fastapi import APIRouter, Header, Path, Query, Response
 from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 
@@ -13,21 +12,17 @@ from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError, StorageError
 from weighbridge.contract.job import Download
-from weighbridge.contract.report import Report
 from weighbridge.storage.allow import require_allowed
+from weighbridge.storage.files import File
 from weighbridge.storage.locations import is_local, join, open_folder
 from weighbridge_service.api.access import sign_link
-from weighbridge_service.api.downloads import stream_file
-from weighbridge_service.api.inputs import TheBackend
-from weighbridge_service.api.problems import problem_responses
-from weighbridge_service.api.subprocesses import respond_from_subprocess
-from weighbridge_service.stored_reports import read_report, report_file
+from weighbridge_service.api.downloads import asked_range, stream_file
+from weighbridge_service.api.inputs import JobId, TheBackend
+from weighbridge_service.api.problems import problem_reply, problem_responses
+from weighbridge_service.backend import Backend
 from weighbridge_workers.records import utc_datetime
-from weighbridge_workers.transitions import JobStateError
 
 _OCTET_STREAM = "application/octet-stream"
-MAX_INLINE_REPORT_BYTES = 1 << 20
-"""A larger report is read in a subprocess."""
 
 
 class _FileName(PathConvertor):
@@ -42,34 +37,16 @@ file_router = APIRouter(tags=["outputs"])
 
 class Downloads(Document):
     files: list[Download]
-
-
-@router.get(
-    "/jobs/{id}/report", response_model=Report, responses=problem_responses(404, 409, 410, 422, 503)
-)
-async def get_report(id: str, call: Request, backend: TheBackend) -> Response:
-    """What weighing found. Jobs that succeeded or were rejected have a report."""
-    job = await run_in_threadpool(backend.job, id)
-    if job.finished_at is None:
-        raise JobStateError(
-            ErrorCode.JOB_NOT_ENDED, f"the job is {job.status}; it has no report yet"
-        )
-    if job.status not in ("succeeded", "rejected"):
-        raise JobStateError(
-            ErrorCode.NO_REPORT, f"the job ended as {job.status}, so it has no report"
-        )
-    context = await run_in_threadpool(backend.ledger.context, id)
-    file = await run_in_threadpool(report_file, context)
-    if file.size > MAX_INLINE_REPORT_BYTES:
-        return await respond_from_subprocess(call, "report", context)
-    return Response(await run_in_threadpool(read_report, file), media_type="application/json")
+    """One for each published file."""
 
 
 @router.get("/jobs/{id}/downloads", responses=problem_responses(404, 422, 503))
 def list_downloads(
-    id: str,
+    id: JobId,
     backend: TheBackend,
-    expires_in: Annotated[int, Query(ge=1, le=7 * 86_400, description="Seconds.")] = 3600,
+    expires_in: Annotated[
+        int, Query(ge=1, le=7 * 86_400, description="How many seconds the links last.")
+    ] = 3600,
 ) -> Downloads:
     """A link to each published file, presigned by S3 where the file is there."""
     output, settings = backend.job(id).output, backend.settings
@@ -97,16 +74,52 @@ def list_downloads(
     )
 
 
+_FILE_ROUTE = "/jobs/{id}/files/{name:file_name}"
+_CONTENT = {_OCTET_STREAM: {"schema": {"type": "string", "format": "binary"}}}
+_Name = Annotated[str, Path(description="The file's `name` in the job's `output`.")]
+
+
 @file_router.get(
-    "/jobs/{id}/files/{name:file_name}",
+    _FILE_ROUTE,
     response_class=StreamingResponse,
     responses={
-        200: {"content": {_OCTET_STREAM: {"schema": {"type": "string", "format": "binary"}}}},
-        **problem_responses(404, 410, 422, 503),
+        200: {"content": _CONTENT},
+        206: {"description": "Partial Content", "content": _CONTENT},
+        **problem_responses(404, 410, 416, 422, 503),
     },
 )
-def get_file(id: str, name: str, backend: TheBackend) -> Response:
+def get_file(
+    id: JobId,
+    name: _Name,
+    backend: TheBackend,
+    range: Annotated[str, Header(description="One range of bytes, such as `bytes=1024-`.")] = "",
+    if_range: Annotated[str, Header(description="The `ETag` for which `Range` holds.")] = "",
+) -> Response:
     """One of the files in the job's `output`. Its `ETag` is its SHA-256 when it was published."""
+    file, headers = _open_published(backend, id, name)
+    part = asked_range(range, file.size) if if_range in ("", headers["ETag"]) else None
+    start, stop = part or (0, file.size)
+    if part and start >= stop:
+        detail = f"{name!r} has {file.size} bytes, and none of them is in this range"
+        reply = problem_reply(416, ErrorCode.HTTP_ERROR, detail)
+        reply.headers["Content-Range"] = f"bytes */{file.size}"
+        return reply
+    if part:
+        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{file.size}"
+        headers["Content-Length"] = str(stop - start)
+    return StreamingResponse(stream_file(file, start, stop), 206 if part else 200, headers)
+
+
+@file_router.head(
+    _FILE_ROUTE, response_class=Response, responses=problem_responses(404, 410, 422, 503)
+)
+def head_file(id: JobId, name: _Name, backend: TheBackend) -> Response:
+    """The file's headers, such as its size and its `ETag`, without its bytes."""
+    return Response(headers=_open_published(backend, id, name)[1])
+
+
+def _open_published(backend: Backend, id: str, name: str) -> tuple[File, dict[str, str]]:
+    """Returns the file, and the headers of a reply that holds all of it."""
     output = backend.job(id).output
     published = next((file for file in output.files if file.name == name), None) if output else None
     if output is None or published is None:
@@ -118,10 +131,11 @@ def get_file(id: str, name: str, backend: TheBackend) -> Response:
         raise StorageError(
             ErrorCode.FILE_GONE, f"{name!r} has been removed or changed in {output.uri}"
         )
-    headers = {
-        "Content-Length": str(file.size),
+    return file, {
+        "Accept-Ranges": "bytes",
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2])}",
+        "Content-Length": str(file.size),
+        "Content-Type": _OCTET_STREAM,
         "ETag": f'"{published.sha256}"',
         "X-Content-Type-Options": "nosniff",
     }
-    return StreamingResponse(stream_file(file), media_type=_OCTET_STREAM, headers=headers)

@@ -1,18 +1,19 @@
 """Every error leaves as an RFC 9457 problem document with a stable `code`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
-from weighbridge.contract.errors import TransientError, WeighbridgeError
+from weighbridge.contract.errors import FieldFault, TransientError, WeighbridgeError
 from weighbridge_workers.stores.protocol import UnknownJobError
 from weighbridge_workers.transitions import JobStateError
 
@@ -47,22 +48,39 @@ _CODE_OF_STATUS = {
 }
 
 
+class FieldProblem(Document):
+    field: str
+    """The field's path in the request, such as `target.skip.0`, or a parameter's name."""
+
+    message: str
+    """What is wrong with it, and the cure."""
+
+
 class Problem(Document):
     type: str = "about:blank"
+    """Always `about:blank`. Match on `code`."""
+
     title: str
+    """The name of the HTTP status."""
+
     status: int
+    """The HTTP status."""
+
     detail: str
     """The cause and the cure, for people."""
 
     code: str
     """Stable, for programs."""
 
+    errors: list[FieldProblem] = Field([], exclude_if=lambda errors: not errors)
+    """The fields to change. It is left out where no field is at fault."""
+
 
 def problem_responses(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """Returns the `responses` of a route that may answer with problems of these statuses."""
     content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     # Python 3.13 renamed these, and the OpenAPI document must not depend on that.
-    phrases = {413: "Content Too Large", 422: "Unprocessable Content"}
+    phrases = {413: "Content Too Large", 416: "Range Not Satisfiable", 422: "Unprocessable Content"}
     return {
         status: {"description": phrases.get(status, HTTPStatus(status).phrase), "content": content}
         for status in statuses
@@ -74,7 +92,7 @@ def answer_errors_with_problems(app: FastAPI) -> None:
     async def known_cause(_: Request, error: WeighbridgeError) -> Response:
         asked = error.retry_after if isinstance(error, TransientError) else None
         headers = {"Retry-After": str(math.ceil(asked))} if asked else None
-        return _reply(_status_of(error), error.code, error.message, headers)
+        return _reply(_status_of(error), error.code, error.message, headers, error.faults)
 
     @app.exception_handler(UnknownJobError)
     async def lost_midway(_: Request, error: UnknownJobError) -> Response:
@@ -94,7 +112,9 @@ def answer_errors_with_problems(app: FastAPI) -> None:
             detail = f"the body is not JSON: {first['ctx']['error']} at character {first['loc'][1]}"
             return problem_reply(400, ErrorCode.INVALID_JSON, detail)
         causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        return problem_reply(422, ErrorCode.INVALID_REQUEST, "; ".join(causes))
+        named = (e for e in error.errors() if e["loc"][1:])
+        faults = [FieldFault(str(e["loc"][1]), e["msg"]) for e in named]
+        return _reply(422, ErrorCode.INVALID_REQUEST, "; ".join(causes), None, faults)
 
     @app.exception_handler(HTTPException)
     async def refused(_: Request, error: HTTPException) -> Response:
@@ -120,9 +140,24 @@ def problem_reply(status: int, code: ErrorCode, detail: str) -> Response:
     return _reply(status, code, detail, None)
 
 
-def _reply(status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
-    # The detail may quote the request, and JSON can spell text that is not Unicode.
-    detail = detail.encode(errors="backslashreplace").decode()
-    problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, code=code)
+def _encodable(text: str) -> str:
+    """A problem may quote the request, and JSON can spell text that is not Unicode."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _reply(
+    status: int,
+    code: str,
+    detail: str,
+    headers: Mapping[str, str] | None,
+    faults: Sequence[FieldFault] = (),
+) -> Response:
+    problem = Problem(
+        title=HTTPStatus(status).phrase,
+        status=status,
+        detail=_encodable(detail),
+        code=code,
+        errors=[FieldProblem(field=_encodable(f), message=_encodable(m)) for f, m in faults],
+    )
     headers = headers or _HEADERS_OF_STATUS.get(status)
     return Response(problem.model_dump_json(), status, headers, MEDIA_TYPE)

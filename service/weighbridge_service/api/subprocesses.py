@@ -1,4 +1,4 @@
-"""Makes plans and large reports in subprocesses, which spares the API its GIL and its memory.
+"""Makes plans, reports and comparisons in subprocesses, to spare the API its GIL and its memory.
 
 Up to four run at once. One that turns out to be heavy is stopped, and then waits to run again
 as the only heavy one, in three of the four places.
@@ -6,17 +6,18 @@ as the only heavy one, in three of the four places.
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, NamedTuple
 
 import psutil
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from weighbridge.contract.error_codes import ErrorCode
-from weighbridge.contract.errors import TransientError, WeighbridgeError
+from weighbridge.contract.errors import FieldFault, TransientError, WeighbridgeError
+from weighbridge.contract.job import Job
 from weighbridge.stages.protocol import JobContext
 from weighbridge_kernels import cgroups
 from weighbridge_service.api.interruptions import unless_hung_up
@@ -24,8 +25,7 @@ from weighbridge_workers.scratch import scratch_folder
 from weighbridge_workers.unit_messages import Failed, Finished, Order, Reply
 from weighbridge_workers.unit_process import ProcessDiedError, UnitProcess
 
-DocumentKind = Literal["plan", "report"]
-
+MEDIA_TYPES = {".json": "application/json", ".md": "text/markdown", ".html": "text/html"}
 LIGHT_BYTES = 72 << 20
 """A process that needs more private memory than this is heavy. Its libraries take about half."""
 
@@ -39,10 +39,17 @@ _IDLE_SECONDS = 30
 _PIECE_BYTES = 1 << 17
 
 
-async def respond_from_subprocess(call: Request, kind: DocumentKind, job: JobContext) -> Response:
-    """Returns a reply that holds the job's `plan` or its `report`."""
+class Wanted(NamedTuple):
+    kind: Literal["plan", "report", "comparison"]
+    context: JobContext
+    ended: Sequence[tuple[Job, JobContext]] = ()
+    """A report or a comparison is of these jobs."""
+    suffix: str = ".json"
+
+
+async def respond_from_subprocess(call: Request, wanted: Wanted) -> Response:
     subprocesses: Subprocesses = call.app.state.subprocesses
-    return await unless_hung_up(call, subprocesses.respond_with(kind, job))
+    return await unless_hung_up(call, subprocesses.respond_with(wanted))
 
 
 class _OverLimitError(Exception):
@@ -55,40 +62,43 @@ class Subprocesses:
         self._heavy_lock = asyncio.Lock()
         self._idle: tuple[UnitProcess, asyncio.TimerHandle] | None = None
 
-    async def respond_with(self, kind: DocumentKind, job: JobContext) -> Response:
+    async def respond_with(self, wanted: Wanted) -> Response:
         with suppress(_OverLimitError):
             async with self._places:
-                return await self._run(kind, job, LIGHT_BYTES)
+                return await self._run(wanted, LIGHT_BYTES)
         async with self._heavy_lock, self._places, self._places, self._places:
             limit = min(cgroups.memory_limit(), psutil.virtual_memory().total) - _RESERVED_BYTES
             try:
-                return await self._run(kind, job, limit)
+                return await self._run(wanted, limit)
             except _OverLimitError:
                 raise WeighbridgeError(
                     ErrorCode.OUT_OF_MEMORY,
-                    f"the {kind} needs more than the {max(limit, 0) / 2**20:.0f} MiB that the API "
-                    f"can spare; give the API more memory, or use `weighbridge {kind}`",
+                    f"the {wanted.kind} needs more than the {max(limit, 0) / 2**20:.0f} MiB that "
+                    "the API can spare; give the API more memory, or use the command line",
                 ) from None
 
-    async def _run(self, kind: DocumentKind, job: JobContext, limit: float) -> Response:
+    async def _run(self, wanted: Wanted, limit: float) -> Response:
         process, is_reusable = self._take_process(), False
         with scratch_folder() as scratch:
             try:
-                process.send(Order(job.model_dump(mode="json"), kind, 0, {}, scratch))
+                process.send(_order_of(wanted, scratch))
                 reply = await _reply_of(process, limit)
                 has_crashed = isinstance(reply, Failed) and reply.retry == "now"
                 is_reusable = limit == LIGHT_BYTES and not has_crashed
             except ProcessDiedError as error:
                 raise TransientError(
-                    ErrorCode.UNIT_CRASHED, f"the {kind} failed: {error}"
+                    ErrorCode.UNIT_CRASHED, f"the {wanted.kind} failed: {error}"
                 ) from None
             finally:
                 self._keep_or_stop(process, is_reusable)
             if isinstance(reply, Failed):
                 raise _error_in(reply)
+            if refusal := reply.result.get("refusal"):
+                raise _refusal_of(**refusal)
             file = Path(reply.result["path"]).open("rb")  # noqa: SIM115 - `_pieces` closes it
         headers = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
-        return StreamingResponse(_pieces(file), headers=headers, media_type="application/json")
+        media_type = MEDIA_TYPES[wanted.suffix]
+        return StreamingResponse(_pieces(file), headers=headers, media_type=media_type)
 
     def _take_process(self) -> UnitProcess:
         if self._idle is None:
@@ -107,6 +117,21 @@ class Subprocesses:
 
     def _stop_idle(self) -> None:
         self._take_process().stop()
+
+
+def _order_of(wanted: Wanted, scratch: str) -> Order:
+    ended = [
+        {"job": job.model_dump(mode="json"), "workspace": context.workspace}
+        for job, context in wanted.ended
+    ]
+    context = wanted.context.model_dump(mode="json")
+    return Order(context, wanted.kind + wanted.suffix, 0, {"ended": ended}, scratch)
+
+
+def _refusal_of(code: str, message: str, faults: list[list[str]]) -> WeighbridgeError:
+    error = WeighbridgeError.relayed(code, message)
+    error.faults = [FieldFault(*fault) for fault in faults]
+    return error
 
 
 async def _reply_of(process: UnitProcess, limit: float) -> Reply:

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from weighbridge.contract.errors import RequestError, WeighbridgeError
 from weighbridge_service.cli.commands import COMMANDS
@@ -55,6 +56,7 @@ def _main_parser() -> Parser:
     parser = Parser("weighbridge", purpose, examples)
     statuses = "0 succeeded, 1 failed, 2 wrong usage or request, 3 rejected"
     parser.epilog = f"{parser.epilog}\n\nexit status: {statuses}"
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('weighbridge')}")
     subparsers = parser.add_subparsers(
         title="commands", required=True, metavar="COMMAND", parser_class=argparse.ArgumentParser
     )

@@ -11,7 +11,7 @@ from weighbridge.contract.job import Job
 from weighbridge.contract.report import Report
 from weighbridge_service.cli.summary import print_job
 from weighbridge_service.cli.terminal import ExitStatus, print_error
-from weighbridge_service.reports.saving import RENDERERS, save_report
+from weighbridge_service.reports.saving import SUFFIXES, save_report
 
 STATUSES_WITH_REPORT = ("succeeded", "rejected")
 _EXIT_STATUS = {
@@ -24,8 +24,8 @@ _EXIT_STATUS = {
 def report_path(text: str) -> Path:
     """Checks a report's path at once, since the job may take hours."""
     path = Path(text).expanduser()
-    if path.suffix.lower() not in RENDERERS:
-        raise argparse.ArgumentTypeError(f"{text} must end in one of {', '.join(RENDERERS)}")
+    if path.suffix.lower() not in SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text} must end in one of {', '.join(SUFFIXES)}")
     if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise argparse.ArgumentTypeError(
             f"cannot write {text}; name a file in a folder that exists"

@@ -1,5 +1,6 @@
 """Prints jobs and plans for people. Every string passes through `_text`, which escapes it."""
 
+import json
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ from weighbridge.contract.inspection import Inspection
 from weighbridge.contract.job import Job, Plan
 from weighbridge.contract.report import Check, GateResult, Generation, Report
 from weighbridge.contract.runtimes import Runtime
+from weighbridge_service.comparing import wording
+from weighbridge_service.comparing.documents import Comparison
 from weighbridge_service.reports.wording import (
     byte_count,
     curve,
@@ -46,7 +49,7 @@ _COLOURS = {
 
 def print_job(job: Job, report: Report) -> None:
     console = _console()
-    verdict = _text(report.verdict or "not weighed", _COLOURS.get(report.verdict or "", ""))
+    verdict = _text(report.verdict or "not checked", _COLOURS.get(report.verdict or "", ""))
     _print_fact(console, "Verdict", verdict + _text(f" (job {job.status}, level {report.level})"))
     _print_fact(console, "", _text(verdict_sentence(job, report)))
     _print_fact(console, "Size", _text(sizes(report.source_bytes, report.output_bytes)))
@@ -77,6 +80,34 @@ def print_job(job: Job, report: Report) -> None:
     if job.request.target:
         result = job.output.uri if job.output else "nothing was published"
         _print_fact(console, "Result", _text(result))
+
+
+def print_comparison(comparison: Comparison) -> None:
+    console = _console()
+    table = _table("", "Result", *wording.HEADINGS)
+    table.collapse_padding = True
+    for column in table.columns:
+        column.no_wrap = column.header != "Result"
+    for each in comparison.results:
+        cells = (f"[{each.number}]", each.name, *wording.figures(each))
+        table.add_row(*(_text(cell, _COLOURS.get(cell, "")) for cell in cells))
+    console.print(table)
+    for each in comparison.results:
+        style = "green" if each.standing == "best" else ""
+        _print_fact(console, f"[{each.number}]", _text(each.reason, style))
+        facts = {
+            "Ties": wording.ties(each),
+            "Options": wording.options(each),
+            "Loads in": wording.loaders(each),
+            "Not run": ", ".join(each.checks_not_run),
+            "To compare it, run": each.request_to_compare and json.dumps(each.request_to_compare),
+        }
+        for name, said in facts.items():
+            if said:
+                _print_fact(console, "", _text(f"{name}: {said}"))
+    console.print()
+    for sentence in comparison.summary:
+        console.print(_text(sentence))
 
 
 def print_state(job: Job) -> None:

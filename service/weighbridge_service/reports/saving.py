@@ -1,24 +1,37 @@
-"""Saves a report in the format that its file's suffix names."""
+"""Renders a report or a comparison in the format that a file's suffix names."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError
 from weighbridge.contract.job import Job
 from weighbridge.contract.report import Report
-from weighbridge_service.reports.html import html_report
+from weighbridge_service.comparing.documents import Comparison
+from weighbridge_service.comparing.markdown import markdown_comparison
+from weighbridge_service.reports.html import html_page, html_report
 from weighbridge_service.reports.markdown import markdown_report
 
-RENDERERS: dict[str, Callable[[Job, Report], str]] = {
-    ".html": html_report,
-    ".md": markdown_report,
-    ".json": lambda _, report: report.model_dump_json(indent=1),
-}
+SUFFIXES = (".html", ".md", ".json")
+
+
+def render_report(job: Job, report: Report, suffix: str) -> str:
+    if suffix == ".json":
+        return report.model_dump_json(indent=1)
+    return html_report(job, report) if suffix == ".html" else markdown_report(job, report)
+
+
+def render_comparison(comparison: Comparison, suffix: str) -> str:
+    if suffix == ".md":
+        return markdown_comparison(comparison)
+    data = comparison.model_dump_json()
+    return html_page("comparison", data) if suffix == ".html" else data
 
 
 def save_report(job: Job, report: Report, path: Path) -> None:
-    text = RENDERERS[path.suffix.lower()](job, report)
+    save_text(render_report(job, report, path.suffix.lower()), path)
+
+
+def save_text(text: str, path: Path) -> None:
     try:
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:

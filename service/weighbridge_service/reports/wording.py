@@ -113,7 +113,7 @@ def finding_line(finding: Finding) -> str:
 def verdict_sentence(job: Job, report: Report) -> str:
     """Says what the verdict rests on. The findings have the details."""
     if report.verdict is None:
-        return "Nothing was weighed, as the level is none."
+        return "Nothing was checked, as the level is none."
     if report.verdict == "pass":
         was_run = bool(report.generation or report.outputs)
         if not report.gates:

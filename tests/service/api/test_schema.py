@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import yaml
+
 from tests import servers
 from tests.service.driving import UNREACHABLE_GATES, finish, fp8, submit
 
@@ -52,3 +54,19 @@ def test_no_call_gets_a_server_error_or_an_undocumented_answer(models, tmp_path)
         schemathesis(tmp_path, api, *fuzzing, "12")
         only_jobs = ["--include-path-regex", "^/jobs/."]
         schemathesis(tmp_path, api, *fuzzing, "5", *only_jobs, config=KNOWN_JOB.format(published))
+
+
+def test_every_field_parameter_and_route_has_a_description():
+    document = yaml.safe_load((Path(__file__).parents[3] / "openapi.yaml").read_text())
+    described = {
+        f"{name}.{field}": own
+        for name, schema in document["components"]["schemas"].items()
+        for field, own in schema.get("properties", {}).items()
+    }
+    for route in (route for methods in document["paths"].values() for route in methods.values()):
+        described[route["operationId"]] = route
+        described |= {
+            f"{route['operationId']}({p['name']})": p for p in route.get("parameters", [])
+        }
+    assert len(described) > 300
+    assert [name for name, own in described.items() if not own.get("description")] == []

@@ -20,7 +20,7 @@ from tests.service.driving import events, finish, fp8, problem, submit
 from weighbridge.storage.files import MemoryFile
 from weighbridge_kernels import cgroups
 from weighbridge_service import follow_ups, webhooks
-from weighbridge_service.api import downloads, jobs, outputs, server, subprocesses
+from weighbridge_service.api import downloads, jobs, reports, server, subprocesses
 from weighbridge_service.backend import open_backend
 from weighbridge_service.settings import ServiceSettings
 from weighbridge_workers.unit_process import UnitProcess
@@ -200,7 +200,7 @@ def test_a_download_lets_go_of_what_a_stalled_client_has_not_taken(monkeypatch):
 
     async def take_with_a_stall():
         pieces = []
-        async for piece in downloads.stream_file(file):
+        async for piece in downloads.stream_file(file, 0, file.size):
             pieces.append(piece)
             if len(pieces) == 20:
                 await asyncio.sleep(0.2)
@@ -286,8 +286,8 @@ def test_a_plan_says_so_when_there_is_no_room_for_it(api, heavy, tmp_path, monke
 
 def test_a_large_report_is_read_outside_the_api(api, published, monkeypatch):
     report = api.get(f"/jobs/{published}/report").json()
-    monkeypatch.setattr(outputs, "MAX_INLINE_REPORT_BYTES", 0)
-    monkeypatch.delattr(outputs, "read_report")
+    monkeypatch.setattr(reports, "MAX_INLINE_REPORT_BYTES", 0)
+    monkeypatch.delattr(reports, "read_report")
     assert api.get(f"/jobs/{published}/report").json() == report
 
 

@@ -11,34 +11,15 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from tests.servers import find_program
-from tests.service.markup import TOKEN
-from weighbridge_service import cli
 from weighbridge_service.cli.commands import COMMANDS
 from weighbridge_service.cli.dispatch import parse_command
 from weighbridge_service.cli.request_flags import request_from_flags
-
-
-@pytest.fixture(autouse=True)
-def run(url, tmp_path, monkeypatch, capsys):
-    """Runs a command line in this process, and returns its status, output and error output."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("WEIGHBRIDGE_URL", url)
-    monkeypatch.setenv("WEIGHBRIDGE_TOKEN", TOKEN)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["weighbridge", *shlex.split(line)])
-        try:
-            status = cli.main()
-        except SystemExit as ending:
-            status = ending.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_a_job_is_submitted_followed_listed_and_fetched(run):
@@ -152,3 +133,7 @@ def test_commands_that_only_call_a_service_load_no_heavy_library():
     program += "import sys; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"numpy", "torch", "fastapi", "boto3", "celery"} & set(modules)
+
+
+def test_the_version_is_printed(run):
+    assert run("--version")[:2] == (0, f"weighbridge {version('weighbridge')}\n")

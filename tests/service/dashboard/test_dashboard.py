@@ -8,17 +8,15 @@ import time
 
 from playwright.sync_api import expect
 
-from tests.service.browsing import assert_accessible, assert_markup_is_text, button, sign_in
+from tests.service.browsing import (
+    assert_accessible,
+    assert_markup_is_text,
+    button,
+    field,
+    shown_job,
+    sign_in,
+)
 from tests.service.markup import MARKUP, TENSOR, TOKEN, with_generations
-
-
-def field(page, name):
-    return page.get_by_label(name, exact=True)
-
-
-def shown_job(page):
-    page.wait_for_url(re.compile("#/jobs/"))
-    return re.search(r"#/jobs/(\w+)", page.url)[1]
 
 
 def test_a_token_is_asked_for_and_can_be_given_up(page):

@@ -15,7 +15,7 @@ class Command(NamedTuple):
 _SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMANDS = {
     "convert": Command(
-        "convert a checkpoint, weigh the result and publish it",
+        "convert a checkpoint, check the result and publish it",
         [
             f"convert {_SMOL} smol-fp8 --format fp8",
             "convert ./llama s3://models/llama-fp4 --format nvfp4 --skip '*.down_proj'",
@@ -24,11 +24,15 @@ COMMANDS = {
         ],
     ),
     "validate": Command(
-        "weigh a checkpoint that any tool made, against its original or alone",
+        "check a model that any tool made, against its original or alone",
         [
             f"validate smol-fp8 --reference {_SMOL}",
             "validate ./theirs --reference ./original --max-kl-mean 0.02 --report report.md",
         ],
+    ),
+    "compare": Command(
+        "set results side by side, and say which are best for their size",
+        ["compare smol-fp8 smol-nvfp4 smol-int4", "compare JOB theirs.json --report choice.html"],
     ),
     "plan": Command(
         "show what a conversion would write, and write nothing", [f"plan {_SMOL} --format nvfp4"]

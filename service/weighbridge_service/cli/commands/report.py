@@ -25,7 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
     def read(name: str) -> bytes:
         if file := folder.file(name):
             return file.read_all()
-        message = f"{folder.uri} has no {name}; to weigh it, use `weighbridge validate --report`"
+        message = f"{folder.uri} has no {name}; to check it, use `weighbridge validate --report`"
         raise RequestError(ErrorCode.NO_REPORT, message)
 
     try:

@@ -6,13 +6,14 @@ const TOKEN = "weighbridge-token";
 const TIMEOUT_MS = 15_000;
 const SLOW_TIMEOUT_MS = 300_000;
 
-/** Tells of `unauthorized`, and of `reach` with the reason for an outage, or null. */
+/** Tells of `unauthorized`, of a page that is `drawn`, and of `reach` with an outage's reason. */
 export const connection = new EventTarget();
 
 export class ApiError extends Error {
-  constructor(status, code, message) {
+  /** `errors` has a `field` and a `message` for each field that is at fault. */
+  constructor(status, code, message, errors = []) {
     super(message);
-    Object.assign(this, { status, code, isOutage: [0, 502, 503, 504].includes(status) });
+    Object.assign(this, { status, code, errors, isOutage: [0, 502, 503, 504].includes(status) });
   }
 }
 
@@ -47,29 +48,35 @@ export async function call(route, { method = "GET", body, key, slow, bearer = to
   } catch {
     throw new ApiError(0, "service_unreachable", "The service does not answer.");
   }
-  if (reply.ok) return JSON.parse(text);
+  if (reply.ok) return text && JSON.parse(text);
   if (reply.status === 401 && bearer === token())
     connection.dispatchEvent(new Event("unauthorized"));
-  const isProblem = reply.headers.get("Content-Type") === "application/problem+json";
+  const isProblem = text && reply.headers.get("Content-Type") === "application/problem+json";
   const problem = isProblem
     ? JSON.parse(text)
     : { detail: `The service answered ${reply.status}.` };
-  throw new ApiError(reply.status, problem.code, problem.detail);
+  throw new ApiError(reply.status, problem.code, problem.detail, problem.errors);
 }
+
+export const READ_ONLY =
+  "Your token may only read. To start, cancel or retry jobs, sign in with a read-write one.";
+
+export const announceOutage = (detail) =>
+  connection.dispatchEvent(new CustomEvent("reach", { detail }));
 
 /** Calls `refresh` until it returns false or `signal` aborts. Outages are announced and waited out. */
 export async function poll(signal, seconds, refresh) {
-  const announce = (detail) => connection.dispatchEvent(new CustomEvent("reach", { detail }));
   while (!signal.aborted) {
-    let pause = seconds;
+    let [pause, outage] = [seconds, null];
     try {
       const goesOn = await refresh();
-      announce(null);
+      if (!signal.aborted) connection.dispatchEvent(new Event("drawn"));
       if (goesOn === false) return;
     } catch (error) {
       if (!error.isOutage) throw error;
-      announce(error.message);
-      pause = 2;
+      [pause, outage] = [2, error.message];
+    } finally {
+      if (!signal.aborted) announceOutage(outage);
     }
     await new Promise((resolve) => setTimeout(resolve, 1000 * pause));
     // Frames stop while the tab is hidden, and so does polling.

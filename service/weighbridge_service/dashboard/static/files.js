@@ -9,7 +9,11 @@ export function filesView(job, report) {
   const message = h("div.messages");
 
   async function download({ name }) {
+    fill(message);
     try {
+      // A link that fails does so out of the page's sight, so the file is looked for first.
+      const path = name.split("/").map(encodeURIComponent);
+      await call(jobRoute(job.id, "files", ...path), { method: "HEAD" });
       const { files } = await call(`${jobRoute(job.id, "downloads")}?expires_in=300`);
       const { url } = files.find((file) => file.name === name);
       h("a", {
@@ -19,7 +23,9 @@ export function filesView(job, report) {
         rel: "noopener",
       }).click();
     } catch (error) {
-      fill(message, problem(error.message));
+      const gone = `${name} has been removed or changed in ${job.output.uri}. Run the job again.`;
+      fill(message, problem(error.status === 410 ? gone : error.message));
+      message.scrollIntoView({ block: "nearest" });
     }
   }
 

@@ -52,7 +52,10 @@ export function ago(time) {
     : `${Math.floor(minutes / 1440)} days ago`;
 }
 
-export const modelName = (location) => location.replace(/\/+$/, "").split("/").pop() || location;
+const modelName = (location) => location.replace(/\/+$/, "").split("/").pop() || location;
+
+export const jobModel = ({ source, adapter }) =>
+  [source, adapter].filter(Boolean).map(modelName).join(" + ");
 
 export function targetName({ target }) {
   if (!target) return "validation";

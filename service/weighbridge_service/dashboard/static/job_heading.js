@@ -1,7 +1,7 @@
 // What a job is and how it came out, for the top of its page and of a saved report.
 
 import { h } from "./dom.js";
-import { duration, modelName, moment, plural, secondsBetween, targetName } from "./format.js";
+import { duration, jobModel, moment, plural, secondsBetween, targetName } from "./format.js";
 import { badge, toneOf } from "./widgets.js";
 
 export function labelChips(labels, asLinks) {
@@ -14,7 +14,7 @@ export function labelChips(labels, asLinks) {
 }
 
 export function jobTitle({ request }) {
-  const name = modelName(request.source);
+  const name = jobModel(request);
   return request.target ? `${name} → ${targetName(request)}` : `Validation of ${name}`;
 }
 
@@ -49,7 +49,7 @@ function verdictWords(job, report) {
   if (job.status === "rejected")
     return [converts ? "Rejected, so nothing was published" : "Rejected", job.error.message];
   const published = converts ? ", and published" : "";
-  if (!job.verdict) return ["Published without being weighed", "The validation level was none."];
+  if (!job.verdict) return ["Published without being checked", "The validation level was none."];
   const gravest = (report?.findings ?? []).filter((finding) => finding.severity === job.verdict);
   const reason = [gravest[0]?.message, gravest.length > 1 && ` (and ${gravest.length - 1} more)`];
   if (job.verdict === "fail")

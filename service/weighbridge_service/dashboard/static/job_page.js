@@ -1,14 +1,15 @@
-import { asCurl, call, jobRoute, newKey, poll, serviceUrl } from "./api.js";
+import { asCurl, call, jobRoute, newKey, poll, READ_ONLY, serviceUrl } from "./api.js";
 import { fill, h, patch } from "./dom.js";
 import { eventLog, stageTimeline } from "./events.js";
 import { filesView } from "./files.js";
 import { count } from "./format.js";
 import { jobHeading, jobTitle, verdictBanner } from "./job_heading.js";
+import { setQuery } from "./place.js";
 import { Meter } from "./progress.js";
 import { reportTiles, reportView } from "./report_view.js";
 import { requestView, withoutBlanks } from "./request_view.js";
 import { tensorTable } from "./tensor_table.js";
-import { copyButton, problem, snippet } from "./widgets.js";
+import { copyButton, notice, problem, snippet } from "./widgets.js";
 
 const EVENTS_PER_PAGE = 1000;
 
@@ -16,16 +17,22 @@ export async function jobPage({ root, signal, query, setTitle }, id) {
   const [heading, actions, messages] = [h("div"), h("div.actions"), h("div.messages")];
   const [state, body] = [h("div", { "aria-live": "polite" }), h("div.stack")];
   const [meter, events] = [new Meter(), []];
+  let access;
 
   await poll(signal, 1, async () => {
+    access ??= await call("access");
     const job = await call(jobRoute(id));
     await fetchEvents(id, events);
     const report = await fetchReport(job, messages);
     setTitle(`${jobTitle(job)} (${job.status})`);
-    if (!heading.isConnected) fill(root, h("div.heading", heading, actions), messages, state, body);
+    if (!heading.isConnected) {
+      const reason = !access.may_write && notice(READ_ONLY);
+      fill(root, h("div.heading", heading, actions), reason, messages, state, body);
+    }
     patch(heading, jobHeading(job, true));
-    patch(actions, jobActions(job, events, messages));
+    patch(actions, jobActions(job, events, messages, access.may_write));
     if (job.finished_at) {
+      if (report) fill(messages); // A refused cancel, for one, no longer matters.
       fill(state, verdictBanner(job, report));
       fill(body, report && reportTiles(report), tabs(job, report, events, query));
     } else {
@@ -70,7 +77,7 @@ function attempt(messages, work) {
   };
 }
 
-function jobActions(job, events, messages) {
+function jobActions(job, events, messages, mayWrite) {
   const key = newKey();
   const cancel = attempt(messages, async () => {
     if (confirm("Cancel this job? What it has written is removed.")) {
@@ -83,19 +90,23 @@ function jobActions(job, events, messages) {
   const isCancelling = events.some((event) => event.type === "cancel_requested");
   return [
     copyButton("Copy as curl", asCurl(withoutBlanks(job.request))),
-    h("a.button", { href: `#/new?from=${job.id}` }, "Edit as new job"),
+    mayWrite
+      ? h("a.button", { href: `#/new?from=${job.id}` }, "Edit as new job")
+      : h("button", { disabled: true }, "Edit as new job"),
     !job.finished_at &&
       h(
         "button.danger",
-        { onclick: cancel, disabled: isCancelling },
+        { onclick: cancel, disabled: isCancelling || !mayWrite },
         isCancelling ? "Cancelling…" : "Cancel",
       ),
-    job.finished_at && job.status !== "succeeded" && h("button", { onclick: retry }, "Retry"),
+    job.finished_at &&
+      job.status !== "succeeded" &&
+      h("button", { onclick: retry, disabled: !mayWrite }, "Retry"),
   ];
 }
 
 function tabs(job, report, events, query) {
-  const tensors = report?.tensors.length > 0 && tensorTable(report);
+  const tensors = report?.tensors.length > 0 && tensorTable(report, query, setQuery);
   function findTensors(text) {
     open("tensors");
     tensors.search(text);
@@ -129,7 +140,7 @@ function tabs(job, report, events, query) {
     const [name, [, , draw]] = panels[chosen];
     buttons.forEach((button, index) => (button.ariaCurrent = index === chosen ? "true" : null));
     fill(panel, draw());
-    if (wanted && panel.isConnected) history.replaceState(null, "", `#/jobs/${job.id}?tab=${name}`);
+    if (wanted && panel.isConnected) setQuery({ tab: name });
   }
   open(query.get("tab"));
   return [h("nav.tabs", { "aria-label": "Parts of the job" }, buttons), panel];

@@ -1,10 +1,12 @@
 // Picks the page from the address's fragment, since the paths themselves belong to the API.
 
-import { ApiError, connection, setToken, token } from "./api.js";
+import { announceOutage, ApiError, connection, setToken, token } from "./api.js";
+import { comparePage } from "./compare_page.js";
 import { fill, h, patch } from "./dom.js";
 import { jobPage } from "./job_page.js";
 import { jobsPage } from "./jobs_page.js";
 import { newJobPage } from "./new_job_page.js";
+import { arrive, leave, restore } from "./place.js";
 import { signInPage } from "./sign_in_page.js";
 import { problem } from "./widgets.js";
 import { workersPage } from "./workers_page.js";
@@ -12,6 +14,7 @@ import { workersPage } from "./workers_page.js";
 const PAGES = [
   [/^\/$/, jobsPage],
   [/^\/new$/, newJobPage],
+  [/^\/compare$/, comparePage],
   [/^\/workers$/, workersPage],
   [/^\/jobs\/([\w-]+)$/, jobPage],
 ];
@@ -28,8 +31,9 @@ async function show(page, query, parts = []) {
   const root = h("div.page", h("p.empty.loading", "Loading…"));
   const setTitle = (title) => signal.aborted || (document.title = `${title} · Weighbridge`);
   fill(main, root);
+  announceOutage(null);
   signOut.hidden = !token();
-  document.getElementById("nav-jobs").ariaCurrent = [jobsPage, jobPage].includes(page)
+  document.getElementById("nav-jobs").ariaCurrent = [jobsPage, jobPage, comparePage].includes(page)
     ? "page"
     : null;
   document.getElementById("nav-workers").ariaCurrent = page === workersPage ? "page" : null;
@@ -59,10 +63,14 @@ function route() {
 }
 
 addEventListener("hashchange", () => {
+  leave();
+  arrive();
   route();
   scrollTo(0, 0);
   if (!main.contains(document.activeElement)) main.focus({ preventScroll: true });
 });
+addEventListener("pagehide", leave);
+connection.addEventListener("drawn", restore);
 connection.addEventListener("unauthorized", () => {
   if (document.getElementById("token")) return;
   const wasRefused = Boolean(token());
@@ -84,4 +92,5 @@ signOut.addEventListener("click", () => {
   setToken(null);
   route();
 });
+arrive();
 route();

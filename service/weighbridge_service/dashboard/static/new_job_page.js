@@ -1,44 +1,62 @@
-import { asCurl, call, jobRoute, newKey, poll } from "./api.js";
+import { asCurl, call, jobRoute, newKey, poll, READ_ONLY } from "./api.js";
 import { fill, h } from "./dom.js";
+import { draft, keepDraft } from "./place.js";
 import { planView } from "./plan_view.js";
-import { disclosure, SchemaForm } from "./schema_form.js";
-import { card, copyButton, empty, problem } from "./widgets.js";
+import { disclosure, readAll, SchemaForm } from "./schema_form.js";
+import { card, copyButton, empty, notice, problem } from "./widgets.js";
 
-const FIRST_FIELDS = ["source", "target", "runtime", "destination"];
+const FIRST_FIELDS = ["source", "adapter", "target", "runtime", "destination"];
 
 export async function newJobPage({ root, signal, query, setTitle }) {
   setTitle("New job");
   await poll(signal, 0, async () => {
-    const [openapi, earlier] = await Promise.all([
+    const [openapi, access, earlier] = await Promise.all([
       call("openapi.json"),
-      // Without an earlier job to fetch, this asks for the token before anything is typed.
-      call(query.has("from") ? jobRoute(query.get("from")) : "jobs?limit=1"),
+      call("access"),
+      query.has("from") && call(jobRoute(query.get("from"))),
     ]);
-    const initial = earlier.request ?? { source: query.get("source") };
-    fill(root, h("h1", "New job"), jobForm(new SchemaForm(openapi), initial));
+    const initial = draft() ?? earlier.request ?? { source: query.get("source") };
+    const form = jobForm(new SchemaForm(openapi), initial, access.may_write);
+    fill(root, h("h1", "New job"), !access.may_write && notice(READ_ONLY), form);
     root.querySelector("input").focus();
     return false;
   });
 }
 
 function requestFields(form, initial) {
-  const { validation, ...properties } = form.request.properties;
-  const section = (names) =>
-    form.section(Object.fromEntries(names.map((name) => [name, properties[name]])), [], initial);
-  const first = section(FIRST_FIELDS);
-  const checks = form.part(validation, ["validation"], initial.validation);
-  const others = section(Object.keys(properties).filter((name) => !FIRST_FIELDS.includes(name)));
+  const parts = Object.entries(form.request.properties).map(([name, schema]) => [
+    name,
+    form.part(schema, [name], initial[name]),
+  ]);
+  const named = Object.fromEntries(parts);
+  const group = (own) => ({
+    node: h(
+      "div.fields",
+      own.map(([, part]) => part.node),
+    ),
+    read: () => readAll(own),
+  });
+  const first = group(FIRST_FIELDS.map((name) => [name, named[name]]));
+  const others = group(parts.filter(([name]) => ![...FIRST_FIELDS, "validation"].includes(name)));
+
+  // To a job that only validates, the reference matters as much as the source.
+  function placeReference() {
+    if (named.target.read()) others.node.prepend(named.reference.node);
+    else named.source.node.after(named.reference.node);
+  }
+  named.target.node.addEventListener("input", placeReference);
+  placeReference();
   return {
     node: [
       first.node,
-      disclosure("Validation and gates", checks),
+      disclosure("Validation and gates", group([["validation", named.validation]])),
       disclosure("Reference, labels and more", others),
     ],
-    read: () => ({ ...first.read(), validation: checks.read(), ...others.read() }),
+    read: () => readAll(parts) ?? {},
   };
 }
 
-function jobForm(form, initial) {
+function jobForm(form, initial, mayWrite) {
   const fields = requestFields(form, initial);
   const [plan, messages] = [h("div", { "aria-live": "polite" }), h("div.messages")];
   const review = h("button.primary", "Show the plan");
@@ -51,13 +69,34 @@ function jobForm(form, initial) {
   }
 
   function complain(error) {
-    fill(messages, form.showErrors(error?.message).map(problem));
+    fill(messages, form.showErrors(error).map(problem));
+  }
+
+  /** Returns the request, or shows why the fields make none. */
+  function read() {
+    try {
+      return fields.read();
+    } catch (error) {
+      complain(error);
+    }
+  }
+
+  function noteEdit({ target }) {
+    forgetPlan();
+    fill(messages);
+    form.clearErrors(target);
+    try {
+      keepDraft({ target: null, ...fields.read() });
+    } catch {
+      // A label is half typed. The last draft stands.
+    }
   }
 
   async function showPlan(event) {
     event.preventDefault();
-    const [body, asked] = [fields.read(), ++edition];
     complain(null);
+    const [body, asked] = [read(), ++edition];
+    if (!body) return;
     fill(plan, empty("Reading the checkpoint's headers…"));
     try {
       const planned = await call("plans", { method: "POST", body, slow: true });
@@ -90,16 +129,14 @@ function jobForm(form, initial) {
   const actions = h(
     "div.actions",
     review,
-    copyButton("Copy as curl", () => asCurl(fields.read())),
+    copyButton("Copy as curl", () => read() && asCurl(read())),
   );
   return h(
     "div.new-job",
     h(
-      "form.card.padded.stack",
-      { onsubmit: showPlan, oninput: forgetPlan },
-      fields.node,
-      messages,
-      actions,
+      "form.card.padded",
+      { onsubmit: showPlan, oninput: noteEdit },
+      h("fieldset.stack.whole", { disabled: !mayWrite }, fields.node, messages, actions),
     ),
     card("Plan", null, plan),
   );

@@ -7,6 +7,12 @@ export function samplesView(samples) {
   return card("Generations", note, samples.map(sample));
 }
 
+/** The candidate's text, marked where it parts from the reference's. */
+export function continuation({ reference, candidate, first_divergence: token }) {
+  const at = token === null ? null : partingOffset(reference, candidate);
+  return h("p.generated", marked(candidate, at));
+}
+
 function sample({ prompt, reference, candidate, first_divergence: token }) {
   const at = token === null ? null : partingOffset(reference, candidate);
   const side = (title, text) => h("div", h("h3", title), h("p.generated", marked(text, at)));

@@ -32,7 +32,7 @@ export function signInPage({ root, setTitle }, wasRefused, onSignedIn) {
     root,
     h(
       "form.card.sign-in",
-      { onsubmit: signIn },
+      { onsubmit: signIn, oninput: () => fill(message) },
       h("h1", "Sign in"),
       h(
         "p.muted",

@@ -6,6 +6,7 @@ import { badge, card, empty, paged, path, table } from "./widgets.js";
 const byName = new Intl.Collator("en", { numeric: true });
 const decibels = (field) => (tensor) => (tensor.exact ? 1e9 : (tensor[field] ?? -1e9));
 const rising = (rank) => (a, b) => rank(a) - rank(b);
+const USUAL_ORDER = "SQNR (dB)";
 const ORDERS = {
   Tensor: (a, b) => byName.compare(a.name, b.name),
   "SQNR (dB)": rising(decibels("sqnr_db")),
@@ -13,8 +14,11 @@ const ORDERS = {
   Gain: rising((tensor) => -Math.abs((tensor.gain ?? 1) - 1)),
 };
 
-/** Returns the `node`, and `search(text)`, which fills its search box. */
-export function tensorTable({ tensors, findings }) {
+/**
+ * Returns the `node`, and `search(text)`, which fills its search box. `query` has the `search`, the
+ * `sort` and the first `row` to start with, and `onChange` is told of new ones.
+ */
+export function tensorTable({ tensors, findings }, query = new Map(), onChange = () => {}) {
   const flags = flaggedTensors(findings);
   const [body, tally] = [h("div"), h("span.muted", { role: "status" })];
   const sorted = {};
@@ -22,14 +26,15 @@ export function tensorTable({ tensors, findings }) {
     type: "search",
     placeholder: "Search, such as layers.3.*_proj",
     "aria-label": "Search tensors",
-    oninput: show,
+    value: query.get("search"),
+    oninput: change,
   });
   const order = h(
     "select",
-    { onchange: show },
+    { id: "tensor-order", onchange: change },
     Object.keys(ORDERS).map((name) => h("option", name)),
   );
-  order.value = "SQNR (dB)";
+  order.value = Object.hasOwn(ORDERS, query.get("sort")) ? query.get("sort") : USUAL_ORDER;
   const columns = [
     {
       title: "Tensor",
@@ -46,7 +51,13 @@ export function tensorTable({ tensors, findings }) {
     { title: "Gain", cell: (tensor) => fixed(tensor.gain, 4), numeric: true },
   ];
 
-  function show() {
+  function change() {
+    show(0);
+    onChange({ search: input.value, sort: order.value !== USUAL_ORDER && order.value, row: 0 });
+  }
+
+  function show(from) {
+    const turning = { from, onTurn: (row) => onChange({ row }) };
     const parts = input.value.trim().toLowerCase().split("*");
     sorted[order.value] ??= tensors.toSorted(ORDERS[order.value]);
     const found = sorted[order.value].filter((t) =>
@@ -55,17 +66,19 @@ export function tensorTable({ tensors, findings }) {
     fill(tally, plural(found.length, "tensor"));
     fill(
       body,
-      found.length ? paged(found, (rows) => table(columns, rows), 25) : empty("No tensor matches."),
+      found.length
+        ? paged(found, (rows) => table(columns, rows), 25, turning)
+        : empty("No tensor matches."),
     );
   }
 
   function search(text) {
     input.value = text;
-    show();
+    change();
     input.focus();
   }
 
-  show();
+  show(Number(query.get("row")));
   const tools = h("div.toolbar", input, tally, h("label", "Sort by ", order));
   return { node: card("Tensors", null, tools, body), search };
 }

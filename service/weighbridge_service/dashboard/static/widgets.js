@@ -13,6 +13,7 @@ export const toneOf = (state) =>
   Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "idle";
 export const badge = (state) => h(`span.badge.${toneOf(state)}`, capitalized(state));
 export const empty = (...content) => h("p.empty", content);
+export const notice = (message) => h("p.notice.idle", message);
 export const problem = (message) => h("p.notice.bad", { role: "alert" }, message);
 
 export function card(title, note, ...content) {
@@ -66,14 +67,18 @@ export function table(columns, rows) {
 }
 
 /** Draws a page of `rows` at a time, so that any number of them costs the same. */
-export function paged(rows, draw, size = PAGE_ROWS) {
+export function paged(rows, draw, size = PAGE_ROWS, { from = 0, onTurn } = {}) {
   if (rows.length <= size) return draw(rows);
   let start = 0;
   const [body, place] = [h("div"), h("span", { role: "status" })];
-  const step = (name, by) => h("button", { type: "button", onclick: () => show(start + by) }, name);
+  const step = (name, by) => h("button", { type: "button", onclick: () => turn(start + by) }, name);
   const [previous, next] = [step("Previous", -size), step("Next", size)];
-  function show(first) {
+  function turn(first) {
     if (first < 0 || first >= rows.length) return;
+    show(first);
+    onTurn?.(first);
+  }
+  function show(first) {
     start = first;
     const end = Math.min(start + size, rows.length);
     fill(body, draw(rows.slice(start, end)));
@@ -81,13 +86,14 @@ export function paged(rows, draw, size = PAGE_ROWS) {
     previous.ariaDisabled = start === 0;
     next.ariaDisabled = end === rows.length;
   }
-  show(0);
+  show(from > 0 && from < rows.length ? from - (from % size) : 0);
   return [body, h("div.pager", place, previous, next)];
 }
 
 export function copyButton(label, text) {
   async function copy({ currentTarget: button }) {
     const value = typeof text === "function" ? text() : text;
+    if (!value) return;
     try {
       await navigator.clipboard.writeText(value);
     } catch {

@@ -1,0 +1,1 @@
+"""These modules set results side by side, for the command line and the dashboard alike."""
