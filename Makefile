@@ -5,14 +5,18 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 PACKAGES := .venv/.packages
+PRODUCT := .venv/.product
 INSTALLED := .venv/.installed
 READY := .venv/.ready
+BUILD_INPUTS := pyproject.toml kernels/CMakeLists.txt $(shell find kernels/csrc -type f)
 # Test processes share the cores, and torch's threads spin while they wait for one.
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
+PYTEST := PATH="$$PATH:$(CURDIR)/.tools/bin" $(ONE_THREAD) $(BIN)/pytest
 
-.PHONY: demo demo-cluster test conformance bench lint install servers test-servers openapi codes choosing constraints
+.PHONY: demo demo-cluster test quick wheel-check conformance bench lint venv install servers \
+	test-servers reference openapi constraints
 
-demo: $(READY)
+demo: $(PRODUCT)
 	$(BIN)/python -m scripts.demo
 
 demo-cluster: $(READY) servers
@@ -20,7 +24,13 @@ demo-cluster: $(READY) servers
 
 test:
 	$(MAKE) --no-print-directory --jobs 2 test-servers lint install
-	$(ONE_THREAD) $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15
+	$(PYTEST) --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15
+
+quick: $(INSTALLED)
+	HF_HUB_OFFLINE=1 $(PYTEST) --quick --numprocesses 2 --dist loadfile
+
+wheel-check: $(INSTALLED)
+	$(if $(TORCH_INDEX),PIP_EXTRA_INDEX_URL=$(TORCH_INDEX)) $(BIN)/python -m scripts.check_wheel
 
 conformance: $(READY)
 	$(ONE_THREAD) $(BIN)/python -m tests.conformance.run
@@ -34,23 +44,23 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+venv: $(PRODUCT)
+
 install: $(READY)
 
-servers:
-	scripts/install-servers.sh
+servers: $(INSTALLED)
+	$(BIN)/python -m scripts.install_servers
 
-test-servers:
-	scripts/install-servers.sh kubernetes
+test-servers: $(INSTALLED)
+	$(BIN)/python -m scripts.install_servers --for-tests
+
+reference: $(INSTALLED) openapi
+	$(BIN)/python -m scripts.codes
+	$(BIN)/python -m scripts.reference
 
 openapi:
 	$(BIN)/python -m weighbridge_service.api.app > openapi.yaml.new
 	mv openapi.yaml.new openapi.yaml
-
-codes:
-	$(BIN)/python -m scripts.codes
-
-choosing:
-	$(BIN)/python -m scripts.choosing
 
 # Pins what .venv holds. A local version such as +cpu is dropped, so that any build of torch fits.
 constraints:
@@ -63,9 +73,14 @@ $(PACKAGES): constraints.txt
 	$(INSTALL) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $$(grep '^torch==' constraints.txt)
 	touch $@
 
-$(INSTALLED): $(PACKAGES) pyproject.toml kernels/CMakeLists.txt $(shell find kernels/csrc -type f)
-	$(INSTALL) --editable '.[dev]'
+# The demo calls the API through httpx.
+$(PRODUCT): $(PACKAGES) $(BUILD_INPUTS)
+	$(INSTALL) --editable . httpx
 	touch $@
+
+$(INSTALLED): $(PACKAGES) $(BUILD_INPUTS)
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(PRODUCT)
 
 # pip would compile on one core, and not the checkout. Some packages ship files for other Pythons.
 $(READY): $(INSTALLED)

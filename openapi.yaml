@@ -1199,7 +1199,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -1215,7 +1216,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         format:
           type: string
           const: amx
@@ -1261,7 +1262,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -1277,7 +1279,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         format:
           type: string
           const: amx
@@ -1844,7 +1846,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -1860,7 +1863,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -1912,7 +1915,7 @@ components:
           - gaudi2
           - gaudi3
           title: Hardware
-          description: '`gaudi2` has no code above 240.'
+          description: The accelerator whose range the codes must fit; `gaudi2` has no code above 240.
           default: any
         weight_backoff:
           anyOf:
@@ -1929,7 +1932,7 @@ components:
             minimum: 0.015625
           - type: 'null'
           title: Input Backoff
-          description: 'The same for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`.'
+          description: 'The share of the range for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`.'
         power_of_two_scales:
           type: boolean
           title: Power Of Two Scales
@@ -1955,7 +1958,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -1971,7 +1975,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -2023,7 +2027,7 @@ components:
           - gaudi2
           - gaudi3
           title: Hardware
-          description: '`gaudi2` has no code above 240.'
+          description: The accelerator whose range the codes must fit; `gaudi2` has no code above 240.
           default: any
         weight_backoff:
           anyOf:
@@ -2040,7 +2044,7 @@ components:
             minimum: 0.015625
           - type: 'null'
           title: Input Backoff
-          description: 'The same for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`.'
+          description: 'The share of the range for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`.'
         power_of_two_scales:
           type: boolean
           title: Power Of Two Scales
@@ -2154,8 +2158,7 @@ components:
             minimum: -1.0
           - type: 'null'
           title: Min Cosine
-          description: For a model that predicts no tokens, and for what a model makes of an image or
-            a sound.
+          description: The least cosine between outputs that are no tokens, such as embeddings or a tower's.
       additionalProperties: false
       type: object
       title: Gates
@@ -2280,7 +2283,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -2296,7 +2300,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -2321,7 +2325,8 @@ components:
             - 128
           - type: 'null'
           title: Group Size
-          description: 'Default: the largest that fits every layer, and that keeps a 4-bit source''s codes.'
+          description: 'Weights per scale. Default: the most that fits every layer and a 4-bit source''s
+            codes.'
         symmetric:
           anyOf:
           - type: boolean
@@ -2349,7 +2354,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -2365,7 +2371,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -2390,7 +2396,8 @@ components:
             - 128
           - type: 'null'
           title: Group Size
-          description: 'Default: the largest that fits every layer, and that keeps a 4-bit source''s codes.'
+          description: 'Weights per scale. Default: the most that fits every layer and a 4-bit source''s
+            codes.'
         symmetric:
           anyOf:
           - type: boolean
@@ -2421,7 +2428,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -2437,7 +2445,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -2476,7 +2484,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -2492,7 +2501,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -2676,7 +2685,7 @@ components:
                 torch: '#/components/schemas/TorchTarget-Input'
           - type: 'null'
           title: Target
-          description: Without it, the job only validates `source`, and writes nothing.
+          description: The format to write, with its options. Without it, the job only validates `source`.
         runtime:
           anyOf:
           - type: string
@@ -2801,7 +2810,7 @@ components:
                 torch: '#/components/schemas/TorchTarget-Output'
           - type: 'null'
           title: Target
-          description: Without it, the job only validates `source`, and writes nothing.
+          description: The format to write, with its options. Without it, the job only validates `source`.
         runtime:
           anyOf:
           - type: string
@@ -2994,7 +3003,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -3010,7 +3020,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -3042,7 +3052,8 @@ components:
             - int8
           - type: 'null'
           title: High
-          description: 'The format of the others: `fp8` with `nvfp4`, and `int8` (weights only) with `int4`.'
+          description: 'The 8-bit format: `fp8` with `low: nvfp4`, and `int8` (weights only) with `low:
+            int4`.'
         max_size:
           anyOf:
           - anyOf:
@@ -3060,8 +3071,8 @@ components:
             exclusiveMinimum: 0.0
           - type: 'null'
           title: Max Kl
-          description: The most mean KL in the verdict. With neither limit, only routed experts get 4
-            bits.
+          description: The most mean KL in the verdict. With no limit at all, only routed experts get
+            4 bits.
         keep_high:
           items:
             type: string
@@ -3087,7 +3098,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -3103,7 +3115,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -3135,7 +3147,8 @@ components:
             - int8
           - type: 'null'
           title: High
-          description: 'The format of the others: `fp8` with `nvfp4`, and `int8` (weights only) with `int4`.'
+          description: 'The 8-bit format: `fp8` with `low: nvfp4`, and `int8` (weights only) with `low:
+            int4`.'
         max_size:
           anyOf:
           - type: integer
@@ -3150,8 +3163,8 @@ components:
             exclusiveMinimum: 0.0
           - type: 'null'
           title: Max Kl
-          description: The most mean KL in the verdict. With neither limit, only routed experts get 4
-            bits.
+          description: The most mean KL in the verdict. With no limit at all, only routed experts get
+            4 bits.
         keep_high:
           items:
             type: string
@@ -3180,7 +3193,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -3196,7 +3210,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -3227,7 +3241,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -3243,7 +3258,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -3277,7 +3292,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -3293,7 +3309,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -3351,7 +3367,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         skip:
           items:
             type: string
@@ -3367,7 +3384,7 @@ components:
           - type: boolean
           - type: 'null'
           title: Quantize Lm Head
-          description: 'Default: false, except in the `scale-weight` layout.'
+          description: 'Also quantizes the head. Default: false, except in the `scale-weight` layout.'
         rounding:
           type: string
           enum:
@@ -4002,7 +4019,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         format:
           type: string
           const: torch
@@ -4054,7 +4072,8 @@ components:
             gt: 0
           - type: 'null'
           title: Max Shard Size
-          description: 'Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards.'
+          description: 'A shard''s size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500
+            shards.'
         format:
           type: string
           const: torch
@@ -4135,7 +4154,7 @@ components:
             maxItems: 64
           - type: 'null'
           title: Prompts
-          description: 'For both models to continue, and people to read. Default: four, unless streaming.'
+          description: 'Texts for both models to continue, and people to read. Default: four, unless streaming.'
         max_new_tokens:
           type: integer
           maximum: 1024.0

@@ -1,11 +1,11 @@
-"""Writes the table of docs/choosing.md, from the table of runtimes and from measured figures.
+"""Makes the table that compares the formats, from the table of runtimes and measured figures.
 
-`python -m benchmarks.quality` measures the figures. Run from the checkout: make choosing
+`python -m benchmarks.quality` measures the figures.
 """
 
 import json
-import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import weighbridge
@@ -14,8 +14,6 @@ from tests.conformance.models import write_model
 from weighbridge.contract.runtimes import Runtime
 from weighbridge.runtimes.table import table
 
-PAGE = Path(__file__).parents[1] / "docs/choosing.md"
-_TABLE = re.compile(r"(?<=<!-- `make choosing` writes this table\. -->\n\n)(\|.*\n)*")
 _WORDS = {"loads": "yes", "refuses": "no", "misreads": "**wrong**", "unknown": "?"}
 
 
@@ -39,16 +37,9 @@ def _row(name: str, models: list[Path]) -> list[str]:
     ]
 
 
-def page() -> str:
+def choosing() -> Iterator[list[str]]:
     titles = [f"{each['title']} {each['version']}" for each in list(table().runtimes.values())[:4]]
+    yield ["Target", "Size", "KL", "Perplexity ratio", "Top-1", *titles]
     with tempfile.TemporaryDirectory() as scratch:
         models = [write_model(Path(scratch, name), name) for name in ("qwen3", "qwen3_moe")]
-        rows = [_row(name, models) for name in TARGETS]
-    heading = ["Target", "Size", "KL", "Perplexity ratio", "Top-1", *titles]
-    lines = [heading, ["---", *["--:"] * 4, *["---"] * 4], *rows]
-    text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-    return _TABLE.sub(lambda _: text, PAGE.read_text(encoding="utf-8"))
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+        yield from (_row(name, models) for name in TARGETS)

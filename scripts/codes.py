@@ -1,4 +1,4 @@
-"""Writes docs/codes.md from the closed lists in `weighbridge.contract`."""
+"""Writes docs/reference/codes.md from the closed lists in `weighbridge.contract`."""
 
 import ast
 import inspect
@@ -10,7 +10,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.finding_codes import Cause, FindingCode
 from weighbridge.contract.job import Action, StageName
 
-PAGE = Path(__file__).parents[1] / "docs/codes.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/codes.md"
 SECTIONS: dict[str, type[StrEnum]] = {
     "Errors": ErrorCode,
     "Findings": FindingCode,
@@ -19,13 +19,13 @@ SECTIONS: dict[str, type[StrEnum]] = {
     "Actions": Action,
 }
 _OPENING = """\
-<!-- `make codes` writes this page from the docstrings in weighbridge/contract; edit those. -->
+<!-- `make reference` writes this page from the docstrings in weighbridge/contract; edit those. -->
 
 # Codes
 
 This page gives the meaning of each code in [errors](#errors) and [findings](#findings), of a
 finding's [causes](#causes), of a job's [stages](#stages) and of a plan's [actions](#actions).
-[Quality](quality.md) describes the checks and their gates, [Findings](findings.md) how the checks
+[Quality](quality.md) describes the checks, [Findings](findings.md) how the checks
 judge, and [HTTP API](api.md#errors) the form of an error.
 """
 

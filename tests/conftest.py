@@ -2,11 +2,13 @@ import os
 import re
 import shutil
 import uuid
+from collections import Counter
 
 import pytest
 
-from tests import servers
+from tests import quick, servers
 from tests.models import write_llama
+from tests.shared import NO_FIXTURES
 
 collect_ignore = ["gpu"]  # It needs a process of its own, which test_gpu.py starts.
 
@@ -15,16 +17,40 @@ SERVICE_SETTING = re.compile(
 )
 
 LONG_FILES = {
+    "tests/conformance/test_conformance.py",
+    "tests/docs/test_guides.py",
     "tests/faults/test_faults.py",
-    "tests/kernels/test_gpu_compilation.py",
-    "tests/service/dashboard/test_dashboard.py",
+    "tests/rounding/test_rounding_jobs.py",
     "tests/service/test_cluster.py",
     "tests/test_gpu.py",
 }
 
 
-def pytest_collection_modifyitems(items):
-    """A long file that started last would leave the other test processes idle."""
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only short tests that need no server")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.is_file():
+        return not quick.has_file(collection_path) or None
+    return None
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", ())
+    files = Counter(each.fspath for each in skipped if NO_FIXTURES in each.longrepr[2])
+    if files:
+        terminalreporter.section("skipped for want of fixtures", yellow=True)
+        terminalreporter.line(f"These tests read other tools' files, and {NO_FIXTURES}:")
+        for file, count in sorted(files.items()):
+            terminalreporter.line(f"{count:5} in {file}")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[*filter(quick.needs_a_server, items)])
+        items[:] = [item for item in items if not quick.needs_a_server(item)]
+    # A long file that started last would leave the other test processes idle.
     items.sort(key=lambda item: item.nodeid.partition("::")[0] not in LONG_FILES)
 
 

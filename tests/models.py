@@ -8,6 +8,8 @@ import numpy as np
 from safetensors import TensorSpec, serialize_file
 
 HIDDEN, INTERMEDIATE, LAYERS, VOCABULARY = 64, 128, 2, 256
+ABOUT_THE_JOB = ("weighbridge-", "README.md")
+"""The report, the manifest and the card start so. They differ between jobs of equal weights."""
 
 
 def save_tensors(path, tensors):

@@ -39,7 +39,7 @@ def find_program(name):
     folders = [str(Path(sys.executable).parent), os.environ.get("PATH", ""), str(TOOLS)]
     if path := shutil.which(name, path=os.pathsep.join(folders)):
         return path
-    raise FileNotFoundError(f"{name} is neither on PATH nor in {TOOLS}; run `make servers`")
+    raise FileNotFoundError(f"{name} is neither on PATH nor in {TOOLS}; run `make test-servers`")
 
 
 def free_ports(count):

@@ -1,4 +1,6 @@
-"""The weight layout of SGLang's AMX kernels, made on any CPU. docs/amx.md gives the bytes.
+"""The weight layout of SGLang's AMX kernels, made on any CPU.
+
+docs/reference/amx.md gives the bytes.
 
 A weight is [out, in] or [experts, out, in]. uint8 is MXFP4: two codes a byte, low nibble first.
 """

@@ -9,7 +9,8 @@ from weighbridge.stages.conversion import plan_request
 from weighbridge.stages.protocol import JobContext, OnProgress, Results, UnitResult
 from weighbridge_service.comparing.comparison import compare
 from weighbridge_service.comparing.entries import entry_of_job
-from weighbridge_service.reports.saving import render_comparison, render_report
+from weighbridge_service.comparing.rendering import render_comparison
+from weighbridge_service.reports.saving import render_report
 from weighbridge_service.stored_reports import read_report, report_file
 from weighbridge_workers.scratch import reporting_full_disk
 

@@ -47,12 +47,12 @@ class Tools:
 
     def __init__(self, folder):
         outside = {k: v for k, v in os.environ.items() if not k.startswith(("HELM_", "KUBE"))}
-        self._environment = outside | {"HOME": str(folder), "KUBECONFIG": str(folder / "config")}
+        self.environment = outside | {"HOME": str(folder), "KUBECONFIG": str(folder / "config")}
 
     def __call__(self, program, *words, given=None):
         command = [servers.find_program(program), *map(str, words)]
         done = subprocess.run(
-            command, input=given, capture_output=True, text=True, env=self._environment
+            command, input=given, capture_output=True, text=True, env=self.environment
         )
         if done.returncode:
             raise subprocess.SubprocessError(done.stderr)

@@ -1,11 +1,18 @@
 """The examples in the README and the manual."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+from tests import servers
+
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FOLLOWED = [ROOT / "docs/tutorial.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+"""A reader follows these pages from top to bottom."""
 
 
 def blocks(page, *languages):
@@ -26,3 +33,25 @@ def commands(page):
             yield text, [word for word in words if word != "&"]
         text = ""
     assert not text, f"{page.name} has an unclosed quotation"
+
+
+def run_script(script, folder, environment=None):
+    """Returns what the script prints. Each of its commands must succeed."""
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}:{servers.TOOLS}"
+    done = subprocess.run(
+        ["bash", "-xeuo", "pipefail", "-c", script],
+        cwd=folder,
+        env=os.environ | {"PATH": path, "no_proxy": "127.0.0.1"} | (environment or {}),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def follow(name, folder, environment=None):
+    """Saves the files that a page shows, and runs all of its commands as they are printed."""
+    page = ROOT / "docs" / name
+    for text in blocks(page, "yaml"):
+        (folder / text.partition("\n")[0].removeprefix("# ")).write_text(text)
+    return run_script("".join(blocks(page, "sh")), folder, environment)

@@ -13,7 +13,7 @@ RAISED_FROM_FINDINGS = {"ErrorCode.CONFIG_MISMATCH", "ErrorCode.UNLOADABLE"}
 
 
 def test_the_page_is_current():
-    assert PAGE.read_text(encoding="utf-8") == page(), "run `make codes`"
+    assert PAGE.read_text(encoding="utf-8") == page(), "run `make reference`"
 
 
 @each_list

@@ -1,24 +1,18 @@
-"""Runs the README's and the manual's examples, on tiny models and a service of their own.
+"""Runs the README's and the reference's examples, on tiny models and a service of their own.
 
 Commands that would need more, such as a cluster or a bucket, are only parsed.
 """
 
 import ast
 import json
-import os
 import re
-import subprocess
-import sys
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import yaml
 
-import weighbridge
 from tests import servers
-from tests.docs.manual import PAGES, ROOT, blocks, commands
-from tests.formats.containers.gguf.files import tiny_llama
+from tests.docs.manual import FOLLOWED, PAGES, ROOT, blocks, commands, run_script
 from tests.models import HIDDEN, llama_config, llama_tensors, write_checkpoint, write_llama
 from weighbridge.contract.parsing import parse_request
 from weighbridge_service.cli.dispatch import parse_command
@@ -27,7 +21,7 @@ from weighbridge_service.cli.request_flags import request_from_flags
 HUB_MODEL = re.compile(r"hf://[\w./@-]+")
 SERVICE = re.compile(r"(http://)?(localhost|127\.0\.0\.1):8000")
 # An answer such as 404 must fail the example.
-PRELUDE = 'set -euo pipefail\ncurl() { command curl --fail --noproxy "*" "$@"; }\n'
+PRELUDE = 'curl() { command curl --fail --noproxy "*" "$@"; }\n'
 
 
 def pages(has):
@@ -59,7 +53,7 @@ def runnable(page):
             yield text
 
 
-@pages(lambda page: any(runnable(page)))
+@pages(lambda page: page not in FOLLOWED and any(runnable(page)))
 def test_shell_examples_run(page, place, tmp_path):
     folder, url = place
     script = "".join(runnable(page))
@@ -68,43 +62,28 @@ def test_shell_examples_run(page, place, tmp_path):
     for name in ("job.json", "job.yaml"):
         (tmp_path / name).write_text(request)
     (tmp_path / "MODEL").symlink_to(model)
-    if "their-fp8" in script:
-        weighbridge.convert(model, "fp8", tmp_path / "their-fp8")
-    for name in re.findall(r"[\w-]+\.gguf", script):
-        tiny_llama().save(tmp_path / name)
-        script = re.sub(f"({name} --reference) \\S+", r"\1 model", script)
     environment = {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:{servers.TOOLS}",
         "WEIGHBRIDGE_URL": url,
         "WEIGHBRIDGE_API_TOKENS": "unused",
         "CI_PIPELINE_ID": "1",
     }
     script = PRELUDE + SERVICE.sub(url, HUB_MODEL.sub(str(model), script))
-    done = subprocess.run(
-        ["bash", "-xc", script],
-        cwd=tmp_path,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    run_script(script, tmp_path, environment)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/python.md"])
-def test_python_examples_run(name, place, tmp_path, monkeypatch, capsys):
+def test_python_examples_run(place, tmp_path, monkeypatch, capsys):
     folder, url = place
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WEIGHBRIDGE_URL", url)
-    for code in blocks(ROOT / name, "python"):
-        model = folder / ("runnable" if ".generation" in code else "model")
-        exec(SERVICE.sub(url, HUB_MODEL.sub(str(model), code)), {})
+    for code in blocks(ROOT / "docs/reference/python.md", "python"):
+        exec(SERVICE.sub(url, HUB_MODEL.sub(str(folder / "model"), code)), {})
         assert re.search("pass|warn", capsys.readouterr().out)
 
 
 @pages(lambda page: blocks(page, "sh", "python", "json", "yaml"))
 def test_every_example_uses_names_that_exist(page):
     for _, words in commands(page):
-        if words[0] == "weighbridge" and "--help" not in words:
+        if words[0] == "weighbridge" and not {"--help", "--version", ">"} & {*words}:
             arguments = parse_command(words[1:])
             if getattr(arguments, "request.source", None):
                 request_from_flags(arguments)

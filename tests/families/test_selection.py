@@ -1,8 +1,6 @@
 """The selection of weights against the real classes of every family."""
 
 import re
-from collections import Counter
-from pathlib import Path
 
 import diffusers
 import pytest
@@ -13,6 +11,7 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.families.meta_models import build, headers, saved_state
+from tests.families.refused import REFUSED
 from weighbridge.contract.errors import CheckpointError
 from weighbridge.families import catalog
 from weighbridge.families.experts import unstack_experts
@@ -95,18 +94,15 @@ def check_selection(model, original_format):
 
 
 def test_every_causal_family_is_selected_rightly_or_refused_by_name(subtests):
-    outcomes, refused = Counter(), []
+    refused = []
     for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         with subtests.test(family):
             model = build(family)
             is_taken = check_selection(model, original_format=True)
-            outcomes[is_taken] += 1
             refused += [] if is_taken else [family]
             if is_taken and any(name.endswith("experts.down_proj") for name in model.state_dict()):
                 check_selection(model, original_format=False)
-    manual = " ".join(Path(__file__).parents[2].joinpath("docs/formats.md").read_text().split())
-    assert f"{outcomes[True]} are quantized and {outcomes[False]} are refused" in manual, refused
-    assert [family for family in refused if f"`{family}`" not in manual] == []
+    assert sorted(refused) == sorted(" ".join(REFUSED.values()).split())
 
 
 def of_kind(kind):

@@ -89,7 +89,9 @@ def on_cpu(function, *arguments, **fields):
 
 
 def hashes(folder):
-    files = [path for path in folder.iterdir() if not path.name.startswith("weighbridge-")]
+    files = [
+        path for path in folder.iterdir() if not path.name.startswith(("weighbridge-", "README.md"))
+    ]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 

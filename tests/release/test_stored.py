@@ -9,6 +9,7 @@ import pytest
 
 import weighbridge
 from tests import servers
+from tests.models import ABOUT_THE_JOB
 from tests.release.restore import RELEASES, restore_files, restore_redis, restore_sqlite
 from tests.service.driving import finish, fp8, submit
 
@@ -100,7 +101,7 @@ def test_a_half_done_job_is_finished_with_the_same_weights(upgraded, name):
 
     def hashes(job):
         files = job["output"]["files"]
-        return {f["name"]: f["sha256"] for f in files if not f["name"].startswith("weighbridge-")}
+        return {f["name"]: f["sha256"] for f in files if not f["name"].startswith(ABOUT_THE_JOB)}
 
     assert hashes(job) == hashes(shown["succeeded"]["job"])
     assert api.get(f"/jobs/{job['id']}/report").json()["generation"]["kl_mean"] > 0

@@ -28,7 +28,7 @@ def answers(document):
 
 def test_rules_name_only_what_exists():
     of_other_tools = {"gguf", "gguf-blocks", "gptq", "awq", "bitsandbytes", "mixed", "no-config"}
-    of_other_tools |= {"mistral", "no-family", "own-code", "untried-mix"}
+    of_other_tools |= {"comfy", "mxfp8", "mistral", "no-family", "own-code", "untried-mix"}
     traits = {
         *" ".join(json.loads(RECORD.read_text())["forms"]).split(),
         *of_other_tools,
@@ -148,6 +148,7 @@ def test_a_snippet_runs_as_printed_whatever_the_folder_is_called(model, tmp_path
     report = weighbridge.convert(model("t5"), "nvfp4", output, validation=BRIEF).report
     assert not codes_of(report.findings) & {"transformers_refuses", "no_runtime"}
     subprocess.run([sys.executable, "-c", answers(report)["transformers"].snippet], check=True)
+    shutil.rmtree(output)
     plan = weighbridge.plan(model("qwen3"), "fp8", destination=output)
     assert shlex.split(answers(plan)["vllm"].snippet) == ["vllm", "serve", str(output)]
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from scripts.install_servers import BROWSERS
 from tests import servers
 from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama
 from tests.service.driving import freeze_unit_processes
@@ -16,7 +17,6 @@ from tests.service.markup import MARKUP, TENSOR, TOKEN
 from weighbridge import Client
 from weighbridge_service import cli
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 
@@ -84,8 +84,7 @@ def rejected(client):
 
 @pytest.fixture(scope="module")
 def browser():
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    assert path, "Chromium is not on PATH; run `make servers`"
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)  # or else Playwright's own
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         # Chromium's sandbox does not start as root.

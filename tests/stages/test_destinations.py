@@ -101,7 +101,7 @@ def test_a_retry_goes_on_once_the_file_has_been_moved(start, tmp_path):
 
 def test_a_copy_of_what_the_job_would_write_is_no_obstacle(start, llama, tmp_path):
     job = start(tmp_path / "out").run_until("publish")
-    shutil.copy(llama / "README.md", tmp_path / "out")
+    shutil.copy(llama / "README.md", tmp_path / "out/README.source.md")
     assert_publishes_alone(job)
 
 

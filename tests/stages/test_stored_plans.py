@@ -134,7 +134,7 @@ def test_units_read_no_header_and_agree_with_units_that_plan_again(
     for (stage, index), own in by_unit.items():
         # A reader of any format starts at a file's first byte, and no tensor does.
         headers = {Path(uri) for uri, start, _ in own if not start and "/units/" not in uri}
-        headers = {path for path in headers if path.suffix != ".json"}
+        headers = {path for path in headers if path.suffix not in (".json", ".md")}
         if stage in ("convert", "publish"):
             assert not headers
         elif stage == "check" and index and target:

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 import weighbridge
-from tests.models import llama_config, write_checkpoint, write_llama
+from tests.models import ABOUT_THE_JOB, llama_config, write_checkpoint, write_llama
 from tests.stages.stepping import SteppedJob
 from tests.storage.hub_stand_in import COMMIT, SIGNATURE, hub_stand_in
 from weighbridge.contract.errors import RequestError, StorageError, TransientError
@@ -43,7 +43,7 @@ def source(hub, llama):
 
 
 def hashes(output):
-    return {f.name: f.sha256 for f in output.files if not f.name.startswith("weighbridge-")}
+    return {f.name: f.sha256 for f in output.files if not f.name.startswith(ABOUT_THE_JOB)}
 
 
 def test_the_real_hub_is_pinned_and_read_by_ranges():

@@ -26,7 +26,7 @@ from weighbridge.storage import s3_client
 from weighbridge.storage.locations import open_folder
 from weighbridge.storage.s3_links import sign_links
 
-PAGE = (Path(__file__).parents[2] / "docs/storage.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/storage.md").read_text()
 POLICY = json.loads(re.search("```json(.*?)```", PAGE, re.DOTALL)[1])
 RIGHTS = [right for statement in POLICY["Statement"] for right in statement["Action"]]
 PT = {"format": "torch", "container": "pt"}

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import weighbridge
-from tests.models import llama_config, llama_tensors, write_checkpoint, write_llama
+from tests.models import ABOUT_THE_JOB, llama_config, llama_tensors, write_checkpoint, write_llama
 from tests.workers.simulation import FAULT, MemoryQueues
 from weighbridge.contract.errors import WeighbridgeError
 from weighbridge.contract.job import Failure
@@ -69,7 +69,7 @@ class Works:
         fresh = weighbridge.convert(self.source, target, scratch / "fresh").output.files
         folder = open_folder(self.destination)
         assert [entry.name for entry in folder.list().files] == [file.name for file in fresh]
-        for file in (file for file in fresh if not file.name.startswith("weighbridge-")):
+        for file in (file for file in fresh if not file.name.startswith(ABOUT_THE_JOB)):
             assert hashlib.sha256(folder.file(file.name).read_all()).hexdigest() == file.sha256
 
 

@@ -62,7 +62,7 @@ class Gates(Options):
     """The least share of tokens for which both models predict the same."""
 
     min_cosine: Annotated[float, Field(ge=-1, le=1)] | None = _added_later()
-    """For a model that predicts no tokens, and for what a model makes of an image or a sound."""
+    """The least cosine between outputs that are no tokens, such as embeddings or a tower's."""
 
 
 class Validation(Options):
@@ -83,7 +83,7 @@ class Validation(Options):
         ]
         | None
     ) = None
-    """For both models to continue, and people to read. Default: four, unless streaming."""
+    """Texts for both models to continue, and people to read. Default: four, unless streaming."""
 
     max_new_tokens: Annotated[int, Field(ge=1, le=1024)] = 24
     """How many tokens each prompt is continued by."""
@@ -123,7 +123,7 @@ class JobRequest(Options):
     """A PEFT LoRA's folder. It is merged into `source` before anything else."""
 
     target: Target | None = None
-    """Without it, the job only validates `source`, and writes nothing."""
+    """The format to write, with its options. Without it, the job only validates `source`."""
 
     runtime: RuntimeName | None = _added_later()
     """What will load the result. Options left out are chosen for it, and a misfit is refused."""

@@ -23,7 +23,7 @@ Rounding = Literal["nearest", "weighted", "compensated"]
 
 class _Target(Options):
     max_shard_size: Annotated[ByteSize, Field(gt=0)] | None = None
-    """Bytes, or text such as "2GB". Default: 1 GB, or more to stay within 500 shards."""
+    """A shard's size, in bytes or as "2GB". Default: 1 GB, or more to stay within 500 shards."""
 
     @property
     def calibrates_inputs(self) -> bool:
@@ -47,7 +47,7 @@ class QuantizingTarget(_Target):
     """Modules to leave unquantized: globs, or regular expressions after `re:`."""
 
     quantize_lm_head: bool | None = None
-    """Default: false, except in the `scale-weight` layout."""
+    """Also quantizes the head. Default: false, except in the `scale-weight` layout."""
 
 
 class RoundingTarget(QuantizingTarget):
@@ -82,13 +82,13 @@ class Fp8Target(RoundingTarget):
     """How the runtime quantizes inputs. `static` is calibrated, and the default in `modelopt`."""
 
     hardware: Literal["any", "gaudi2", "gaudi3"] = "any"
-    """`gaudi2` has no code above 240."""
+    """The accelerator whose range the codes must fit; `gaudi2` has no code above 240."""
 
     weight_backoff: Annotated[float, Field(ge=1 / 64, le=1)] | None = None
     """The share of the FP8 range that weights use. Default: 1; 0.5 for Gaudi and `scale-weight`."""
 
     input_backoff: Annotated[float, Field(ge=1 / 64, le=1)] | None = None
-    """The same for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`."""
+    """The share of the range for static inputs. Default: 1; 0.25 for Gaudi and `scale-weight`."""
 
     power_of_two_scales: bool = False
     """Rounds each scale up to a power of two (`ue8m0`)."""
@@ -186,7 +186,7 @@ class Int4Target(RoundingTarget):
     """The format to write."""
 
     group_size: Literal[32, 64, 128] | None = None
-    """Default: the largest that fits every layer, and that keeps a 4-bit source's codes."""
+    """Weights per scale. Default: the most that fits every layer and a 4-bit source's codes."""
 
     symmetric: bool | None = None
     """`false` gives each group a zero point. Default: true, unless the source's codes need them."""
@@ -215,13 +215,13 @@ class MixedTarget(RoundingTarget):
     """The format of the layers that get 4 bits."""
 
     high: Literal["fp8", "int8"] | None = None
-    """The format of the others: `fp8` with `nvfp4`, and `int8` (weights only) with `int4`."""
+    """The 8-bit format: `fp8` with `low: nvfp4`, and `int8` (weights only) with `low: int4`."""
 
     max_size: Annotated[ByteSize, Field(gt=0)] | None = None
     """The most for all weight files together: bytes, or text such as "130MB"."""
 
     max_kl: Annotated[float, Field(gt=0)] | None = None
-    """The most mean KL in the verdict. With neither limit, only routed experts get 4 bits."""
+    """The most mean KL in the verdict. With no limit at all, only routed experts get 4 bits."""
 
     keep_high: Annotated[tuple[ModulePattern, ...], Field(max_length=1024)] = ()
     """Modules that get 8 bits whatever the limit, as patterns like those of `skip`."""

@@ -1,5 +1,6 @@
 """Every source, target and scheme. The rest of the library reaches formats only through this."""
 
+import re
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -62,6 +63,13 @@ SCHEMES: tuple[type[Scheme], ...] = (Fp8, Nvfp4, Mxfp4, Integers)
 
 UNASKED_INPUTS = {Mxfp4.name: MXFP4_INPUTS, Nvfp4.name: nvfp4_inputs(lambda: 1.0)}
 """A runtime that rounds inputs of its own accord does it so, for weights of each encoding."""
+
+FORMAT_TAG = re.compile(
+    r"(?i).*(gguf|gptq|awq|mlx|onnx|openvino|imatrix|bitsandbytes|compressed.tensors|modelopt|amx"
+    r"|fp\d|bf16|int\d|nf4|\d.?bit|w\da\d|quantiz).*|mixed|torch|pytorch|safetensors"
+    r"|transformers\.js|llama.?cpp"
+)
+"""These tags of the Hub name a format, so they do not hold for a converted model."""
 
 
 def source_of(snapshot: Snapshot) -> Source:

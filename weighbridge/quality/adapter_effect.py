@@ -1,4 +1,4 @@
-"""Weighs the base model against the merged one, to show how much of a fine-tune has survived."""
+"""Compares the base model with the merged one, to show how much of a fine-tune has survived."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from weighbridge.quality.probes.trial import Measurement
 from weighbridge.runner.texts import Text
 
 
-def weigh_without_adapter(
+def score_without_adapter(
     merged: Checkpoint,
     base: Checkpoint,
     texts: Sequence[Text],

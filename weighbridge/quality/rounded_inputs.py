@@ -1,4 +1,4 @@
-"""Weighs a model again as a runtime runs it that rounds inputs although no config asks it to."""
+"""Scores a model again as a runtime runs it that rounds inputs although no config asks it to."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace

@@ -119,7 +119,7 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
         model = not_run("model", _ALREADY_FAILED, [skipped])
         return _result_of(not_run("loading", _ALREADY_FAILED), model)
 
-    from weighbridge.quality.adapter_effect import weigh_without_adapter
+    from weighbridge.quality.adapter_effect import score_without_adapter
     from weighbridge.quality.model_run import Shelves, run_model
     from weighbridge.quality.rounded_inputs import weigh_with_rounded_inputs, with_rounded_inputs
 
@@ -152,7 +152,7 @@ def _run(state: JobState, results: Results, on_progress: OnProgress) -> Generate
         findings += note
     if (base := state.unadapted()) and state.reference:
         of_base = Shelves(shelves.reference, shelf_of("unadapted"))
-        figures["without_adapter"], note = weigh_without_adapter(
+        figures["without_adapter"], note = score_without_adapter(
             state.reference, base, texts, request, of_base, run.measurement
         )
         findings += note

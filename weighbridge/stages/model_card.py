@@ -13,6 +13,7 @@ from weighbridge.contract.parsing import load_yaml
 from weighbridge.contract.report import Report
 from weighbridge.contract.request import JobRequest
 from weighbridge.contract.targets import RoundingTarget
+from weighbridge.formats.registry import FORMAT_TAG
 from weighbridge.storage.files import File
 from weighbridge.storage.snapshot import Snapshot
 
@@ -21,11 +22,6 @@ _MAX_FINDINGS = 10
 _METADATA = re.compile(r"\A\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
 # The source's results of evaluations, and its tags for a format, do not hold for the new weights.
 _CARRIED = re.compile(r"license(_\w+)?|extra_gated_\w+|language|datasets|pipeline_tag|library_name")
-_FORMAT_TAG = re.compile(
-    r"(?i).*(gguf|gptq|awq|mlx|onnx|openvino|imatrix|bitsandbytes|compressed.tensors|modelopt|amx"
-    r"|fp\d|bf16|int\d|nf4|\d.?bit|w\da\d|quantiz).*|mixed|torch|pytorch|safetensors"
-    r"|transformers\.js"
-)
 _HUB_URI = re.compile(
     r"hf://(?:models/)?(?P<owner>[\w.-]+)/(?P<name>[\w.-]+)@(?P<commit>[0-9a-f]{40})(/.*)?"
 )
@@ -111,7 +107,7 @@ def _source_metadata(snapshot: Snapshot, origin: _Origin) -> dict[str, Any]:
 def _metadata(request: JobRequest, snapshot: Snapshot, source: _Origin) -> dict[str, Any]:
     theirs = _source_metadata(snapshot, source)
     metadata = {key: value for key, value in theirs.items() if _CARRIED.fullmatch(str(key))}
-    if metadata.get("library_name") in ("gguf", "llama.cpp", "mlx", "peft"):
+    if (library := str(metadata.get("library_name"))) == "peft" or FORMAT_TAG.fullmatch(library):
         del metadata["library_name"]
     # A quantized copy has no other base than the one that its own card names.
     is_copy = theirs.get("base_model_relation") == "quantized"
@@ -120,7 +116,7 @@ def _metadata(request: JobRequest, snapshot: Snapshot, source: _Origin) -> dict[
         if request.adapter or isinstance(request.target, RoundingTarget):
             metadata["base_model_relation"] = "finetune" if request.adapter else "quantized"
     tags = theirs["tags"] if isinstance(theirs.get("tags"), list) else []
-    kept = [tag for tag in tags if isinstance(tag, str) and not _FORMAT_TAG.fullmatch(tag)]
+    kept = [tag for tag in tags if isinstance(tag, str) and not FORMAT_TAG.fullmatch(tag)]
     ours = ["weighbridge", *([request.target.format] if request.target else [])]
     return metadata | {"tags": list(dict.fromkeys([*kept, *ours]))}
 

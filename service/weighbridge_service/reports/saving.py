@@ -1,4 +1,4 @@
-"""Renders a report or a comparison in the format that a file's suffix names."""
+"""Renders a report in the format that a file's suffix names."""
 
 from pathlib import Path
 
@@ -6,9 +6,7 @@ from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import StorageError
 from weighbridge.contract.job import Job
 from weighbridge.contract.report import Report
-from weighbridge_service.comparing.documents import Comparison
-from weighbridge_service.comparing.markdown import markdown_comparison
-from weighbridge_service.reports.html import html_page, html_report
+from weighbridge_service.reports.html import html_report
 from weighbridge_service.reports.markdown import markdown_report
 
 SUFFIXES = (".html", ".md", ".json")
@@ -18,13 +16,6 @@ def render_report(job: Job, report: Report, suffix: str) -> str:
     if suffix == ".json":
         return report.model_dump_json(indent=1)
     return html_report(job, report) if suffix == ".html" else markdown_report(job, report)
-
-
-def render_comparison(comparison: Comparison, suffix: str) -> str:
-    if suffix == ".md":
-        return markdown_comparison(comparison)
-    data = comparison.model_dump_json()
-    return html_page("comparison", data) if suffix == ".html" else data
 
 
 def save_report(job: Job, report: Report, path: Path) -> None:

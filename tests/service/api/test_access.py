@@ -56,16 +56,18 @@ def tokenless(tmp_path_factory):
 def test_every_route_but_the_probes_asks_for_a_token(stranger, published):
     for template, methods in stranger.get("/openapi.json").json()["paths"].items():
         path = template.format(id=published["id"], name="config.json")
+        query = {"job": [published["id"]] * 2} if path == "/comparison" else {}
         for method in methods:
             if path in OPEN_ROUTES:
                 assert stranger.get(path).is_success
                 continue
             for headers in ({}, bearer(WRITER[:-1]), {"Authorization": b"Bearer \xff"}):
                 reply = stranger.request(method, path, headers=headers)
-                assert problem(reply) == (401, "unauthorized"), path
+                assert reply.status_code == 401, path
+                assert method == "head" or problem(reply)[1] == "unauthorized"
                 assert reply.headers["www-authenticate"] == "Bearer"
-            reply = stranger.request(method, path, headers=bearer(READER))
-            assert reply.is_success if method == "get" else problem(reply)[1] == "read_only_token"
+            reply = stranger.request(method, path, params=query, headers=bearer(READER))
+            assert problem(reply)[1] == "read_only_token" if method == "post" else reply.is_success
 
 
 def test_a_link_opens_one_file_for_a_while(guarded, stranger, published):

@@ -49,7 +49,7 @@ from weighbridge_kernels.dtypes import E4M3, E8M0, F32, U8, Array, DType
 from weighbridge_kernels.fp8 import E4M3_MAX
 from weighbridge_kernels.rounding import Numbers
 
-_NVFP4 = Tolerance(
+NVFP4_TOLERANCE = Tolerance(
     min_sqnr_db=Limits(19, 17),
     min_row_sqnr_db=Limits(13, 10),
     max_kl_mean=Limits(0.25, 0.5),
@@ -57,15 +57,15 @@ _NVFP4 = Tolerance(
     min_top1_agreement=Limits(0.72, None),
     min_cosine=Limits(0.9, 0.8),
 )
-_NVFP4_WITH_INPUTS = replace(
-    _NVFP4,
+NVFP4_TOLERANCE_WITH_INPUTS = replace(
+    NVFP4_TOLERANCE,
     max_kl_mean=Limits(0.45, 0.9),
     max_perplexity_ratio=Limits(1.5, 2),
     min_top1_agreement=Limits(0.62, None),
     min_cosine=Limits(0.82, 0.65),
 )
 # Healthy SmolLM2: 18.3 dB, 14.8 dB a row, gain off by 0.012, KL 0.39, ratio 1.44, top-1 0.68.
-_MXFP4 = Tolerance(
+MXFP4_TOLERANCE = Tolerance(
     min_sqnr_db=Limits(17, 15),
     min_row_sqnr_db=Limits(11, 8),
     max_gain_error=Limits(0.03, 0.05),
@@ -128,7 +128,11 @@ class Mxfp4(Scheme):
     ) -> Tensor:
         # Inputs in 4 bits cost about as much as the weights do.
         is_twice = inputs and inputs.codes != "e4m3"
-        tolerance = _MXFP4.after(_MXFP4).with_tensor_gates_of(_MXFP4) if is_twice else _MXFP4
+        tolerance = (
+            MXFP4_TOLERANCE.after(MXFP4_TOLERANCE).with_tensor_gates_of(MXFP4_TOLERANCE)
+            if is_twice
+            else MXFP4_TOLERANCE
+        )
         return Fp4Tensor(name, parts, Encoding(self.name, tolerance, inputs=inputs))
 
 
@@ -206,7 +210,9 @@ class Nvfp4(Scheme):
     def decode(
         self, name: str, parts: Mapping[Part, Tensor], inputs: InputQuantization | None
     ) -> Tensor:
-        tolerance = _NVFP4_WITH_INPUTS if inputs and inputs.codes != "e4m3" else _NVFP4
+        tolerance = (
+            NVFP4_TOLERANCE_WITH_INPUTS if inputs and inputs.codes != "e4m3" else NVFP4_TOLERANCE
+        )
         encoding = Encoding(self.name, tolerance, True, inputs, self.largest_codes)
         return Nvfp4Tensor(name, parts, encoding, self.is_inverted)
 

@@ -1,4 +1,4 @@
-"""`helm test`: puts a tiny checkpoint in the store, and has the service convert and weigh it."""
+"""`helm test`: puts a tiny checkpoint in the store, and has the service convert and check it."""
 
 import json
 import os

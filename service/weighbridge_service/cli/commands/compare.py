@@ -13,7 +13,8 @@ from weighbridge_service.cli.terminal import ExitStatus
 from weighbridge_service.comparing.comparison import compare
 from weighbridge_service.comparing.documents import MAX_RESULTS
 from weighbridge_service.comparing.entries import Entry, entry_at, entry_of_job
-from weighbridge_service.reports.saving import render_comparison, save_text
+from weighbridge_service.comparing.rendering import render_comparison
+from weighbridge_service.reports.saving import save_text
 
 _JOB_ID = re.compile("[0-9a-f]{16,32}")
 

@@ -71,7 +71,7 @@ FAMILIES = {
 }
 _ROUTER = "ffn_gate_inp.weight"
 # Families that share an architecture's name, by a tensor or a key that only they have.
-_VARIANTS = {
+VARIANTS = {
     "llama": (_ROUTER, llama.MIXTRAL),
     "mistral3": ("attention.temperature_scale", llama.MINISTRAL3),
     "deepseek2": (ROUTER_BIAS, deepseek.DEEPSEEK_V3),
@@ -88,8 +88,8 @@ _REDUNDANT_KEYS = """
 
 def language_family(architecture: str, names: Collection[str]) -> LanguageFamily | None:
     """`names` are those of the file's tensors and of its keys."""
-    if architecture in _VARIANTS:
-        mark, variant = _VARIANTS[architecture]
+    if architecture in VARIANTS:
+        mark, variant = VARIANTS[architecture]
         if any(name.endswith(mark) for name in names):
             return variant
     return FAMILIES.get(architecture)
