@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.checkpoints import smollm2
 from benchmarks.processes import WORK
+from scripts.install_servers import install
 from tests.makers import packages
 
 
@@ -13,8 +14,7 @@ def llama_cpp() -> Path:
     """The folder with `bin` and `lib`."""
     folder = WORK / "llama.cpp"
     if not (folder / "bin/llama-quantize").exists():
-        create = ["micromamba", "create", "-qy", "-p", str(folder), "-c", "conda-forge"]
-        subprocess.run([*create, "llama.cpp=9222=cpu*"], check=True)
+        install(["llama.cpp 9222.* cpu*"], folder)
     return folder
 
 

@@ -26,17 +26,20 @@ _OF_TESTS = {
 }
 
 
-async def install_servers(wanted: dict[str, str]) -> None:
+def install(packages: list[str], folder: Path) -> None:
+    machine = rattler.VirtualPackage.detect()
+    records = asyncio.run(rattler.solve(["conda-forge"], packages, virtual_packages=machine))
+    asyncio.run(rattler.install(records, folder, show_progress=sys.stderr.isatty()))
+
+
+def install_servers(wanted: dict[str, str]) -> None:
     fetched = {name for name in _OF_CLUSTER | _OF_TESTS if (TOOLS / "bin" / name).exists()}
     missing = {name for name in wanted.keys() - fetched if not shutil.which(name)}
     if not missing:
         return
     print(f"Installing {', '.join(sorted(missing))} from conda-forge into {TOOLS}", flush=True)
     # Installing removes whatever is not asked for again.
-    packages = [(_OF_CLUSTER | _OF_TESTS)[name] for name in sorted(missing | fetched)]
-    machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], packages, virtual_packages=machine)
-    await rattler.install(records, TOOLS, show_progress=sys.stderr.isatty())
+    install([(_OF_CLUSTER | _OF_TESTS)[name] for name in sorted(missing | fetched)], TOOLS)
 
 
 def install_browser() -> None:
@@ -60,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--for-tests", action="store_true", help="also what only the tests need")
     for_tests = parser.parse_args().for_tests
-    asyncio.run(install_servers(_OF_CLUSTER | (_OF_TESTS if for_tests else {})))
+    install_servers(_OF_CLUSTER | (_OF_TESTS if for_tests else {}))
     if for_tests:
         install_browser()
 

@@ -156,7 +156,8 @@ def splittings() -> Rows:
 
 def families() -> Rows:
     def cell(texts: Iterable[str]) -> str:
-        return "; ".join(dict.fromkeys(texts))
+        listed = list(texts)
+        return "; ".join(listed) if len(set(listed)) > 1 else listed[0]
 
     def from_gguf(tiny: leading.Tiny) -> str:
         return "yes, with its tower" if tiny.has_tower else "yes" if tiny.splitting else "no"

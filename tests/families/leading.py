@@ -97,7 +97,7 @@ FAMILIES = {
     "MiniMax M2": [Tiny("minimax_m2", block_fp8, "nvfp4", "minimax-m2")],
     "MiMo V2 Flash": [Tiny("mimo_v2_flash", block_fp8)],
     "Hy3, Hy4": [Tiny("hy_v3", block_fp8, "nvfp4", "hunyuan-dense"), Tiny("hy_v4")],
-    "Qwen3-VL, Qwen2.5-VL": [
+    "Qwen3-VL, Qwen3-VL MoE, Qwen2.5-VL": [
         Tiny("qwen3_vl", block_fp8, "int4", "qwen2", True, changes=_QWEN),
         Tiny("qwen3_vl_moe", bf16, "nvfp4", "qwen2", True, changes=_QWEN),
         Tiny("qwen2_5_vl", bf16, "int4", "qwen2", True, changes=_QWEN_2_5),

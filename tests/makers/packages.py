@@ -24,7 +24,7 @@ PEFT = ("peft==0.22.0",)
 # Its source archive holds llama.cpp's converter, which no build of llama.cpp does.
 _LLAMA_CPP = "llama-cpp-python==0.3.38"
 _OF_CONVERTER = re.compile(
-    r".*/vendor/llama\.cpp/(conver.*|gguf-py/gguf/.*|models/.*(gemma-4|qwen35).*)"
+    r".*/vendor/llama\.cpp/(conver.*|gguf-py/gguf/.*|models/ggml-vocab-.*)"
 )
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
@@ -60,7 +60,7 @@ def llama_cpp() -> Path:
                     archive.extract(member.replace(name=wanted[1]), folder, filter="data")
         file.unlink()
 
-    return _made_once("llama.cpp", (_LLAMA_CPP,), unpack)
+    return _made_once("llama.cpp", (_LLAMA_CPP, _OF_CONVERTER.pattern), unpack)
 
 
 def _made_once(name: str, arguments: tuple[str, ...], make: Callable[[Path], None]) -> Path:

@@ -24,10 +24,11 @@ from weighbridge.formats.containers.gguf.header import read_header
 from weighbridge.formats.layouts.llama_cpp.tokenizer_files import TokenizerMetadata
 from weighbridge.storage.snapshot import take_snapshot
 
+REAL_VOCABULARIES = "deepseek-coder deepseek-llm gemma-4 llama-bpe mpt qwen2 qwen35 refact starcoder"
 TEXTS = ["A weighbridge weighs lorries.", "Naïve CAFÉS, 1234 of them, unweighed!", "東京"]
 
 
-@pytest.mark.parametrize("name", ["qwen35", "gemma-4"])
+@pytest.mark.parametrize("name", REAL_VOCABULARIES.split())
 def test_a_real_vocabulary_gives_the_ids_of_its_makers_tokenizer(name):
     path = llama_cpp() / f"models/ggml-vocab-{name}.gguf"
     values = read_header(take_snapshot("source", str(path)).files[path.name]).metadata
