@@ -1551,7 +1551,8 @@ components:
             type: object
           - type: 'null'
           title: Request To Compare
-          description: A job that would measure a result that is `not_comparable` as the others were.
+          description: A job that would measure a result that is `not_comparable` or `unmeasured`, to
+            rank it.
         drift:
           items:
             $ref: '#/components/schemas/LayerDrift'

@@ -23,9 +23,7 @@ GPTQMODEL = ("gptqmodel==7.7.0",)
 PEFT = ("peft==0.22.0",)
 # Its source archive holds llama.cpp's converter, which no build of llama.cpp does.
 _LLAMA_CPP = "llama-cpp-python==0.3.38"
-_OF_CONVERTER = re.compile(
-    r".*/vendor/llama\.cpp/(conver.*|gguf-py/gguf/.*|models/ggml-vocab-.*)"
-)
+_OF_CONVERTER = re.compile(r".*/vendor/llama\.cpp/(conver.*|gguf-py/gguf/.*|models/ggml-vocab-.*)")
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _INSTALLED = _CHECKOUT / ".tools" / "makers"

@@ -40,6 +40,7 @@ _TOKENIZER = re.compile(
     r"|(special_tokens_map|added_tokens)\.json|chat_template\.(jinja|json)|s[\w.]*piece[\w.]*\.model"
     r"|\w+\.spm"
 )
+NOTICE = re.compile(r"(?i)(licen[cs]e|notice|copying|use.policy)[^/]*")
 _DESCRIBES_MODEL = re.compile(r"(?i)\w+_config\.json|(licen[cs]e|notice).*")
 _VOCABULARIES = re.compile(r"tokenizer\.(json|model)|tekken\.json|vocab\.\w+|.*piece.*\.model")
 

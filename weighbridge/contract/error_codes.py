@@ -32,7 +32,8 @@ class ErrorCode(StrEnum):
     INVALID_ADAPTER = auto()
     """`adapter` is no PEFT LoRA, is incomplete, or is a variant that cannot be merged."""
     WRONG_BASE_MODEL = auto()
-    """`adapter` has a tensor that fits nothing in `source`, or lacks one for a layer of it."""
+    """`adapter` has a tensor that fits nothing in `source`, lacks one for a layer of it, or has
+    been merged into it already."""
     MISSING_SHARD = auto()
     """One of the checkpoint's weight files is absent or has been renamed, as after an incomplete
     download."""

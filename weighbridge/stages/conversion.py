@@ -31,6 +31,7 @@ from weighbridge.runtimes.findings import runtime_findings, unfit_for
 from weighbridge.runtimes.forms import planned_form, stored_form
 from weighbridge.runtimes.table import Assessment, assess_all
 from weighbridge.stages.destination import Destination
+from weighbridge.stages.manifest import require_unmerged
 from weighbridge.stages.model_card import with_card_renamed
 from weighbridge.stages.protocol import JobContext
 from weighbridge.storage.files import File
@@ -248,7 +249,10 @@ def plan_conversion(
     blueprint, first_notes, unadapted = _NO_OUTPUT, [], None
     if "adapter" in inputs:
         with about_field("adapter"):
-            source, unadapted = merge_adapter(source, inputs["adapter"], "config_from" in inputs)
+            require_unmerged(inputs["source"], inputs["adapter"])
+            source, base = merge_adapter(source, inputs["adapter"], "config_from" in inputs)
+        # The adapter's effect is a distance from the merged model, which another reference is not.
+        unadapted = None if reference else base
     if reference and is_language_part(source, reference):
         reference, first_notes = language_part(reference, source), [_lacks_towers(source)]
     if target := request.target:

@@ -3,12 +3,17 @@
 from datetime import datetime
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from weighbridge.checkpoint.json_files import read_json_object
 from weighbridge.contract.document import Document
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError
+from weighbridge.contract.file_names import MANIFEST_NAME
 from weighbridge.contract.job import OutputFile
 from weighbridge.contract.report import Verdict
 from weighbridge.contract.versions import SCHEMA_VERSION, SchemaVersion, StoredRequest
+from weighbridge.storage.snapshot import Snapshot
 
 
 class PinnedFile(Document):
@@ -40,3 +45,20 @@ class Manifest(Document):
     layout: dict[str, Any] | None
     files: list[OutputFile]
     """These are all files but the manifest itself."""
+
+
+def require_unmerged(source: Snapshot, adapter: Snapshot) -> None:
+    """Refuses a source whose manifest pins this very adapter."""
+    if (file := source.files.get(MANIFEST_NAME)) is None:
+        return
+    try:
+        pinned = PinnedSource.model_validate(read_json_object(file).get("adapter"))
+    except (ValidationError, CheckpointError):
+        return
+    present = {(name, file.size, file.version) for name, file in adapter.files.items()}
+    if pinned.uri == adapter.uri and {(f.name, f.size, f.version) for f in pinned.files} <= present:
+        raise CheckpointError(
+            ErrorCode.WRONG_BASE_MODEL,
+            f"adapter: {adapter.uri} is merged into {source.uri} already; leave `adapter` out. For "
+            "a merged `reference`, convert the base and the adapter to `torch`",
+        )

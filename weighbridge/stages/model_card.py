@@ -7,7 +7,8 @@ from itertools import count
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from weighbridge.contract.file_names import CARD_NAME, MANIFEST_NAME, REPORT_NAME
+from weighbridge.checkpoint.side_files import NOTICE
+from weighbridge.contract.file_names import ADAPTER_CARD_NAME, CARD_NAME, MANIFEST_NAME, REPORT_NAME
 from weighbridge.contract.markdown import code_block, code_cell, code_span, markdown_table
 from weighbridge.contract.parsing import load_yaml
 from weighbridge.contract.report import Report
@@ -19,7 +20,7 @@ from weighbridge.storage.snapshot import Snapshot
 
 _MAX_METADATA_BYTES = 1 << 20
 _MAX_FINDINGS = 10
-_METADATA = re.compile(r"\A\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
+_METADATA = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 # The source's results of evaluations, and its tags for a format, do not hold for the new weights.
 _CARRIED = re.compile(r"license(_\w+)?|extra_gated_\w+|language|datasets|pipeline_tag|library_name")
 _HUB_URI = re.compile(
@@ -28,7 +29,6 @@ _HUB_URI = re.compile(
 _HUB_CACHE = re.compile(
     r".*/models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<commit>[0-9a-f]{40})(/.*)?"
 )
-_NOTICE = re.compile(r"(?i)(licen[cs]e|notice|copying|use.policy)[^/]*")
 _KEPT_CARD = re.compile(r"README\.source(-\d+)?\.md")
 
 
@@ -63,7 +63,12 @@ def model_card(
 
     source, target = _origin(inputs["source"]), request.target
     assert target is not None
-    metadata = _metadata(request, inputs["source"], source)
+    of_source = _metadata(request, inputs["source"], source)
+    of_adapter = _card_metadata(side_files.get(ADAPTER_CARD_NAME))
+    metadata = of_source
+    if terms := {key: value for key, value in of_adapter.items() if _is_licence(key)}:
+        # The Hub shows one licence, and the adapter's makers chose theirs knowing the base's.
+        metadata = {key: value for key, value in of_source.items() if not _is_licence(key)} | terms
     merged = f", merged with the adapter {_origin(inputs['adapter'])}" if request.adapter else ""
     options = target.model_dump(mode="json", exclude_defaults=True, exclude={"format"})
     chosen = " ".join(code_span(f"{name}={value}") for name, value in options.items())
@@ -74,13 +79,17 @@ def model_card(
         f"{f' with {chosen}' if chosen else ''}.",
         *_quality(report, inputs),
         *_loading(report, snippets),
-        *_licence(metadata, side_files),
+        *_licence(of_source, terms, side_files),
     ]
     return ("\n\n".join(blocks) + "\n").encode()
 
 
 def _is_card(name: str) -> bool:
     return name.lower() == CARD_NAME.lower()
+
+
+def _is_licence(key: object) -> bool:
+    return str(key).startswith("license")
 
 
 def _origin(snapshot: Snapshot) -> _Origin:
@@ -90,14 +99,18 @@ def _origin(snapshot: Snapshot) -> _Origin:
 
 
 def _source_metadata(snapshot: Snapshot, origin: _Origin) -> dict[str, Any]:
-    """Returns nothing for a card without valid metadata. Its copy keeps whatever it says."""
     file = next((file for name, file in snapshot.files.items() if _is_card(name)), None)
     # Outside a repository, the card beside a file that was named alone may be another model's.
-    if file is None or (snapshot.named and not origin.repository):
+    return {} if snapshot.named and not origin.repository else _card_metadata(file)
+
+
+def _card_metadata(file: File | None) -> dict[str, Any]:
+    """Returns nothing for a card without valid metadata. Its copy keeps whatever it says."""
+    if file is None:
         return {}
     start = file.read(0, min(file.size, _MAX_METADATA_BYTES))
     encoding = "utf-16" if start.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    if found := _METADATA.match(start.decode(encoding, errors="replace")):
+    if found := _METADATA.match(re.sub(r"\r\n?", "\n", start.decode(encoding, "replace"))):
         with suppress(ValueError):
             if isinstance(metadata := load_yaml(found[1].encode()), dict):
                 return metadata
@@ -170,7 +183,9 @@ def _loading(report: Report, snippets: Mapping[str, str]) -> Iterator[str]:
             yield from (f"In {each.name}:", code_block(snippets[each.name], language))
 
 
-def _licence(metadata: Mapping[str, Any], side_files: Mapping[str, File]) -> Iterator[str]:
+def _licence(
+    metadata: Mapping[str, Any], of_adapter: Mapping[str, Any], side_files: Mapping[str, File]
+) -> Iterator[str]:
     def links(kind: re.Pattern[str]) -> str:
         names = filter(kind.fullmatch, sorted(side_files))
         return ", ".join(f"[{code_span(name)}]({quote(name)})" for name in names)
@@ -180,7 +195,11 @@ def _licence(metadata: Mapping[str, Any], side_files: Mapping[str, File]) -> Ite
         yield f"The source's licence is {code_span(str(licence))}."
     else:
         yield "The source's card names no licence. Find it out before you share this model."
-    if notices := links(_NOTICE):
+    if licence := of_adapter.get("license_name") or of_adapter.get("license"):
+        yield f"The adapter's licence is {code_span(str(licence))}. Both apply."
+    if notices := links(NOTICE):
         yield f"Its terms and notices are carried over unchanged: {notices}."
     if cards := links(_KEPT_CARD):
         yield f"Its own card is kept as {cards}."
+    if ADAPTER_CARD_NAME in side_files:
+        yield f"[The adapter's card]({ADAPTER_CARD_NAME}) is kept too."

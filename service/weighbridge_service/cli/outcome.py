@@ -33,15 +33,17 @@ def report_path(text: str) -> Path:
     return path
 
 
-def add_outcome_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the job and its report as JSON")
+def add_outcome_flags(
+    parser: argparse.ArgumentParser, printed: str = "the job and its report", saved: str = "report"
+) -> None:
+    parser.add_argument("--json", action="store_true", help=f"print {printed} as JSON")
     parser.add_argument(
         "--report",
         action="append",
         default=[],
         type=report_path,
         metavar="FILE",
-        help="save the report as .html, .md or .json; repeat the flag for more",
+        help=f"save the {saved} as .html, .md or .json; repeat the flag for more",
     )
 
 

@@ -56,6 +56,8 @@ def compare(given: Iterable[Entry]) -> Comparison:
         else:
             others = [peer for peer in peers if peer.number != entry.result.number]
             update = {**_standing(entry.result, others), "ties": _ties(entry.result, others)}
+            if update["standing"] == "unmeasured" and entry.result.level != "generation":
+                update["request_to_compare"] = request_to_match(entry, yardstick)
         results.append(entry.result.model_copy(update=update))
     return Comparison(results=results, summary=list(_summary(results)))
 
@@ -93,7 +95,7 @@ def _standing(result: ComparedResult, others: Sequence[ComparedResult]) -> dict[
     if result.verdict == "fail":
         return {"standing": "failed", "reason": "It failed its checks, so it is not ranked."}
     if (loss := _loss(result)) is None:
-        reason = "It was not run beside a reference, so it is not ranked."
+        reason = "Its model was not run beside a reference, so it is not ranked."
         return {"standing": "unmeasured", "reason": reason}
     rivals = [
         (other, theirs)

@@ -95,7 +95,7 @@ class ComparedResult(Document):
     """The comparable results whose figures are within their errors of this one's."""
 
     request_to_compare: dict[str, Any] | None = None
-    """A job that would measure a result that is `not_comparable` as the others were."""
+    """A job that would measure a result that is `not_comparable` or `unmeasured`, to rank it."""
 
     drift: list[LayerDrift] = []  # noqa: RUF012
     """The error of each layer's output."""

@@ -51,7 +51,7 @@ def _markdown(comparison: Comparison) -> str:
 def _requests(results: Sequence[ComparedResult]) -> Iterator[str]:
     for each in results:
         if each.request_to_compare:
-            yield f"This job measures [{each.number}] as the others were:"
+            yield f"This job measures [{each.number}] so that it is ranked:"
             yield code_block(json.dumps(each.request_to_compare), "json")
 
 

@@ -39,14 +39,16 @@ def difference(entry: Entry, other: Entry) -> str | None:
 
 def request_to_match(entry: Entry, other: Entry) -> dict[str, Any] | None:
     """Returns a job that measures the entry as the other was, if both are known well enough."""
-    if (theirs := other.request) is None or other.result.level == "none":
+    if (theirs := other.request) is None:
         return None
     validation = theirs.validation.model_dump(mode="json", include=_OF_TEXT, exclude_defaults=True)
-    validation["level"] = other.result.level
+    validation["level"] = "generation"  # No other level gives figures to rank by.
     reference = _reference(theirs)
     named: dict[str, Any]
     if entry.location and (reference is None or not any(reference[1:])):
         named = {"source": entry.location, "reference": reference and reference[0]}
+        if entry.request and not entry.request.target:
+            named |= entry.request.model_dump(include={"adapter", "config_from"})
     elif entry.request and entry.request.target:
         # Only a conversion can have a reference that is merged, or has another's config.
         target = entry.request.target.model_dump(mode="json", exclude_defaults=True)

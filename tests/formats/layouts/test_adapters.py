@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import ModelCard, snapshot_download
 from safetensors.torch import load_file, save_file
 
 import weighbridge
@@ -15,11 +15,13 @@ from tests.families import releases, vocabularies
 from tests.formats import tiny
 from tests.formats.layouts.llama_cpp.outputs import messages
 from tests.makers.packages import PEFT, call, install
+from tests.models import write_tokenizer
 from weighbridge.contract.file_names import MANIFEST_NAME
 
 IDS = torch.arange(48).mul(7).remainder(250)[None]
 WITH_TOWER = {"auto_class": "AutoModelForImageTextToText"}
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
+USUAL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 ALL = {"target_modules": "all-linear"}
 STACKS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 TIED = "llama+ragged"
@@ -55,6 +57,8 @@ CASES = {
     "stacked experts": ("qwen3_moe+stacked", STACKS),
     "numbered experts": ("mixtral", STACKS | ATTENTION),
     "experts and router": ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "gate"]}),
+    "experts after a dense block": ("deepseek_v3", ALL),
+    "names that the class lacks": ("minimax_m3_vl", {"target_modules": USUAL} | WITH_TOWER),
     "transposed experts": ("gpt_oss", STACKS),
     "square experts": ("gpt_oss", STACKS | {"target_parameters": ["experts.down_proj"]}),
     "undeclared transposed experts": ("llama4_text", STACKS),
@@ -208,6 +212,114 @@ def test_an_unused_tensor_is_named(name, base, plain, tmp_path):
 def test_another_base_is_refused(changes, base, plain, tmp_path):
     error = refusal(write_model(tmp_path, "llama", **changes), adapter=plain)
     assert error.code == "wrong_base_model" and str(base("llama")) in error.message
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": r".*\.(q|v)_proj"},
+        {"target_modules": ["self_attn.q_proj"]},
+        ATTENTION | {"exclude_modules": ["layers.0.self_attn.q_proj"]},
+        ATTENTION | {"exclude_modules": r".*\.0\..*"},
+    ],
+    ids=str,
+)
+def test_a_deeper_base_is_refused_however_the_layers_were_chosen(options, base, tmp_path):
+    peft("adapt", base("llama"), adapter := tmp_path / "adapter", IDS, **options)
+    assert weighbridge.plan(base("llama"), "fp8", adapter=adapter).quantized_share > 0.5
+    error = refusal(write_model(tmp_path / "deep", "llama", num_hidden_layers=3), adapter=adapter)
+    assert error.code == "wrong_base_model" and "layers.2." in error.message
+
+
+@pytest.mark.parametrize("lost", ["v_proj", "lm_head", "layers.1.self_attn.q_proj"])
+def test_an_incomplete_adapter_is_refused(lost, base, tmp_path):
+    peft("adapt", base("llama"), tmp_path, IDS, modules_to_save=["lm_head"], **ATTENTION)
+    kept = {
+        name: t.clone() for name, t in load_file(_weights(tmp_path)).items() if lost not in name
+    }
+    save_file(kept, _weights(tmp_path))
+    assert lost in refusal(base("llama"), adapter=tmp_path).message
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        (TIED, {"trainable_token_indices": {"embed_tokens": [0], "lm_head": [9]}}, "tied"),
+        (
+            TIED,
+            {"target_modules": ["embed_tokens"], "use_dora": True, "ensure_weight_tying": True},
+            "tied",
+        ),
+        (
+            "llama",
+            {"auto_class": "AutoModelForTokenClassification", "task_type": "TOKEN_CLS"},
+            "has a head",
+        ),
+        ("step3p7", WITH_TOWER, "cuts out of"),
+    ],
+)
+def test_what_no_merge_would_reproduce_is_refused(name, options, words, base, tmp_path):
+    peft("adapt", base(name), tmp_path, IDS, **ATTENTION | options)
+    error = refusal(base(name), adapter=tmp_path)
+    assert (error.code, words in error.message) == ("invalid_adapter", True), error.message
+
+
+def test_a_diverged_adapter_is_blamed_and_not_its_base(base, plain, tmp_path):
+    file = _weights(shutil.copytree(plain, tmp_path / "adapter"))
+    save_file({name: t * torch.nan for name, t in load_file(_weights(plain)).items()}, file)
+    with pytest.raises(weighbridge.WeighbridgeError, match=r"adapter: .*lora_A.* diverged"):
+        merged(base("llama"), file.parent, tmp_path / "out", "fp8")
+
+
+def test_an_adapter_is_not_merged_twice(base, plain, tmp_path):
+    merged(base("llama"), plain, tmp_path, "torch")
+    assert "already" in refusal(tmp_path, adapter=plain).message
+
+
+def test_no_effect_is_stated_against_another_reference(base, plain, tmp_path):
+    fields = {"reference": base("llama"), "validation": {"tokens": 64, "enforce": False}}
+    report = merged(base("llama"), plain, tmp_path, "torch", **fields)
+    assert report.generation.kl_mean > 0
+    assert not report.without_adapter and not messages(report, "adapter_effect")
+
+
+@pytest.mark.parametrize("of_adapter", [None, "file", "config"])
+@pytest.mark.parametrize("of_base", ["file", "config"])
+@pytest.mark.parametrize("has_vocabulary", [True, False])
+def test_the_chat_template_is_the_adapter_s_or_else_the_base_s(
+    has_vocabulary, of_base, of_adapter, base, plain, tmp_path
+):
+    source = shutil.copytree(base("llama"), tmp_path / "base")
+    adapter = shutil.copytree(plain, tmp_path / "adapter")
+    for folder, place in ((source, of_base), (adapter, of_adapter)):
+        (folder / "chat_template.jinja").unlink(missing_ok=True)
+        write_tokenizer(folder)
+        if place == "file":
+            (folder / "chat_template.jinja").write_text(folder.name)
+        elif place:
+            file = folder / "tokenizer_config.json"
+            file.write_text(
+                json.dumps(json.loads(file.read_text()) | {"chat_template": folder.name})
+            )
+    if not has_vocabulary:
+        (adapter / "tokenizer.json").unlink()
+    merged(source, adapter, tmp_path / "out")
+    template = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+    assert template == ("adapter" if of_adapter else "base")
+
+
+def test_the_adapter_s_licence_is_carried_over(base, plain, tmp_path):
+    source = shutil.copytree(base("llama"), tmp_path / "base")
+    adapter = shutil.copytree(plain, tmp_path / "adapter")
+    shutil.copy(adapter / "adapter_config.json", source)
+    for folder, licence in ((source, "apache-2.0"), (adapter, "cc-by-nc-4.0")):
+        (folder / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
+        (folder / "LICENSE").write_text(licence)
+    merged(source, adapter, out := tmp_path / "out")
+    card = ModelCard.load(out / "README.md")
+    assert card.data.license == "cc-by-nc-4.0" and "apache-2.0" in card.text
+    assert {file.read_text() for file in out.glob("LICENSE*")} == {"apache-2.0", "cc-by-nc-4.0"}
+    assert not (out / "adapter_config.json").exists()
 
 
 def test_an_adapter_as_the_source_gets_the_request_that_works(plain):

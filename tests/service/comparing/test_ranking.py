@@ -141,3 +141,14 @@ def test_a_file_that_is_no_report_is_refused_by_name(tmp_path, content):
     (tmp_path / "r.json").write_text(content)
     with pytest.raises(weighbridge.WeighbridgeError, match=r"r\.json is no report"):
         entry_at(str(tmp_path / "r.json"))
+
+
+def test_results_whose_models_were_not_run_get_the_requests_that_rank_them(tmp_path):
+    source = write_llama(tmp_path / "source", tokenizer=True)
+    for target in ("fp8", "nvfp4"):
+        validation = {"level": "weights", "tokens": 64}
+        weighbridge.convert(source, target, tmp_path / target, validation=validation)
+    unrun = compare(entry_at(str(tmp_path / target)) for target in ("fp8", "nvfp4"))
+    assert standings(unrun) == "unmeasured unmeasured"
+    reports = [weighbridge.validate(**each.request_to_compare) for each in unrun.results]
+    assert standings(compare(map(entry_at, save(tmp_path, *reports)))) == "best best"

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from weighbridge.checkpoint import Checkpoint, Tensor
-from weighbridge.checkpoint.side_files import has_tokenizer, is_tokenizer_file
+from weighbridge.checkpoint.json_files import read_json_object
+from weighbridge.checkpoint.side_files import NOTICE, has_tokenizer, is_tokenizer_file
+from weighbridge.contract.file_names import ADAPTER_CARD_NAME, CARD_NAME
 from weighbridge.contract.finding_codes import FindingCode
 from weighbridge.contract.findings import Finding, finding
 from weighbridge.formats.containers.pytorch.archive import read_archive
@@ -17,11 +19,12 @@ from weighbridge.formats.layouts.peft.settings import (
     read_settings,
     unusable,
 )
-from weighbridge.storage.files import File
+from weighbridge.storage.files import File, MemoryFile
 from weighbridge.storage.snapshot import Snapshot
 
 _WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
-_BESIDE_TOKENIZER = re.compile(r"chat_template\.(jinja|json)|generation_config\.json")
+_TEMPLATE_NAME = "chat_template.jinja"
+_TEMPLATE_FILES = {_TEMPLATE_NAME, "chat_template.json"}
 # Those who train on a 4-bit copy of a model merge into the original.
 _COPY = re.compile(r"^meta-|(-(unsloth|bnb|4bit|8bit|hf))+$")
 
@@ -53,25 +56,50 @@ def merge_adapter(base: Checkpoint, snapshot: Snapshot, keeps_tokenizer: bool) -
         raise unusable(weights.uri, "holds no tensors; save it again")
     merged, unadapted = merge(base, snapshot.uri, settings, tensors)
     own = {} if keeps_tokenizer else _own_files(snapshot)
-    side_files = dict(base.side_files)
-    if has_tokenizer(own):
-        side_files = {
-            name: file for name, file in side_files.items() if not is_tokenizer_file(name)
-        }
     has_new_tokens = merged.setting("vocab_size", 0) > base.setting("vocab_size", 0)
     lacks_tokens = has_new_tokens and not keeps_tokenizer and not has_tokenizer(own)
     findings = [*base.findings, *_notes(base, snapshot.uri, settings, own, lacks_tokens)]
-    merged = replace(merged, side_files=side_files | own, findings=findings)
+    side_files = _side_files(base.side_files, own) | _terms(snapshot)
+    merged = replace(merged, side_files=side_files, findings=findings)
     return Merge(merged, replace(unadapted, side_files=merged.side_files))
 
 
 def _own_files(snapshot: Snapshot) -> dict[str, File]:
-    takes_tokenizer = has_tokenizer(snapshot.files)
     return {
         name: file
         for name, file in snapshot.files.items()
-        if _BESIDE_TOKENIZER.fullmatch(name) or (takes_tokenizer and is_tokenizer_file(name))
+        if is_tokenizer_file(name) or name == "generation_config.json"
     }
+
+
+def _terms(snapshot: Snapshot) -> dict[str, File]:
+    """The adapter's card and licence hold for the result too, beside the base's."""
+    return {
+        ADAPTER_CARD_NAME if name == CARD_NAME else f"{name}.adapter": file
+        for name, file in snapshot.files.items()
+        if name == CARD_NAME or NOTICE.fullmatch(name)
+    }
+
+
+def _side_files(of_base: Mapping[str, File], own: Mapping[str, File]) -> dict[str, File]:
+    """Two vocabularies are never mixed. The chat template is the adapter's, if it has one."""
+    outdated = {SETTINGS_NAME}
+    if has_tokenizer(own):
+        outdated |= set(filter(is_tokenizer_file, of_base)) - _TEMPLATE_FILES
+    if _TEMPLATE_FILES & own.keys():
+        outdated |= _TEMPLATE_FILES
+    elif _template_in_config(own):
+        outdated.add(_TEMPLATE_NAME)
+    files = {name: file for name, file in of_base.items() if name not in outdated} | dict(own)
+    is_lost = _TEMPLATE_NAME not in files and not _template_in_config(files)
+    if is_lost and isinstance(template := _template_in_config(of_base), str):
+        files[_TEMPLATE_NAME] = MemoryFile(_TEMPLATE_NAME, template.encode(errors="replace"))
+    return files
+
+
+def _template_in_config(files: Mapping[str, File]) -> object:
+    file = files.get("tokenizer_config.json")
+    return file and read_json_object(file).get("chat_template")
 
 
 def _notes(

@@ -7,7 +7,7 @@ from weighbridge.client import Client
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import RequestError
 from weighbridge_service.cli import remote
-from weighbridge_service.cli.outcome import report_path
+from weighbridge_service.cli.outcome import add_outcome_flags
 from weighbridge_service.cli.summary import print_comparison
 from weighbridge_service.cli.terminal import ExitStatus
 from weighbridge_service.comparing.comparison import compare
@@ -26,15 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RESULT",
         help="a result's folder in any storage, a report saved as .json, or a job's id",
     )
-    parser.add_argument("--json", action="store_true", help="print the comparison as JSON")
-    parser.add_argument(
-        "--report",
-        action="append",
-        default=[],
-        type=report_path,
-        metavar="FILE",
-        help="save the comparison as .html, .md or .json; repeat the flag for more",
-    )
+    add_outcome_flags(parser, "the comparison", "comparison")
     remote.add_service_flags(parser)
 
 

@@ -33,7 +33,7 @@ export function comparisonView({ results, summary }, linkTo) {
       h("div.compared", table(columns(linkTo), results)),
     ),
     apart.map(({ number, request_to_compare: request }) =>
-      snippet(`This job measures [${number}] as the others were`, JSON.stringify(request, null, 2)),
+      snippet(`This job measures [${number}] so that it is ranked`, JSON.stringify(request, null, 2)),
     ),
     byLayer("Error of each layer's output", results, "drift", drift),
     byLayer("Error of each layer's worst tensor", results, "noise", noise),

@@ -24,7 +24,9 @@ from weighbridge.formats.containers.gguf.header import read_header
 from weighbridge.formats.layouts.llama_cpp.tokenizer_files import TokenizerMetadata
 from weighbridge.storage.snapshot import take_snapshot
 
-REAL_VOCABULARIES = "deepseek-coder deepseek-llm gemma-4 llama-bpe mpt qwen2 qwen35 refact starcoder"
+REAL_VOCABULARIES = (
+    "deepseek-coder deepseek-llm gemma-4 llama-bpe mpt qwen2 qwen35 refact starcoder"
+)
 TEXTS = ["A weighbridge weighs lorries.", "Naïve CAFÉS, 1234 of them, unweighed!", "東京"]
 
 

@@ -13,9 +13,10 @@ from weighbridge.contract.errors import CheckpointError
 from weighbridge.families.catalog import family_of
 from weighbridge.families.drafts import draft_tensors
 from weighbridge.families.experts import DOWN, GATE_UP, class_form, is_stored_transposed
-from weighbridge.families.roles import Role, is_conv1d, kind_of, module_of, role_of
+from weighbridge.families.roles import Role, is_conv1d, module_of, role_of
 from weighbridge.families.tying import is_said_to_tie, tied_groups
 from weighbridge.formats.layouts.peft import products
+from weighbridge.formats.layouts.peft.coverage import left_out
 from weighbridge.formats.layouts.peft.places import Places
 from weighbridge.formats.layouts.peft.settings import (
     Settings,
@@ -35,6 +36,9 @@ _OWN_PART = re.compile(
 _PAIRS = (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B"))
 _TOKENS = "token_adapter.trainable_tokens_delta"
 _STACKS = (GATE_UP, "up_proj", DOWN)  # in the order in which classes have them
+_HEADS = dict.fromkeys(
+    ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"), ("classifier", "score", "qa_outputs")
+)
 _STACKS_AS_LINEAR_SINCE = "0.19"
 
 Parts = dict[str, Tensor]
@@ -61,6 +65,8 @@ class _Merger:
         self.changed: dict[str, Tensor] = {}
         self.apart: set[str] = set()
         """These changed by themselves, and not together with a tensor that they are tied to."""
+        self.adapted: dict[str, str] = {}
+        """Each stored tensor that has a LoRA has the adapter's name for its module here."""
 
     def merge(self, tensors: Mapping[str, Tensor]) -> Merge:
         modules: dict[str, dict[int, Parts]] = defaultdict(lambda: defaultdict(dict))
@@ -108,7 +114,16 @@ class _Merger:
 
     def _replace(self, name: str, tensor: Tensor) -> str:
         """Takes a tensor that the adapter holds whole, and returns its stored name."""
-        if (stored := self.places.stored(_ORIGINAL.sub("", name))) is None:
+        stored = self.places.stored(_ORIGINAL.sub("", name))
+        is_new = stored is None or self.base.tensors[stored].shape[:1] != tensor.shape[:1]
+        is_head = ends_in_any(name.rpartition(".")[0], _HEADS.get(self.settings.task_type or ""))
+        if is_new and is_head:
+            raise unusable(
+                self.uri,
+                f"has a head, {tensor.name}, that the source lacks; load the source in the class "
+                "and with the labels that it was trained in, save that, and give it as `source`",
+            )
+        if stored is None:
             raise self._unused(tensor)
         old = self.base.tensors[stored]
         is_by_token = old.shape[:1] == (self.base.setting("vocab_size"),)
@@ -131,16 +146,24 @@ class _Merger:
     def _add_products(self, targets: Mapping[str, Parts]) -> None:
         scales, stacks = ranks_and_scales(self.uri, self.settings, list(targets)), []
         for name, parts in targets.items():
-            is_parameter = ends_in_any(name, self.settings.target_parameters)
+            # A dense block's layer can have the name that the experts' stack has in other blocks.
+            is_layer = bool(self.places.pieces(f"{name}.weight"))
+            is_parameter = ends_in_any(name, self.settings.target_parameters) and not is_layer
             pieces = self.places.pieces(name if is_parameter else f"{name}.weight")
             if not pieces:
                 raise self._unused(next(iter(parts.values())))
+            if not is_parameter and len(self.places.parameters(pieces[0].name)) > 1:
+                problem = f"changes {name}, which transformers cuts out of {pieces[0].name}"
+                raise unusable(self.uri, f"{problem} as it loads; merge it with PEFT")
             found = {self._current(piece.name): piece.expert for piece in pieces}
             first = next(iter(found))
+            self.adapted |= dict.fromkeys((piece.name for piece in pieces), name)
             if _TOKENS in parts:
                 self._replace_rows(name, first, parts.pop(_TOKENS))
                 continue
             is_embedding, product = self._product(parts, *scales[name])
+            if product.lengths and self.settings.ensure_weight_tying:
+                self._refuse_on_tied(first.name, "DoRA with `ensure_weight_tying`")
             if bias := parts.pop("lora_B.bias", None):
                 self._add_bias(name, bias, product.scale)
             if parts:
@@ -194,6 +217,8 @@ class _Merger:
     def _replace_rows(self, module: str, table: Tensor, rows: Tensor) -> None:
         places = self.settings.trainable_token_indices
         if isinstance(places, dict):
+            if any(ends_in_any(module_of(head), list(places)) for head in self.ties):
+                self._refuse_on_tied(table.name, "trainable tokens of the head's own")
             places = next((own for key, own in places.items() if module.endswith(key)), None)
         if not places or rows.shape != (len(places), table.cols):
             problem = f"has `trainable_token_indices` that do not fit {rows.name}; save it again"
@@ -221,18 +246,25 @@ class _Merger:
         )
 
     def _require_every_layer(self) -> None:
-        """An adapter of a model with fewer layers would otherwise fit."""
-        settings = self.settings
-        has_choice = settings.layers_to_transform is not None or settings.exclude_modules
-        if has_choice or not isinstance(settings.target_modules, list):
-            return
-        # A longer ending may choose between layers of one kind.
-        words = [each for each in settings.target_modules if "." not in each]
-        kinds = set(map(kind_of, self.apart))
-        for name in self.base.tensors.keys() - self.changed.keys() - draft_tensors(self.base):
-            is_meant = name.endswith(".weight") and ends_in_any(module_of(name), words)
-            if is_meant and kind_of(name) in kinds and ".experts." not in name:
-                raise self._misfit(f"it has nothing for {name}, which its config names")
+        untouched = self.base.tensors.keys() - self.changed.keys() - draft_tensors(self.base)
+        if self.settings.ensure_weight_tying:
+            untouched -= {*self.ties, *self.ties.values()}
+        lacking = left_out(
+            self.uri,
+            self.settings,
+            self.adapted,
+            self.changed,
+            sorted(untouched),
+            self.places,
+        )
+        if name := next(lacking, None):
+            raise self._misfit(f"it has nothing for {name}, which its config names")
+
+    def _refuse_on_tied(self, name: str, what: str) -> None:
+        """PEFT's own merge of these gives another model than the one that was trained."""
+        if name in (*self.ties, *self.ties.values()):
+            problem = f"has {what} on {name}, which is tied, and no merge gives that model"
+            raise unusable(self.uri, f"{problem}; train it on a base whose head is untied")
 
     def _result(self) -> Merge:
         is_untied = not self.settings.ensure_weight_tying and any(

@@ -44,6 +44,11 @@ class Places:
     def _add_piece(self, parameter: str, piece: Piece) -> None:
         self._pieces[_PREFIXES.sub("", parameter)].append(piece)
 
+    def parameters(self, name: str) -> list[str]:
+        """Returns the loaded parameters that a stored tensor goes into."""
+        loaded = self._loaded(name)
+        return [*(self._facts.joined(loaded) if self._facts else ())] or [loaded]
+
     def _loaded(self, name: str) -> str:
         return self._facts.loaded_name(name) if self._facts else name
 

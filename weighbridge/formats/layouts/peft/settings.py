@@ -1,7 +1,7 @@
 """Reads `adapter_config.json`, and refuses what is more than a LoRA that can be merged."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,7 @@ SETTINGS_NAME = "adapter_config.json"
 
 # These bear only on training, or on what the adapter's tensors show by themselves.
 _WITHOUT_EFFECT = """
-    task_type auto_mapping revision inference_mode lora_dropout bias layers_pattern megatron_config
+    auto_mapping revision inference_mode lora_dropout bias layers_pattern megatron_config
     megatron_core eva_config qalora_group_size lora_bias runtime_config merge_weights unsloth_fixed
     target_modules_to_tie modules_to_tie lora_dtype lorap_lr_ratio lorap_emb_lr loftq_config
     corda_config astra_config lora_ga_config
@@ -35,6 +35,7 @@ class Settings(BaseModel):
 
     peft_type: Literal["LORA"]
     peft_version: str | None = None
+    task_type: str | None = None
     base_model_name_or_path: str | None = None
     r: Rank = 8
     lora_alpha: float = 8
@@ -110,10 +111,23 @@ def _first_matches(
 ) -> dict[str, Any]:
     """A pattern matches the end of a name, from its start or from a dot."""
     values = {rf"re:(.*\.)?({pattern})$": value for pattern, value in (patterns or {}).items()}
-    matched = match_expressions(
-        list(values), names, lambda problem: unusable(uri, f"has an unusable pattern: {problem}")
-    )
+    matched = _matches(uri, list(values), names)
     return {name: values[pattern] for pattern in reversed(values) for name in matched[pattern]}
+
+
+def matching(uri: str, patterns: list[str] | str | None, modules: Collection[str]) -> set[str]:
+    """A list holds the endings of names, and a string is an expression for a whole name."""
+    if not isinstance(patterns, str):
+        return {module for module in modules if ends_in_any(module, patterns)}
+    if patterns == "all-linear":
+        return set(modules)
+    return set(*_matches(uri, [f"re:(?:{patterns})$"], list(modules)).values())
+
+
+def _matches(uri: str, patterns: Sequence[str], names: Sequence[str]) -> dict[str, set[str]]:
+    return match_expressions(
+        patterns, names, lambda problem: unusable(uri, f"has an unusable pattern: {problem}")
+    )
 
 
 def ends_in_any(name: str, endings: Sequence[str] | None) -> bool:

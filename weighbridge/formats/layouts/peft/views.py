@@ -8,8 +8,21 @@ import numpy as np
 from weighbridge.checkpoint import Tensor
 from weighbridge.checkpoint.tensor import plain_encoding
 from weighbridge.checkpoint.views import HeldMatrix, View
+from weighbridge.contract.error_codes import ErrorCode
+from weighbridge.contract.errors import CheckpointError
 from weighbridge_kernels import products
 from weighbridge_kernels.dtypes import F32, Array, DType
+
+
+def _finite(factor: Tensor, start: int, stop: int) -> Array:
+    values = factor.read(start, stop, F32)
+    if not np.isfinite(values).all():
+        raise CheckpointError(
+            ErrorCode.NON_FINITE_WEIGHT,
+            f"adapter: {factor.name} holds NaN or Inf; its training diverged, so take an earlier "
+            "checkpoint of it",
+        )
+    return values
 
 
 class _Changed(View):
@@ -33,13 +46,17 @@ class Merged(_Changed):
     def _read(self, start: int, stop: int, dtype: DType) -> Array:
         if (right := self._packed) is None:
             right = products.Packed.empty(self.cols, self.right.rows, F32)
-            right.fill(0, np.ascontiguousarray(self.right.read(dtype=F32).T) * F32.type(self.scale))
+            right.fill(
+                0,
+                np.ascontiguousarray(_finite(self.right, 0, self.right.rows).T)
+                * F32.type(self.scale),
+            )
         # It is kept between bands, but not for the life of a checkpoint.
         self._packed = right if stop < self.rows else None
         values = np.empty((stop - start, self.cols), F32)
         if stop > start:
             # Unlike BLAS, this gives a row the same bits in any band.
-            products.multiply(self.left.read(start, stop, F32), right, values)
+            products.multiply(_finite(self.left, start, stop), right, values)
             values += self.whole.read(start, stop, F32)
         return values
 
