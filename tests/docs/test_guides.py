@@ -97,7 +97,7 @@ def test_check_a_checkpoint(tmp_path):
         write_llama(tmp_path / "original", tokenizer=True), tmp_path / "theirs"
     )
     printed = follow("guides/check-a-checkpoint.md", tmp_path)
-    assert "is the smallest of the best" in printed and "Not comparable" not in printed
+    assert "is the smallest that none beats" in printed and "Not comparable" not in printed
 
 
 def test_recover_a_gguf(tmp_path, monkeypatch, capsys):

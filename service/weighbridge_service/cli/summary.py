@@ -95,12 +95,14 @@ def print_comparison(comparison: Comparison) -> None:
     for each in comparison.results:
         style = "green" if each.standing == "best" else ""
         _print_fact(console, f"[{each.number}]", _text(each.reason, style))
+        request = each.request_to_compare
         facts = {
             "Ties": wording.ties(each),
             "Options": wording.options(each),
             "Loads in": wording.loaders(each),
             "Not run": ", ".join(each.checks_not_run),
-            "To compare it, run": each.request_to_compare and json.dumps(each.request_to_compare),
+            "To rank it, give `weighbridge run` a file with this job": request
+            and json.dumps(request),
         }
         for name, said in facts.items():
             if said:

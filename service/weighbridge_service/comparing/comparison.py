@@ -40,8 +40,8 @@ def compare(given: Iterable[Entry]) -> Comparison:
         named = {"number": place + 1, "title": title, "options": options[place]}
         entries[place] = replace(entry, result=entry.result.model_copy(update=named))
 
-    def peers_of(entry: Entry) -> list[ComparedResult]:
-        return [other.result for other in entries if difference(other, entry) is None]
+    def peers_of(entry: Entry) -> list[Entry]:
+        return [other for other in entries if difference(other, entry) is None]
 
     # The most results that were run alike set the yardstick.
     yardstick = max(entries, key=lambda each: (bool(_loss(each.result)), len(peers_of(each))))
@@ -54,8 +54,9 @@ def compare(given: Iterable[Entry]) -> Comparison:
                 "request_to_compare": request_to_match(entry, yardstick),
             }
         else:
-            others = [peer for peer in peers if peer.number != entry.result.number]
-            update = {**_standing(entry.result, others), "ties": _ties(entry.result, others)}
+            others = [peer for peer in peers if peer is not entry]
+            ties = _ties(entry.result, [other.result for other in others])
+            update = {**_standing(entry, others), "ties": ties}
             if update["standing"] == "unmeasured" and entry.result.level != "generation":
                 update["request_to_compare"] = request_to_match(entry, yardstick)
         results.append(entry.result.model_copy(update=update))
@@ -91,7 +92,8 @@ def _loss(result: ComparedResult) -> _Figure | None:
     return _figure(result, "kl_mean")
 
 
-def _standing(result: ComparedResult, others: Sequence[ComparedResult]) -> dict[str, Any]:
+def _standing(entry: Entry, others: Sequence[Entry]) -> dict[str, Any]:
+    result = entry.result
     if result.verdict == "fail":
         return {"standing": "failed", "reason": "It failed its checks, so it is not ranked."}
     if (loss := _loss(result)) is None:
@@ -100,17 +102,17 @@ def _standing(result: ComparedResult, others: Sequence[ComparedResult]) -> dict[
     rivals = [
         (other, theirs)
         for other in others
-        if other.verdict != "fail"
-        and other.output_bytes <= result.output_bytes
-        and (theirs := _loss(other))
+        if other.result.verdict != "fail"
+        and other.is_no_larger_than(entry)
+        and (theirs := _loss(other.result))
     ]
-    if better := [other.number for other, theirs in rivals if theirs.is_below(loss)]:
+    if better := [other.result.number for other, theirs in rivals if theirs.is_below(loss)]:
         reason = f"Beaten by {numbered(better)}: no larger, and closer to the reference."
         return {"standing": "beaten", "reason": reason, "beaten_by": better}
     smaller = [
-        other.number
+        other.result.number
         for other, theirs in rivals
-        if theirs.ties_with(loss) and other.output_bytes < result.output_bytes
+        if theirs.ties_with(loss) and not entry.is_no_larger_than(other)
     ]
     but = f", but ties with the smaller {numbered(smaller)}" if smaller else ""
     return {"standing": "best", "reason": f"Best for its size{but}."}
@@ -134,7 +136,7 @@ def _summary(results: Sequence[ComparedResult]) -> Iterator[str]:
     first, loss = best[0]
     what = "cosine distance" if first.kl_mean is None else "KL"
     size = byte_count(first.output_bytes)
-    yield f"[{first.number}] is the smallest of the best: {size}, {what} {loss.value:#.3g}."
+    yield f"[{first.number}] is the smallest that none beats: {size}, {what} {loss.value:#.3g}."
     steps = [best[0]]
     for each, loss in best[1:]:
         if loss.is_below(steps[-1][1]):

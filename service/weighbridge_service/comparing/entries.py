@@ -18,6 +18,7 @@ from weighbridge.storage.snapshot import take_snapshot
 from weighbridge_service.comparing.documents import ComparedResult, LayerNoise
 
 _MAX_REPORT_BYTES = 500_000_000
+_HEADER_BYTES_PER_WEIGHT = 600  # A quantized weight has up to five entries.
 _LAYER = re.compile(r"\.(\d{1,6})\.")
 
 
@@ -31,6 +32,12 @@ class Entry:
     """The checkpoint lies here, if that is known."""
     tokens: int | None
     reference_perplexity: float | None
+    uncounted_bytes: int
+    """A job that only validates does not count the files' headers, which take up to so much."""
+
+    def is_no_larger_than(self, other: "Entry") -> bool:
+        headers = 0 if self.uncounted_bytes else other.uncounted_bytes
+        return self.result.output_bytes <= other.result.output_bytes + headers
 
 
 def entry_of_job(job: Job, report: Report) -> Entry:
@@ -94,8 +101,9 @@ def _entry(name: str, report: Report, request: JobRequest | None, location: str 
     )
     if request and not request.target:
         location = request.source
-    scores = (run.tokens, run.reference_perplexity) if run else (None, None)
-    return Entry(result, request, location, *scores)
+    tokens, perplexity = (run.tokens, run.reference_perplexity) if run else (None, None)
+    uncounted = _HEADER_BYTES_PER_WEIGHT * len(report.tensors) if report.output_bytes is None else 0
+    return Entry(result, request, location, tokens, perplexity, uncounted)
 
 
 def _checks_not_run(report: Report) -> list[str]:

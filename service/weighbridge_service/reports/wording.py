@@ -121,7 +121,7 @@ def verdict_sentence(job: Job, report: Report) -> str:
         how = "on the weights and the running model" if was_run else "on the weights alone"
         return f"Every gate passed, {how}."
     count = sum(finding.severity == report.verdict for finding in report.findings)
-    noun = "warning" if report.verdict == "warn" else "failed check"
+    noun = "warning" if report.verdict == "warn" else "failure"
     counted = f"1 {noun}" if count == 1 else f"{count} {noun}s"
     if report.verdict == "fail" and job.status == "succeeded":
         return f"{counted}, listed below; not enforced."

@@ -152,3 +152,17 @@ def test_results_whose_models_were_not_run_get_the_requests_that_rank_them(tmp_p
     assert standings(unrun) == "unmeasured unmeasured"
     reports = [weighbridge.validate(**each.request_to_compare) for each in unrun.results]
     assert standings(compare(map(entry_at, save(tmp_path, *reports)))) == "best best"
+
+
+def test_a_validated_checkpoint_is_no_smaller_for_its_uncounted_headers(tmp_path):
+    source, brief = write_llama(tmp_path / "source", tokenizer=True), {"tokens": 256, "prompts": []}
+    weighbridge.convert(source, "nvfp4", tmp_path / "ours", validation=brief)
+    same = weighbridge.validate(tmp_path / "ours", source, validation=brief)
+    run = same.generation.model_copy(update={"kl_mean": 3 * same.generation.kl_mean})
+    reports = save(tmp_path, same, same.model_copy(update={"generation": run}))
+    ours, *theirs = map(entry_at, [str(tmp_path / "ours"), *reports])
+    assert theirs[0].result.output_bytes < ours.result.output_bytes
+    assert [each.reason for each in compare([ours, theirs[0]]).results] == [
+        "Best for its size."
+    ] * 2
+    assert standings(compare([ours, theirs[1]])) == "best beaten"

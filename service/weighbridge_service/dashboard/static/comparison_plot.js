@@ -46,7 +46,8 @@ export function sizePlot(results) {
   const key = (standing, name) => h("span", h(`span.dot.${standing}`), name);
   return card(
     `Size against ${what}`,
-    "Lower and further left is better. The upright scale is logarithmic, and bars show errors.",
+    `The ${what} is how far a result's answers are from the reference's, so lower and further ` +
+      "left is better. Its scale is logarithmic, and bars show errors.",
     h(
       "div.padded.stack",
       h(
