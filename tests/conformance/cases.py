@@ -51,9 +51,7 @@ def hear(source, target, runtimes, limits=LIMITS, **fields):
         planned = pin_and_plan(request_from_arguments(source, sized, fields), None)
         chosen = planned.request.target.model_dump(mode="json", exclude_unset=True)
         runs_source = planned.request.needs_calibration or planned.request.needs_rounding
-        # On fewer tokens, compensation moves some rows as far as a misplaced scale would.
-        tokens = 1024 if planned.request.rounding == "compensated" else 64
-        brief = {"calibration": {"tokens": tokens}} if runs_source else {}
+        brief = {"calibration": {"tokens": 64}} if runs_source else {}
         shards = {} if chosen.get("container") else {"max_shard_size": _size_of(source) // 4}
         made = weighbridge.convert(source, shards | chosen, folder, **_UNCHECKED, **brief, **fields)
     except (RequestError, CheckpointError):
@@ -63,10 +61,16 @@ def hear(source, target, runtimes, limits=LIMITS, **fields):
         planned = plan_conversion(planned.request, planned.inputs, high)
     sizes = planned.blueprint.tensor_parallel_sizes
     assessments = (each for each in planned.assessments if each.name in runtimes)
+    plain = source
+    # It moves some rows as far from the source as a misplaced scale would, and on purpose.
+    if planned.request.rounding == "compensated":
+        plain = folder.with_name(f"{folder.name}-plain") / source.name
+        weighbridge.convert(folder, "torch", plain, **_UNCHECKED)
     try:
-        return [_hearing(each, source, folder, chosen, sizes, limits) for each in assessments]
+        return [_hearing(each, plain, folder, chosen, sizes, limits) for each in assessments]
     finally:
         shutil.rmtree(folder)
+        shutil.rmtree(folder.with_name(f"{folder.name}-plain"), ignore_errors=True)
 
 
 def _with_size(source, target):
@@ -88,8 +92,6 @@ def _hearing(assessment, source, folder, target, sizes, limits):
     arguments = [rule.argument for rule in rules_for(name, form) if rule.argument]
     snippet = snippet_for(name, form, str(folder), arguments)
     limit = limits.get(target.get("quantize", target["format"]), EXACT)
-    if target.get("rounding") == "compensated":  # It moves the weights on purpose.
-        limit *= 2
     output = Output(source, folder, limit, snippet)
     is_prepacked = name == "sglang" and form.launch_command
     if is_prepacked:
