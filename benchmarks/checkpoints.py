@@ -44,7 +44,8 @@ def one_matrix_checkpoint(gigabytes: float) -> Path:
         rows = torch.empty(1024, _INTERMEDIATE).normal_(0, 0.02).bfloat16()
         weight = rows.repeat(math.ceil(gigabytes * 1e9 / rows.nbytes), 1)
         save_file({"model.layers.0.mlp.down_proj.weight": weight}, folder / "model.safetensors")
-        (folder / "config.json").write_text(json.dumps(_config(1, _VOCABULARY)))
+        # As a Llama, it would be rejected for its missing tensors.
+        (folder / "config.json").write_text(json.dumps({"model_type": "one_matrix"}))
     return folder
 
 

@@ -1,6 +1,6 @@
 """Whole processes, on all cores, with the input in the page cache.
 
-Ours are at level `weights`: they hash, flush, read back and weigh their output. The peers do none
+Ours are at level `weights`: they hash, flush, read back and check their output. The peers do none
 of that. The floor reads the input, writes, hashes and flushes as many bytes, and reads both again.
 """
 

@@ -28,7 +28,7 @@ from benchmarks.processes import (
 )
 from benchmarks.table import Row, Timing
 from tests import servers
-from weighbridge.contract.file_names import MANIFEST_NAME, REPORT_NAME
+from weighbridge.contract.file_names import CARD_NAME, MANIFEST_NAME, REPORT_NAME
 from weighbridge.contract.job import OutputFile
 
 _MAX_TIMES = {"none": 1.5, "weights": 2.5}
@@ -49,12 +49,12 @@ def s3_server_with(source: Path) -> Iterator[dict[str, str]]:
 
 
 def _local_output(source: Path) -> list[OutputFile]:
-    """But for the files that name their job."""
+    """Leaves out the files that describe their job."""
     with tempfile.TemporaryDirectory(dir=WORK) as folder:
         files = weighbridge.convert(
             source, "fp8", folder, validation={"level": "none"}
         ).output.files
-    return [file for file in files if file.name not in (MANIFEST_NAME, REPORT_NAME)]
+    return [file for file in files if file.name not in (CARD_NAME, MANIFEST_NAME, REPORT_NAME)]
 
 
 def _check_output(client: Any, prefix: str, expected: list[OutputFile]) -> None:
