@@ -41,7 +41,7 @@ def run_script(script, folder, environment=None):
     done = subprocess.run(
         ["bash", "-xeuo", "pipefail", "-c", script],
         cwd=folder,
-        env=os.environ | {"PATH": path, "no_proxy": "127.0.0.1"} | (environment or {}),
+        env=os.environ | {"PATH": path} | (environment or {}),
         capture_output=True,
         text=True,
     )

@@ -86,7 +86,9 @@ def test_gate_a_release(s3, tmp_path):
     settings = {"WEIGHBRIDGE_ALLOW": "s3://models/candidate", "WEIGHBRIDGE_API_TOKENS": "secret"}
     with servers.service(tmp_path, settings) as (_, api):
         secrets = {"WEIGHBRIDGE_URL": str(api.base_url).rstrip("/"), "WEIGHBRIDGE_TOKEN": "secret"}
-        follow("guides/gate-a-release.md", pipeline, secrets | {"CI_PIPELINE_ID": "1"})
+        follow(
+            "guides/gate-a-release.md", pipeline, secrets | {"CI_PIPELINE_ID": "1", "no_proxy": "*"}
+        )
     assert report_in(pipeline / "release").request.validation.gates.max_kl_mean == 0.05
     assert "max_kl_mean" in (pipeline / "report.md").read_text()
     assert len([*pipeline.glob("weighbridge-data/results/*/config.json")]) == 1

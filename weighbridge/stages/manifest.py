@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic import Field, ValidationError
 
-from weighbridge.checkpoint.json_files import read_json_object
 from weighbridge.contract.document import Document
 from weighbridge.contract.error_codes import ErrorCode
 from weighbridge.contract.errors import CheckpointError
@@ -14,6 +13,8 @@ from weighbridge.contract.job import OutputFile
 from weighbridge.contract.report import Verdict
 from weighbridge.contract.versions import SCHEMA_VERSION, SchemaVersion, StoredRequest
 from weighbridge.storage.snapshot import Snapshot
+
+_MAX_BYTES = 100_000_000
 
 
 class PinnedFile(Document):
@@ -49,11 +50,13 @@ class Manifest(Document):
 
 def require_unmerged(source: Snapshot, adapter: Snapshot) -> None:
     """Refuses a source whose manifest pins this very adapter."""
-    if (file := source.files.get(MANIFEST_NAME)) is None:
+    if (file := source.files.get(MANIFEST_NAME)) is None or file.size > _MAX_BYTES:
         return
     try:
-        pinned = PinnedSource.model_validate(read_json_object(file).get("adapter"))
-    except (ValidationError, CheckpointError):
+        pinned = Manifest.model_validate_json(file.read_all()).adapter
+    except ValidationError:
+        return
+    if pinned is None:
         return
     present = {(name, file.size, file.version) for name, file in adapter.files.items()}
     if pinned.uri == adapter.uri and {(f.name, f.size, f.version) for f in pinned.files} <= present:
