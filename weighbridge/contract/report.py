@@ -282,3 +282,9 @@ class RejectedError(WeighbridgeError):
         super().__init__(ErrorCode.VALIDATION_FAILED, message)
         self.args = (message, report)
         self.report = report
+
+
+def with_error(value: float | None, error: float | None, form: str, error_form: str = "") -> str:
+    """Returns a figure and its standard error as text, which is empty if there is no figure."""
+    spread = f" ± {error:{error_form or form}}" if error else ""
+    return "" if value is None else f"{value:{form}}{spread}"

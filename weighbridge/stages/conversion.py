@@ -102,9 +102,8 @@ class Conversion:
     """This is the source before its adapter was merged in."""
 
     def runtimes(self, destination: str | None) -> list[Runtime]:
-        is_whole = not self.inputs["source"].named and not {"config_from", "adapter"} & {
-            *self.inputs
-        }
+        is_changed = "config_from" in self.inputs or "adapter" in self.inputs
+        is_whole = not self.inputs["source"].named and not is_changed
         folder = destination if self.request.target else self.source.uri if is_whole else None
         local = folder if folder and is_local(folder) else None
         return [each.to_runtime(local) for each in self.assessments]

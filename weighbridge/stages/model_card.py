@@ -11,7 +11,7 @@ from weighbridge.checkpoint.side_files import NOTICE
 from weighbridge.contract.file_names import ADAPTER_CARD_NAME, CARD_NAME, MANIFEST_NAME, REPORT_NAME
 from weighbridge.contract.markdown import code_block, code_cell, code_span, markdown_table
 from weighbridge.contract.parsing import load_yaml
-from weighbridge.contract.report import Report
+from weighbridge.contract.report import Report, with_error
 from weighbridge.contract.request import JobRequest
 from weighbridge.contract.targets import RoundingTarget
 from weighbridge.formats.registry import FORMAT_TAG
@@ -134,23 +134,19 @@ def _metadata(request: JobRequest, snapshot: Snapshot, source: _Origin) -> dict[
     return metadata | {"tags": list(dict.fromkeys([*kept, *ours]))}
 
 
-def _with_error(value: float | None, error: float | None, form: str) -> str:
-    return "" if value is None else f"{value:{form}}" + (f" ± {error:{form}}" if error else "")
-
-
 def _figures(report: Report) -> Iterator[tuple[str, str]]:
     sizes = (f"{(size or 0) / 1e6:,.1f} MB" for size in (report.output_bytes, report.source_bytes))
     yield "Size of the weights", "{}, from {}".format(*sizes)
     if run := report.generation:
-        yield "Mean KL divergence", _with_error(run.kl_mean, run.kl_standard_error, ".4f")
-        yield "Same next token", _with_error(run.top1_agreement, run.top1_standard_error, ".1%")
-        yield "Perplexity", _with_error(run.candidate_perplexity, None, ".2f")
-        yield "The reference's perplexity", _with_error(run.reference_perplexity, None, ".2f")
+        yield "Mean KL divergence", with_error(run.kl_mean, run.kl_standard_error, ".4f")
+        yield "Same next token", with_error(run.top1_agreement, run.top1_standard_error, ".1%")
+        yield "Perplexity", with_error(run.candidate_perplexity, None, ".2f")
+        yield "The reference's perplexity", with_error(run.reference_perplexity, None, ".2f")
         yield "Tokens scored", f"{run.tokens:,}"
     if base := report.without_adapter:
-        yield "The base model's KL", _with_error(base.kl_mean, base.kl_standard_error, ".4f")
+        yield "The base model's KL", with_error(base.kl_mean, base.kl_standard_error, ".4f")
     if report.outputs:
-        yield "Mean cosine of the outputs", _with_error(report.outputs.cosine_mean, None, ".4f")
+        yield "Mean cosine of the outputs", with_error(report.outputs.cosine_mean, None, ".4f")
 
 
 def _quality(report: Report, inputs: Mapping[str, Snapshot]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from weighbridge.contract.report import with_error
 from weighbridge_service.comparing.comparison import numbered
 from weighbridge_service.comparing.documents import ComparedResult
 from weighbridge_service.reports.wording import byte_count
@@ -15,11 +16,11 @@ def figures(result: ComparedResult) -> list[str]:
     cosine = "-" if result.cosine_mean is None else f"cosine {result.cosine_mean:.4f}"
     return [
         byte_count(result.output_bytes),
-        _with_error(result.bits_per_weight, None, ".2f") or "-",
+        with_error(result.bits_per_weight, None, ".2f") or "-",
         result.verdict or "not checked",
-        _with_error(result.kl_mean, result.kl_standard_error, "#.3g", "#.2g") or cosine,
-        _with_error(result.top1_agreement, result.top1_standard_error, ".1%") or "-",
-        _with_error(result.perplexity, result.perplexity_standard_error, ".2f") or "-",
+        with_error(result.kl_mean, result.kl_standard_error, "#.3g", "#.2g") or cosine,
+        with_error(result.top1_agreement, result.top1_standard_error, ".1%") or "-",
+        with_error(result.perplexity, result.perplexity_standard_error, ".2f") or "-",
     ]
 
 
@@ -44,8 +45,3 @@ def options(result: ComparedResult) -> str:
         return "not recorded"
     named = result.options.items()
     return " ".join(f"{name.removeprefix('target.')}={shown(value)}" for name, value in named)
-
-
-def _with_error(value: float | None, error: float | None, form: str, error_form: str = "") -> str:
-    spread = f" ± {error:{error_form or form}}" if error else ""
-    return "" if value is None else f"{value:{form}}{spread}"

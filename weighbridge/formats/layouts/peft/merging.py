@@ -147,9 +147,9 @@ class _Merger:
         scales, stacks = ranks_and_scales(self.uri, self.settings, list(targets)), []
         for name, parts in targets.items():
             # A dense block's layer can have the name that the experts' stack has in other blocks.
-            is_layer = bool(self.places.pieces(f"{name}.weight"))
-            is_parameter = ends_in_any(name, self.settings.target_parameters) and not is_layer
-            pieces = self.places.pieces(name if is_parameter else f"{name}.weight")
+            of_layer = self.places.pieces(f"{name}.weight")
+            is_parameter = ends_in_any(name, self.settings.target_parameters) and not of_layer
+            pieces = self.places.pieces(name) if is_parameter else of_layer
             if not pieces:
                 raise self._unused(next(iter(parts.values())))
             if not is_parameter and len(self.places.parameters(pieces[0].name)) > 1:

@@ -134,7 +134,6 @@ QWEN2_5_VL = Tower(
     processor=lambda facts: _processor(facts, "Qwen2_5_VLProcessor", 3136, 12845056),
     tokens=_TOKENS,
     prepare=_prepare_2_5,
-    interleaves_positions=False,
 )
 QWEN3_VL = Tower(
     {

@@ -36,7 +36,7 @@ class Tower:
     """Each of these settings is the id of a token."""
     prepare: Callable[[Renamer, Facts], None] | None = None
     """Joins tensors that the converter split, and claims those for which there is no rule."""
-    interleaves_positions: bool | None = None
+    interleaves_positions: bool = False
     """If the language model has three kinds of position, they alternate or follow each other."""
 
 
